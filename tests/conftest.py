@@ -1,0 +1,28 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+
+import hypothesis
+import pytest
+import tensorflow.compat.v1 as tf
+
+tf.logging.set_verbosity(tf.logging.ERROR)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "eager: runs outside the default graph")
+    config.addinivalue_line("markers", "regression: stock fails, tso passes; also run on 2.1")
+
+
+@pytest.fixture(autouse=True)
+def graph(request):
+    """A fresh, seeded default graph."""
+    if request.node.get_closest_marker("eager"):
+        yield None
+        return
+    with tf.Graph().as_default() as fresh:
+        tf.set_random_seed(0)
+        yield fresh

@@ -1,0 +1,59 @@
+"""Helpers that all tests share."""
+
+import contextlib
+
+import pytest
+import tensorflow.compat.v1 as tf
+
+TF_VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
+TF1 = TF_VERSION < (2, 0)
+
+needs_contrib = pytest.mark.skipif(not TF1, reason="tf.contrib exists only in TensorFlow 1")
+needs_tf2 = pytest.mark.skipif(TF1, reason="tests behaviour of TensorFlow 2")
+
+
+def weight(name, *shape, dtype=tf.float32, **options):
+    initializer = tf.random_uniform_initializer(-0.5, 0.5)
+    return tf.get_variable(name, shape, dtype, initializer, **options)
+
+
+@contextlib.contextmanager
+def session(config=None):
+    """An initialised session with two devices, and threads enough for iterations to overlap."""
+    config = config or tf.ConfigProto(device_count={"CPU": 2}, inter_op_parallelism_threads=8)
+    with tf.Session(config=config) as opened:
+        opened.run(tf.variables_initializer(tf.global_variables()))
+        yield opened
+
+
+def run(fetches, feed=None):
+    with session() as opened:
+        return opened.run(fetches, feed)
+
+
+@contextlib.contextmanager
+def control_flow(version):
+    """Build loops and conds with control flow v1 or v2."""
+    switches = {1: tf.disable_control_flow_v2, 2: tf.enable_control_flow_v2}
+    before = 2 if tf.control_flow_v2_enabled() else 1
+    switches[version]()
+    try:
+        yield
+    finally:
+        switches[before]()
+
+
+def under_memory_pressure(tensors):
+    """Return the sum of `tensors`' magnitudes, in a graph that Grappler thinks needs 256 MiB.
+
+    The large variable is never initialised, so it costs nothing. Grappler's simulation reaches
+    it only at the end of a long chain, and holds its memory while it visits the loop bodies.
+    """
+    total = tf.add_n([tf.cast(tf.reduce_sum(tf.abs(t)), tf.float32) for t in tensors])
+    chain = total
+    for _ in range(120):
+        chain = tf.atan2(chain, total)
+    large = tf.raw_ops.VariableV2(shape=[2**26], dtype=tf.float32)
+    with tf.control_dependencies([chain]):
+        never = tf.raw_ops.IsVariableInitialized(ref=large) & (chain > 9)
+    return total + tf.cast(never, tf.float32)

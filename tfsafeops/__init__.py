@@ -1,0 +1,34 @@
+"""Drop-in replacements for the TensorFlow graph operations that crash or silently mislead."""
+
+import importlib
+import os
+
+from tfsafeops.errors import *  # noqa: F403
+
+_EXPORTS = {
+    "backprop._gradients": ["gradients"],
+    "rnn._stacking": ["multi_rnn_cell"],
+    "rnn._cloning": ["clone_cell"],
+    "rnn._dropout_wrapper": ["RecurrentDropoutWrapper"],
+    "rnn._checkpoints": ["restore_checkpoint"],
+    "rnn._layer": ["LSTM", "lstm_layer", "custom_objects"],
+    "per_example._api": [
+        "per_example_gradients",
+        "per_example_gradient_norms",
+        "clipped_gradient_sum",
+        "squared_gradient_sum",
+        "per_example_gradient_dots",
+        "explain",
+    ],
+    "per_example._declarations": ["declare_separable"],
+    "per_example._functional": ["map_fn", "scan"],
+    "adoption._session_config": ["session_config"],
+    "adoption._optimizer": ["safe_optimizer"],
+    "adoption._patch": ["patch"],
+    "adoption._audit": ["audit"],
+}
+
+for _module, _names in _EXPORTS.items():
+    if os.path.exists(os.path.join(__path__[0], *_module.split(".")) + ".py"):
+        _loaded = importlib.import_module(f"tfsafeops.{_module}")
+        globals().update({_name: getattr(_loaded, _name) for _name in _names})

@@ -1,0 +1,1 @@
+"""Safety for programs that never call the library themselves."""

@@ -1,0 +1,1 @@
+"""Gradient construction that is safe in loops and across devices."""

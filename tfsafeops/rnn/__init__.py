@@ -1,0 +1,1 @@
+"""Recurrent cells, the LSTM layer and their checkpoints."""
