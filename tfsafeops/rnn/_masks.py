@@ -1,0 +1,79 @@
+"""Dropout masks: checking rates and seeds, and drawing independent, repeatable masks."""
+
+import collections
+import hashlib
+import numbers
+import weakref
+from typing import Any, Counter, MutableMapping, Optional
+
+import numpy as np
+
+from tfsafeops._tf import tf
+from tfsafeops._tf.seeding import seeding_scope
+from tfsafeops.errors import InvalidArgumentError
+
+_DRAWS: MutableMapping[Any, Counter[Optional[int]]] = weakref.WeakKeyDictionary()
+
+
+def checked_rate(name: str, rate: Any) -> float:
+    """Return `rate`, the value of the argument `name`, as a float in [0, 1)."""
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
+        raise InvalidArgumentError(
+            f"{name}={rate!r} is not a number in [0, 1). Pass the fraction of units to drop, "
+            f"such as {name}=0.2, and not a percentage or a keep probability."
+        )
+    return float(rate)
+
+
+def checked_seed(seed: Any) -> Optional[int]:
+    if seed is None:
+        return None
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise InvalidArgumentError(f"seed={seed!r} is not an integer. Pass an integer or None.")
+    return int(seed)
+
+
+def checked_training(training: Any) -> Any:
+    """Return `training` as a Python bool if it is one (or 0 or 1), else as a scalar bool tensor."""
+    if tf.is_tensor(training):
+        flag = tf.convert_to_tensor(training)
+        if flag.shape.is_compatible_with([]) and (flag.dtype.is_bool or flag.dtype.is_integer):
+            return tf.cast(flag, tf.bool)
+    elif isinstance(training, (numbers.Integral, np.bool_)) and training in (0, 1):
+        return bool(training)
+    raise InvalidArgumentError(
+        f"training={training!r} is not a flag. Pass True, False or a scalar boolean tensor."
+    )
+
+
+def draw_mask(
+    shape: Any, rate: Any, dtype: tf.DType, seed: Optional[int], training: Any = True
+) -> tf.Tensor:
+    """Return a mask of zeros and `1 / (1 - rate)`, new in each run; all ones unless `training`.
+
+    Each call gets a stream of its own, so equal seeds do not give equal masks. With `seed` or
+    the graph's seed, a program that makes the same calls gets the same streams.
+    """
+    # Half precision has too few values in [0, 1) to hit a small rate.
+    precise = tf.float64 if dtype == tf.float64 else tf.float32
+    # At a rate of zero the mask is exactly one, so a tensor flag needs no cond.
+    rate = tf.cast(rate, precise) if tf.is_tensor(rate) else tf.constant(rate, precise)
+    if training is not True:
+        rate = rate * tf.cast(training, precise)
+    kept = tf.cast(_uniform(shape, precise, seed) >= rate, precise)
+    return tf.cast(kept / (1 - rate), dtype)
+
+
+def _uniform(shape: Any, dtype: tf.DType, seed: Optional[int]) -> tf.Tensor:
+    graph_seed, _ = tf.random.get_seed(None)
+    if seed is None and graph_seed is None:
+        return tf.random.uniform(shape, dtype=dtype)
+    draws = _DRAWS.setdefault(seeding_scope(), collections.Counter())
+    draws[seed] += 1
+    digest = hashlib.sha256(f"{seed} {draws[seed]}".encode()).digest()
+    stream = int.from_bytes(digest[:7], "little")
+    if tf.executing_eagerly():
+        # A stateful op would leave one cached kernel behind for each stream.
+        key = tf.constant([graph_seed or 0, stream], tf.int64)
+        return tf.random.stateless_uniform(shape, key, dtype=dtype)
+    return tf.random.uniform(shape, dtype=dtype, seed=stream)
