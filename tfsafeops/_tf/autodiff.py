@@ -1,0 +1,98 @@
+"""TensorFlow's own gradient builder, and the state that a graph keeps while it builds."""
+
+import functools
+from typing import Any, Dict, List, Optional, Sequence, Tuple
+
+from tfsafeops._tf import internal, tf
+from tfsafeops._tf.op_hooks import private
+
+# Read once, since `patch` replaces the module's attribute.
+_GRADIENTS_HELPER = internal("ops.gradients_util:_GradientsHelper")
+_containing_loop = internal("ops.control_flow_util:GetContainingWhileContext")
+
+
+def stock_gradients(*args: Any, **kwargs: Any) -> List[Any]:
+    """Do what `tf.gradients` does, even while it is patched."""
+    with private(tf.get_default_graph(), "_mutation_lock")():
+        return _GRADIENTS_HELPER(*args, **kwargs)
+
+
+def graph_of(values: Sequence[Any]) -> tf.Graph:
+    """Return the graph in which TensorFlow would build an op on `values`."""
+    return internal("framework.ops:_get_graph_from_inputs")(values)
+
+
+def building_v1_loop(graph: tf.Graph) -> bool:
+    return _containing_loop(private(graph, "_get_control_flow_context")()) is not None
+
+
+def colocation_scopes(graph: tf.Graph) -> List[Any]:
+    """Return the ops of the open `colocate_with` scopes, innermost first."""
+    return list(private(graph, "_colocation_stack").peek_objs())
+
+
+def has_device_scope(graph: tf.Graph) -> bool:
+    """Whether a `tf.device` scope was opened inside the innermost `colocate_with` scope."""
+    return len(private(graph, "_device_function_stack")) > 0
+
+
+def apply_device_scopes(op: tf.Operation) -> None:
+    private(op.graph, "_apply_device_functions")(op)
+
+
+def outer_graph(graph: tf.Graph) -> Optional[tf.Graph]:
+    return getattr(graph, "outer_graph", None) if graph.building_function else None
+
+
+def is_function_call(op: tf.Operation) -> bool:
+    """Whether `op` runs a function: a call, or a v2 loop or conditional."""
+    return private(op.graph, "_is_function")(op.type) or any(
+        attr.type in ("func", "list(func)") for attr in op.op_def.attr
+    )
+
+
+def place(op: tf.Operation, device: str, groups: Sequence[bytes] = ()) -> None:
+    """Replace the requested device and the colocation groups of a new op."""
+    private(op, "_set_device")(device)
+    if groups:
+        names = tf.AttrValue.ListValue(s=groups)
+        private(op, "_set_attr")("_class", tf.AttrValue(list=names))
+    else:
+        private(op, "_clear_attr")("_class")
+
+
+def device_types(op: tf.Operation) -> List[str]:
+    """Return the types of device on which this build has a kernel for `op` and its dtypes."""
+    attribute = functools.lru_cache(None)(op.get_attr)
+    return [
+        device_type
+        for device_type, constraints in _kernels(op.type)
+        if all(_allows(allowed, attribute(name)) for name, allowed in constraints.items())
+    ]
+
+
+def has_kernels(device_type: str) -> bool:
+    """Whether this build knows the device type at all."""
+    return any(known == device_type for known, _ in _kernels("Identity"))
+
+
+def _allows(allowed: Sequence[int], value: Any) -> bool:
+    values = value if isinstance(value, list) else [value]
+    return all(getattr(one, "as_datatype_enum", one) in allowed for one in values)
+
+
+@functools.lru_cache(maxsize=None)
+def _kernels(op_type: str) -> List[Tuple[str, Dict[str, List[int]]]]:
+    registered = internal("framework.kernels:get_registered_kernels_for_op")(op_type)
+    return [
+        (
+            kernel.device_type,
+            {
+                constraint.name: list(constraint.allowed_values.list.type)
+                for constraint in kernel.constraint
+                if constraint.allowed_values.list.type
+            },
+        )
+        for kernel in registered.kernel
+        if not kernel.label
+    ]

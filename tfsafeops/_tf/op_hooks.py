@@ -1,0 +1,119 @@
+"""Intercept the ops that one thread adds to one graph and to the functions that it builds.
+
+No class or module is changed. The hooks are instance attributes of the graphs concerned, and of
+TensorFlow's default-graph stack, which is a `threading.local`.
+"""
+
+import collections
+import contextlib
+import functools
+import threading
+from typing import Any, Callable, Counter, Dict, Iterator, List, NamedTuple, Optional, Sequence
+
+from tfsafeops._tf import VERSION, internal, tf
+from tfsafeops.errors import UnsupportedTensorFlowError
+
+# The one method through which all of a graph's new ops pass, whatever its class.
+_CREATE = "create_op" if VERSION < (2, 1) else "_create_op_internal"
+
+
+class NewOp(NamedTuple):
+    """The arguments with which a graph is about to create an op."""
+
+    op_type: str
+    inputs: List[tf.Tensor]
+    dtypes: Optional[Sequence[Any]] = None
+    input_types: Optional[Sequence[Any]] = None
+    name: Optional[str] = None
+    attrs: Optional[Dict[str, tf.AttrValue]] = None
+    op_def: Any = None
+
+
+Create = Callable[[NewOp], tf.Operation]
+Hook = Callable[[Create, tf.Graph, NewOp], tf.Operation]
+
+
+class _ThreadHooks(threading.local):
+    def __init__(self) -> None:
+        self.by_graph: Dict[tf.Graph, List[Hook]] = collections.defaultdict(list)
+
+
+_this_thread = _ThreadHooks()
+_lock = threading.Lock()
+_users: Counter[tf.Graph] = collections.Counter()  # replicas share a graph, on several threads
+
+
+def private(owner: Any, name: str) -> Any:
+    """Return a private attribute of a TensorFlow object, or say which version lacks it."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise UnsupportedTensorFlowError(
+            f"TensorFlow {tf.__version__} has no {type(owner).__name__}.{name}, which tfsafeops "
+            "needs. Install a tested version: 1.15.5 or 2.22."
+        ) from None
+
+
+@contextlib.contextmanager
+def intercept(graph: tf.Graph, hook: Hook) -> Iterator[None]:
+    """Let `hook(create, graph, new_op)` make this thread's ops. Entering twice has no effect."""
+    stack = internal("framework.ops:_default_graph_stack")
+    shadowed = vars(stack).get("get_controller")
+    make_default = private(stack, "get_controller")
+
+    @contextlib.contextmanager
+    def make_default_and_follow(entered: tf.Graph) -> Iterator[tf.Graph]:
+        with contextlib.ExitStack() as scopes:
+            if entered.building_function:
+                scopes.enter_context(_hooked(entered, hook))
+            yield scopes.enter_context(make_default(entered))
+
+    with _hooked(graph, hook):
+        stack.get_controller = make_default_and_follow
+        try:
+            yield
+        finally:
+            if shadowed is None:
+                del stack.get_controller
+            else:
+                stack.get_controller = shadowed
+
+
+@contextlib.contextmanager
+def _hooked(graph: tf.Graph, hook: Hook) -> Iterator[None]:
+    stock = private(graph, _CREATE)
+    hooks = _this_thread.by_graph[graph]
+    if hook in hooks:
+        yield
+        return
+    with _lock:
+        if not _users[graph]:
+            setattr(graph, _CREATE, functools.partial(_dispatch, graph, stock))
+        _users[graph] += 1
+    hooks.append(hook)
+    try:
+        yield
+    finally:
+        hooks.remove(hook)
+        if not hooks:
+            del _this_thread.by_graph[graph]
+        with _lock:
+            _users[graph] -= 1
+            if not _users[graph]:
+                del _users[graph]
+                delattr(graph, _CREATE)
+
+
+def _dispatch(
+    graph: tf.Graph, stock: Callable[..., tf.Operation], *args: Any, **kwargs: Any
+) -> tf.Operation:
+    fields = {name: kwargs.pop(name) for name in NewOp._fields if name in kwargs}
+    known, rest = args[: len(NewOp._fields)], args[len(NewOp._fields) :]
+
+    def create_for_real(new: NewOp) -> tf.Operation:
+        return stock(*new, *rest, **kwargs)
+
+    create: Create = create_for_real
+    for hook in _this_thread.by_graph.get(graph, ()):
+        create = functools.partial(hook, create, graph)
+    return create(NewOp(*known, **fields))

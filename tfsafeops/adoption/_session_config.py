@@ -1,0 +1,28 @@
+"""A session configuration under which no loop can fail with `tmp_var`."""
+
+from typing import Optional
+
+from tfsafeops._tf import tf
+from tfsafeops.errors import InvalidArgumentError
+
+
+def session_config(base: Optional[tf.ConfigProto] = None) -> tf.ConfigProto:
+    """Return a copy of `base`, or a new config, in which Grappler makes no temporary variables.
+
+    This protects what `tso.gradients` did not build: forward loops, imported graphs and other
+    code's gradients. Grappler's other passes, and the rest of `base`, stay as they are.
+    """
+    config = tf.ConfigProto()
+    if base is not None:
+        if not isinstance(base, tf.ConfigProto):
+            raise InvalidArgumentError(
+                f"base is a {type(base).__name__}, not a session configuration. Pass a "
+                "tf.ConfigProto, or nothing."
+            )
+        config.CopyFrom(base)
+    rewrites = config.graph_options.rewrite_options
+    # These three never run the pass that rewrites sums, so the user's choice can stand.
+    harmless = (rewrites.MANUAL, rewrites.SWAPPING_HEURISTICS, rewrites.RECOMPUTATION_HEURISTICS)
+    if rewrites.memory_optimization not in harmless:
+        rewrites.memory_optimization = rewrites.NO_MEM_OPT
+    return config
