@@ -2,8 +2,13 @@
 
 import importlib
 import os
+import sys
+from typing import Any
 
+from tfsafeops._startup import started_as_command
 from tfsafeops.errors import *  # noqa: F403
+
+__version__ = "0.1.0"
 
 _EXPORTS = {
     "backprop._gradients": ["gradients"],
@@ -28,7 +33,17 @@ _EXPORTS = {
     "adoption._audit": ["audit"],
 }
 
-for _module, _names in _EXPORTS.items():
-    if os.path.exists(os.path.join(__path__[0], *_module.split(".")) + ".py"):
-        _loaded = importlib.import_module(f"tfsafeops.{_module}")
-        globals().update({_name: getattr(_loaded, _name) for _name in _names})
+if "tensorflow" in sys.modules or not started_as_command():
+    for _module, _names in _EXPORTS.items():
+        if os.path.exists(os.path.join(os.path.dirname(__file__), *_module.split(".")) + ".py"):
+            _loaded = importlib.import_module(f"tfsafeops.{_module}")
+            globals().update({_name: getattr(_loaded, _name) for _name in _names})
+else:
+
+    def __getattr__(name: str) -> Any:
+        if any(name in names for names in _EXPORTS.values()):
+            importlib.import_module("tensorflow")
+            __spec__.loader.exec_module(sys.modules[__name__])  # type: ignore
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]

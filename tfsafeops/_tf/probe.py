@@ -1,0 +1,50 @@
+"""A script that reports on TensorFlow from a process of its own, which the import may kill.
+
+It prints a line of JSON after each stage, so the stages that ran survive a crash.
+"""
+
+import ctypes
+import json
+from typing import Any, Dict, List
+
+# TensorFlow logs the libraries that it misses, but without a driver it tries none of them.
+_CUDA_10_LIBRARIES = {
+    "10.0": ["cudart.so.10.0"]
+    + [f"{name}.so.10.0" for name in ("cublas", "cufft", "curand", "cusolver", "cusparse")],
+    "10.1": ["cudart.so.10.1"]
+    + [f"{name}.so.10" for name in ("cublas", "cufft", "curand", "cusolver", "cusparse")],
+}
+
+
+def _report(**facts: Any) -> None:
+    print("\nprobe:", json.dumps(facts), flush=True)
+
+
+def _unloadable(names: List[str]) -> List[str]:
+    missing = []
+    for name in names:
+        try:
+            ctypes.CDLL(f"lib{name}")
+        except OSError:
+            missing.append(f"lib{name}")
+    return missing
+
+
+def _main() -> None:
+    import tensorflow as tf
+
+    _report(version=tf.__version__, cuda_build=tf.test.is_built_with_cuda())
+
+    from tensorflow.python.platform import build_info
+
+    info: Dict[str, Any] = getattr(build_info, "build_info", vars(build_info))
+    cuda = info.get("cuda_version") or info.get("cuda_version_number")
+    cuda = "10.0" if cuda == "10" else cuda
+    libraries = [*_CUDA_10_LIBRARIES[cuda], "cudnn.so.7"] if cuda in _CUDA_10_LIBRARIES else []
+    _report(cuda=cuda, missing_libraries=_unloadable(libraries))
+
+    _report(gpus=len(tf.config.experimental.list_physical_devices("GPU")))
+
+
+if __name__ == "__main__":
+    _main()

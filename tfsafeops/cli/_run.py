@@ -1,0 +1,121 @@
+"""`tfsafeops run`: starts a program as Python would, with the patch on."""
+
+import builtins
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from typing import Any, Callable, List, Optional
+
+import wrapt
+
+import tfsafeops
+
+# Never closed: the program's threads and exit handlers outlive its main module.
+_for_the_process = contextlib.ExitStack()
+
+
+def main(arguments: List[str]) -> int:
+    if arguments[:1] == ["--"]:
+        arguments = arguments[1:]
+    if not arguments or arguments == ["-m"]:
+        return _refuse("name a program: run SCRIPT [ARGS ...], or run -m MODULE [ARGS ...]")
+    if arguments[0] == "-m":
+        _prepare(["-m", *arguments[2:]], os.getcwd())
+        _run_module(arguments[1], alter_argv=True)
+        return 0
+
+    script = arguments[0]
+    if pkgutil.get_importer(script) is not None:  # a directory or a zip file
+        _prepare(arguments, os.path.abspath(script))
+        _run_module("__main__", alter_argv=False)
+        return 0
+
+    path = os.path.abspath(script) if sys.version_info >= (3, 9) else script
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    try:
+        source = loader.get_data(path)
+    except OSError as error:
+        return _refuse(f"cannot open {script}: {error.strerror}")
+    module = _prepare(arguments, os.path.dirname(os.path.realpath(script)))
+    vars(module).update(__file__=path, __loader__=loader, __cached__=None)
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return 0
+
+
+def _refuse(reason: str) -> int:
+    print(f"tfsafeops run: {reason}", file=sys.stderr)
+    return 2
+
+
+def _run_module(name: str, alter_argv: bool) -> None:
+    # The interpreter's own entry point. The public ones take `__main__` away when they return.
+    runpy._run_module_as_main(name, alter_argv)  # type: ignore[attr-defined]
+
+
+def _prepare(argv: List[str], directory: str) -> types.ModuleType:
+    """Give the program its arguments, its import path, the patch and an empty `__main__`."""
+    sys.argv = argv
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[0] = directory
+    if "tensorflow" in sys.modules:
+        _patch()
+    else:
+        sys.meta_path.insert(0, _AfterTensorFlowLoads(_patch))
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module)["__builtins__"] = builtins
+    return module
+
+
+def _patch() -> None:
+    _for_the_process.enter_context(tfsafeops.patch())
+
+
+class _AfterTensorFlowLoads:
+    """An import hook that calls back once, as soon as the program has imported TensorFlow.
+
+    Importing it any earlier would ignore the environment variables that programs set first.
+    Keras, TensorFlow and this library import each other, so the hook waits for the end of
+    whichever came first. wrapt's own hooks would miss an import that fails halfway.
+    """
+
+    _WATCHED = ("tensorflow", "keras", "tf_keras", "tfsafeops")
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._busy = False
+
+    def find_spec(self, name: str, *_: Any) -> Optional[importlib.machinery.ModuleSpec]:
+        if self._busy or name.partition(".")[0] not in self._WATCHED:
+            return None
+        self._busy = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._busy = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self._execute)
+        return spec
+
+    def _execute(self, loader: Any, module: types.ModuleType) -> None:
+        self._busy = True
+        try:
+            loader.exec_module(module)
+        finally:
+            self._busy = False
+            if hasattr(sys.modules.get("tensorflow"), "__version__") and self in sys.meta_path:
+                sys.meta_path.remove(self)
+                self._callback()
+
+
+class _Loader(wrapt.ObjectProxy):
+    def __init__(self, loader: Any, execute: Callable[[Any, types.ModuleType], None]) -> None:
+        super().__init__(loader)
+        self._self_execute = execute
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        self._self_execute(self.__wrapped__, module)
