@@ -6,14 +6,12 @@ with stand-in base classes, and whatever needs Keras calls `require_keras` first
 """
 
 import operator
-from typing import Any
+from typing import Any, List, Tuple
 
 import tensorflow
 
 from tfsafeops._tf import tf
 from tfsafeops.errors import UnsupportedTensorFlowError
-
-__all__ = ["KERAS_USABLE", "Layer", "RNNCell", "base_class", "keras", "require_keras"]
 
 
 def _usable_keras() -> Any:
@@ -53,3 +51,16 @@ def base_class(root: Any, path: str) -> Any:
 
 Layer: Any = base_class(keras, "layers.Layer")
 RNNCell: Any = base_class(tf, "nn.rnn_cell.RNNCell")
+
+
+def sequence_and_state(layer: Any, inputs: Any, initial_state: Any) -> Tuple[Any, List[Any]]:
+    """Split a call's arguments, and choose the first state, as this Keras' RNN layers do."""
+    inputs, initial_state, _ = layer._process_inputs(inputs, initial_state, None)
+    return inputs, list(initial_state)
+
+
+def serializable(cls: Any) -> Any:
+    """Let Keras save `cls` as "tfsafeops>Name", where it can tell packages' classes apart."""
+    if KERAS_USABLE and hasattr(keras.utils, "register_keras_serializable"):
+        keras.utils.register_keras_serializable("tfsafeops")(cls)
+    return cls

@@ -1,0 +1,108 @@
+"""With the same weights and no dropout, outputs, states and gradients are stock Keras'."""
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import tfsafeops as tso
+from tests.lstm.reference import (
+    BATCH,
+    FEATURES,
+    PRESENT,
+    STEPS,
+    UNITS,
+    assert_all_close,
+    fed,
+    keras,
+    load,
+    normal,
+    random_weights,
+    weighted_sum,
+)
+from tests.support import control_flow, session
+
+
+def compare(present=None, state=True, dtype="float64", tolerance=1e-10, weights=None, **options):
+    options = {"return_sequences": True, "return_state": True, "dtype": dtype, **options}
+    x = normal(BATCH, STEPS, FEATURES, dtype=dtype)
+    if options.get("time_major"):
+        x, present = x.swapaxes(0, 1), None if present is None else present.T
+    x = fed(x, known=3 if options.get("unroll") else 1)
+    state = [fed(normal(BATCH, UNITS, seed=k, dtype=dtype)) for k in (1, 2)] if state else []
+    mask = None if present is None else tf.constant(present)
+    layers = [tso.lstm_layer(UNITS, **options), keras.layers.LSTM(UNITS, **options)]
+    fetches = []
+    for layer in layers:
+        outputs = layer(x, mask=mask, initial_state=state or None)
+        gradients = tf.gradients(weighted_sum(outputs), [x, *state, *layer.trainable_weights])
+        fetches.append([outputs, gradients])
+    with session() as opened:
+        for layer in layers:
+            load(opened, layer, weights or random_weights(layer))
+        assert_all_close(*opened.run(fetches), tolerance)
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize("version", [1, 2])
+def test_defaults(version):
+    with control_flow(version):
+        compare(state=False)
+        compare(PRESENT)
+
+
+@hypothesis.settings(max_examples=12)
+@hypothesis.given(
+    present=st.none() | st.lists(st.booleans(), min_size=20, max_size=20),
+    options=st.fixed_dictionaries(
+        dict.fromkeys(
+            "state use_bias return_sequences return_state go_backwards time_major unroll "
+            "zero_output_for_mask".split(),
+            st.booleans(),
+        )
+    ),
+)
+def test_any_options_and_any_mask(present, options):
+    with tf.Graph().as_default():
+        compare(None if present is None else np.reshape(present, (BATCH, STEPS)), **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"go_backwards": True, "time_major": True, "use_bias": False},
+        {"zero_output_for_mask": True, "unroll": True},
+        {"return_sequences": False},
+        {"return_sequences": False, "zero_output_for_mask": True, "go_backwards": True},
+    ],
+    ids=str,
+)
+def test_padding(options):
+    compare(PRESENT, **options)
+
+
+@pytest.mark.parametrize(
+    "activation, recurrent_activation",
+    [
+        ("relu", "sigmoid"),
+        (None, "hard_sigmoid"),
+        ("softsign", "tanh"),
+        ("softmax", "sigmoid"),
+        (tf.nn.leaky_relu, lambda z: tf.sigmoid(z) + 0.1 * tf.sin(z) + 0.01 * z),
+        (lambda z: z - tf.reduce_mean(z, 1, keepdims=True), "sigmoid"),
+    ],
+)
+def test_activations(activation, recurrent_activation):
+    compare(PRESENT, activation=activation, recurrent_activation=recurrent_activation)
+
+
+def test_hard_sigmoid_has_the_same_slope_at_its_corners():
+    bias = np.repeat([2.5, -2.5, 1.0, 2.5], UNITS)
+    zeros = [np.zeros([size, 4 * UNITS]) for size in (FEATURES, UNITS)]
+    compare(weights=[*zeros, bias], recurrent_activation="hard_sigmoid")
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float16", 3e-2), ("float32", 1e-5)])
+def test_precisions(dtype, tolerance):
+    compare(PRESENT, dtype=dtype, tolerance=tolerance, recurrent_activation="sigmoid")

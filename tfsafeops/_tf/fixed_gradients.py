@@ -1,0 +1,76 @@
+"""Hand-written gradients under fixed names, for `tf.gradients` and for tapes alike.
+
+`tf.custom_gradient` names a gradient anew in each process, so an exported graph loses it.
+"""
+
+from typing import Any, Callable, List, Optional, Sequence
+
+from tfsafeops._tf import VERSION, internal, tf
+
+Tensors = Sequence[tf.Tensor]
+Gradients = Sequence[Optional[tf.Tensor]]
+
+_INTEGERS = {2: tf.uint16, 4: tf.uint32, 8: tf.uint64}  # a GPU would hold int32 in host memory
+
+
+def _tapes() -> Any:
+    return internal("eager.record", "eager.tape")
+
+
+def cut(tensor: tf.Tensor) -> tf.Tensor:
+    """Return `tensor`'s value, with no copy, as a tensor that autodiff cannot reach.
+
+    `tf.gradients` and tapes follow `tf.stop_gradient`, and keep accounts for every loop behind
+    it. They follow no integers.
+    """
+    if not tensor.dtype.is_floating:
+        return tf.identity(tensor)
+    return tf.bitcast(tf.bitcast(tensor, _INTEGERS[tensor.dtype.size]), tensor.dtype)
+
+
+def register(name: str, gradient: Callable[[tf.Operation, Gradients], Gradients]) -> None:
+    """Make `gradient(op, output_gradients)` the gradient of the ops that `attach` names `name`."""
+
+    @tf.RegisterGradient(name)
+    def _gradient(op: Optional[tf.Operation], *gradients: Optional[tf.Tensor]) -> Gradients:
+        if op is not None:
+            return gradient(op, gradients)
+        # Only tf.saved_model.save passes no op. It stores one trace for all ops of this name,
+        # which cannot be right, so the trace has to fail if it is ever run.
+        message = (
+            f"{name} cannot be differentiated in this SavedModel, because its function was traced "
+            "before tf.saved_model.save. Save the tf.function, not a concrete function of it."
+        )
+        with tf.control_dependencies([tf.Assert(False, [message])]):
+            return [tf.identity(each) for each in gradients]
+
+
+def attach(
+    name: str, tensors: Tensors, on_tape: Callable[[Gradients], Gradients]
+) -> List[tf.Tensor]:
+    """Pass `tensors` through an `IdentityN` whose gradient is the one registered as `name`.
+
+    Tapes ignore that name, and call `on_tape(output_gradients)` in its place.
+    """
+    with _tapes().stop_recording(), tf.get_default_graph().gradient_override_map(
+        {"IdentityN": name}
+    ):
+        outputs = tf.identity_n(list(tensors))
+    _tapes().record_operation(name, outputs, list(tensors), lambda *each: list(on_tape(each)))
+    return outputs
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    """Whether a tape that is recording could ask for `tensor`'s gradient."""
+    tapes = _tapes()
+    return (tapes.should_record if VERSION < (2, 1) else tapes.should_record_backprop)([tensor])
+
+
+def may_be_differentiated() -> bool:
+    """Whether a gradient could be asked of what is computed now."""
+    return not tf.executing_eagerly() or _tapes().could_possibly_record()
+
+
+def tracing_for_saved_model() -> bool:
+    """Whether a `tf.saved_model.save` that would lose the gradients' names is tracing."""
+    return VERSION > (2, 1) and internal("saved_model.save_context:in_save_context")()

@@ -1,0 +1,180 @@
+"""The recurrence as one op with a hand-written gradient.
+
+Graphs that users have exported hold this layout, so a change needs a new name:
+
+- An `IdentityN` with the gradient `NAME`. Its inputs are the three `Results` and then the nine
+  `Operands`, with an empty vector for each that is absent.
+- Beside it, a plain `IdentityN` of the last h and the seven tensors of the `Record`. Nothing reads
+  it, so a run that takes no gradient computes none of them.
+"""
+
+from typing import Any, Dict, List, NoReturn, Optional, Sequence, Tuple
+
+from tfsafeops._tf import fixed_gradients, tf
+from tfsafeops._tf.fixed_gradients import cut
+from tfsafeops.backprop._fused import FUSED_OPS, Axes, FusedOp, Gradients, Role, WeightFactors
+from tfsafeops.backprop._sums import safe_sums
+from tfsafeops.errors import UnsupportedGraphError
+from tfsafeops.rnn import _lstm_loops as loops
+from tfsafeops.rnn._lstm_step import (
+    Activation,
+    Operands,
+    Results,
+    as_rows,
+    as_steps,
+    columns,
+    masked,
+    unpack,
+)
+
+NAME = "TfsafeopsLSTMV1"
+_GRADIENT_NAME = "TfsafeopsLSTMGradV1"
+
+_FIRST_OPERAND = len(Results._fields)
+_RESULT_AXES = [1, 0, 0]
+_OPERAND_AXES: Axes = [1, 0, 0, Role.SHARED, Role.SHARED, Role.SHARED, 0, 0, 1]
+_BIAS = _FIRST_OPERAND + Operands._fields.index("bias")
+
+Backward = Tuple[Gradients, Dict[int, List[WeightFactors]]]
+
+
+def fused(operands: Operands, act: Activation, gate: Activation, sequence: bool) -> Results:
+    differentiable = fixed_gradients.may_be_differentiated()
+    hidden = _with_one_batch_size(Operands(*_cut_all(operands)))
+    results, record = loops.forward(hidden, act, gate, sequence, differentiable)
+    if record is None:
+        return results
+    if not tf.executing_eagerly():
+        tf.identity_n([results.h, *record], name="record")
+    absent = tf.zeros([0], operands.h.dtype)
+    inputs = [absent if each is None else each for each in (*results, *operands)]
+    masks = (operands.input_masks, operands.recurrent_masks)
+    masks_watched = any(each is not None and fixed_gradients.is_watched(each) for each in masks)
+    outputs = fixed_gradients.attach(
+        NAME, inputs, lambda gradients: _backward(inputs, record, gradients, masks_watched)[0]
+    )
+    return Results(outputs[0] if sequence else None, outputs[1], outputs[2])
+
+
+def _with_one_batch_size(operands: Operands) -> Operands:
+    """Make a run fail where a state or a mask of one row would be spread over the batch."""
+    batch = tf.shape(operands.inputs)[1]
+    exact = {}
+    for name in ("h", "c", "input_masks", "recurrent_masks"):
+        tensor = getattr(operands, name)
+        if tensor is not None:
+            shape = [batch, *tensor.shape.as_list()[1:]]
+            exact[name] = tf.reshape(tensor, shape, name=f"{name}_for_each_sequence")
+            exact[name].set_shape(tensor.shape)
+    return operands._replace(**exact)
+
+
+def _cut_all(tensors: Sequence[Optional[tf.Tensor]]) -> List[Any]:
+    return [None if each is None else cut(each) for each in tensors]
+
+
+def _present(inputs: Sequence[tf.Tensor]) -> List[Any]:
+    return [None if each.shape.rank == 1 and each.shape[0] == 0 else each for each in inputs]
+
+
+def _backward(
+    inputs: Sequence[tf.Tensor], record: loops.Record, gradients: Gradients, of_masks: bool
+) -> Backward:
+    present = _present(inputs)
+    operands = Operands(*_cut_all(present[_FIRST_OPERAND:]))
+    record = loops.Record(*_cut_all(record))
+    record.h_before.set_shape(operands.inputs.shape[:2].concatenate([operands.units]))
+    given = [None if each is None else tf.convert_to_tensor(each) for each in gradients[:3]]
+    sequence, dh, dc = _cut_all(given)
+    dh, dc = (tf.zeros_like(operands.h) if each is None else each for each in (dh, dc))
+    dz, dh, dc = loops.backward(
+        operands, record, Results(None if present[0] is None else sequence, dh, dc)
+    )
+    causes = [each for each in (*given, *present[_FIRST_OPERAND:]) if each is not None]
+    dh, dc, *dz = fixed_gradients.attach(_GRADIENT_NAME, [dh, dc, *dz, *causes], _refuse)[
+        : 2 + len(dz)
+    ]
+
+    with safe_sums(tf.get_default_graph()):
+        x = _Product(operands.inputs, operands.input_masks, operands.kernel, dz)
+        h = _Product(record.h_before, operands.recurrent_masks, operands.recurrent_kernel, dz)
+        factors = {_BIAS - 2: x.factors, _BIAS - 1: h.factors}
+        if operands.bias is not None:
+            factors[_BIAS] = [each._replace(left=None) for each in x.factors]
+        weights = [
+            _summed(factors[i]) if i in factors else None for i in range(_BIAS - 2, _BIAS + 1)
+        ]
+        dreads = x.read_gradients()
+        dx = loops.unmasked(dreads, x.masks)
+        dx_masks = x.mask_gradient(dreads) if of_masks and x.masks else None
+        dh_masks = h.mask_gradient(h.read_gradients()) if of_masks and h.masks else None
+    return [None] * _FIRST_OPERAND + [dx, dh, dc, *weights, dx_masks, dh_masks, None], factors
+
+
+class _Product:
+    """The gradients of `(sequence * masks) @ weight` over all steps, given each block's `dz`."""
+
+    def __init__(
+        self,
+        sequence: tf.Tensor,
+        masks: Optional[tf.Tensor],
+        weight: tf.Tensor,
+        dz: List[tf.Tensor],
+    ) -> None:
+        self._sequence, self._weight, self._dz = sequence, weight, dz
+        self.masks = unpack(masks)
+        width = int(dz[0].shape[2])
+        reads = masked(sequence, self.masks, len(dz))
+        self.factors = [WeightFactors(read, dz[k], k * width) for k, read in enumerate(reads)]
+
+    def read_gradients(self) -> List[tf.Tensor]:
+        return [
+            as_steps(tf.matmul(as_rows(dz), block, transpose_b=True), self._sequence)
+            for dz, block in zip(self._dz, columns(self._weight, len(self._dz)))
+        ]
+
+    def mask_gradient(self, read_gradients: List[tf.Tensor]) -> tf.Tensor:
+        blocks = tf.stack([tf.reduce_sum(each * self._sequence, 0) for each in read_gradients], 1)
+        return tf.reduce_sum(blocks, 1, keepdims=True) if len(self.masks) == 1 else blocks
+
+
+def _summed(factors: List[WeightFactors]) -> tf.Tensor:
+    blocks = [
+        tf.raw_ops.BiasAddGrad(out_backprop=as_rows(right))
+        if left is None
+        else tf.matmul(as_rows(left), as_rows(right), transpose_a=True)
+        for left, right, _ in factors
+    ]
+    return blocks[0] if len(blocks) == 1 else tf.concat(blocks, axis=-1)
+
+
+def _backward_of_op(op: tf.Operation, gradients: Gradients) -> Backward:
+    records = [each for each in op.inputs[1].consumers() if each.inputs[0] is op.inputs[1]]
+    records = [each for each in records if each.type == "IdentityN"]
+    if not records:
+        raise UnsupportedGraphError(
+            f"The LSTM '{op.name}' cannot be differentiated: this graph was pruned for inference, "
+            "which removed what the backward pass reads. Use the graph from before the pruning."
+        )
+    return _backward(list(op.inputs), loops.Record(*list(records[0].inputs)[1:]), gradients, True)
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise UnsupportedGraphError(
+        "tso.lstm_layer's fused gradient has no derivative of its own, so it gives no second or "
+        "forward-mode derivatives. Build the layer with unroll=True."
+    )
+
+
+def _axes(op: tf.Operation, result_axes: Axes) -> Axes:
+    axes = [*result_axes, *_OPERAND_AXES]
+    return [Role.INTERNAL if t is None else axis for t, axis in zip(_present(op.inputs), axes)]
+
+
+fixed_gradients.register(NAME, lambda op, gradients: _backward_of_op(op, gradients)[0])
+fixed_gradients.register(_GRADIENT_NAME, _refuse)
+FUSED_OPS[NAME] = FusedOp(
+    input_axes=lambda op: _axes(op, [Role.INTERNAL] * _FIRST_OPERAND),
+    output_axes=lambda op: _axes(op, _RESULT_AXES),
+    backward=_backward_of_op,
+)

@@ -1,0 +1,80 @@
+"""The recurrence in ordinary ops, for `unroll=True` and for what the fused op cannot express."""
+
+from typing import Callable, List, Optional, Tuple
+
+from tfsafeops._tf import tf
+from tfsafeops.rnn._lstm_step import (
+    Activation,
+    Operands,
+    Results,
+    choose_rows,
+    columns,
+    gate_inputs,
+    new_array,
+    project,
+    scan,
+    unpack,
+)
+
+Fork = Callable[[tf.Tensor, int], List[tf.Tensor]]
+
+
+class _Cell:
+    """One step. `fork(tensor, n)` gives a tensor once for each of its `n` uses."""
+
+    def __init__(self, operands: Operands, act: Activation, gate: Activation, fork: Fork) -> None:
+        self._kernels = columns(operands.recurrent_kernel, operands.blocks)
+        self._masks = unpack(operands.recurrent_masks)
+        self._act, self._gate, self._fork = act, gate, fork
+
+    def __call__(
+        self, shares: List[tf.Tensor], present: Optional[tf.Tensor], h: tf.Tensor, c: tf.Tensor
+    ) -> List[tf.Tensor]:
+        blocks, skips = len(shares), int(present is not None)
+        hs, cs = self._fork(h, blocks + skips), self._fork(c, 1 + skips)
+        reads = hs[:blocks]
+        if self._masks:
+            masks = list(self._masks) * (blocks // len(self._masks))
+            reads = [read * mask for read, mask in zip(reads, masks)]
+        i, f, g, o = gate_inputs(shares, reads, self._kernels)
+        c, shown = self._fork(self._gate(f) * cs[0] + self._gate(i) * self._act(g), 2)
+        h = self._gate(o) * self._act(shown)
+        if present is None:
+            return [h, c]
+        return [choose_rows(present, h, hs[-1]), choose_rows(present, c, cs[-1])]
+
+
+def unrolled(operands: Operands, act: Activation, gate: Activation, sequence: bool) -> Results:
+    cell = _Cell(operands, act, gate, lambda tensor, uses: [tensor] * uses)
+    length = int(operands.inputs.shape[0])
+    shares = zip(*[tf.unstack(share, length) for share in project(operands)])
+    present = [None] * length if operands.present is None else tf.unstack(operands.present, length)
+    h, c, outputs = operands.h, operands.c, []
+    for shares_now, present_now in zip(shares, present):
+        h, c = cell(list(shares_now), present_now, h, c)
+        outputs.append(h)
+    return Results(tf.stack(outputs) if sequence else None, h, c)
+
+
+def looped(operands: Operands, act: Activation, gate: Activation, sequence: bool) -> Results:
+    cell = _Cell(operands, act, gate, _copies)
+    length = tf.shape(operands.inputs)[0]
+    shares = [
+        tf.TensorArray(share.dtype, length, element_shape=share.shape[1:]).unstack(share)
+        for share in project(operands)
+    ]
+
+    def step(time: tf.Tensor, state: List[tf.Tensor]) -> Tuple[List[tf.Tensor], List[tf.Tensor]]:
+        present = None if operands.present is None else operands.present[time]
+        h, c = cell([share.read(time) for share in shares], present, *state)
+        h, *outputs = _copies(h, 1 + sequence)
+        return [h, c], outputs
+
+    arrays = [new_array(operands.h, operands.units, length)] if sequence else []
+    (h, c), arrays = scan(step, [operands.h, operands.c], arrays, length, maximum_iterations=length)
+    return Results(arrays[0].stack() if sequence else None, h, c)
+
+
+def _copies(tensor: tf.Tensor, uses: int) -> List[tf.Tensor]:
+    """Fork so that stock `tf.gradients` adds the uses' gradients by a `Sum`, not by an `AddN`."""
+    return [tensor] if uses == 1 else tf.unstack(tf.tile(tf.expand_dims(tensor, 0), [uses, 1, 1]))
