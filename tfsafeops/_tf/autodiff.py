@@ -1,7 +1,7 @@
 """TensorFlow's own gradient builder, and the state that a graph keeps while it builds."""
 
 import functools
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Set
 
 from tfsafeops._tf import internal, tf
 from tfsafeops._tf.op_hooks import private
@@ -61,38 +61,50 @@ def place(op: tf.Operation, device: str, groups: Sequence[bytes] = ()) -> None:
         private(op, "_clear_attr")("_class")
 
 
-def device_types(op: tf.Operation) -> List[str]:
-    """Return the types of device on which this build has a kernel for `op` and its dtypes."""
-    attribute = functools.lru_cache(None)(op.get_attr)
-    return [
-        device_type
-        for device_type, constraints in _kernels(op.type)
-        if all(_allows(allowed, attribute(name)) for name, allowed in constraints.items())
-    ]
+def resource_input(op: tf.Operation) -> Optional[tf.Tensor]:
+    """Return an input that `op` must share a device with: a handle or a reference."""
+    for index, dtype in enumerate(private(op, "_input_types")):
+        if dtype == tf.resource or private(dtype, "_is_ref_dtype"):
+            return op.inputs[index]
+    return None
 
 
-def has_kernels(device_type: str) -> bool:
-    """Whether this build knows the device type at all."""
-    return any(known == device_type for known, _ in _kernels("Identity"))
+def has_kernel(op: tf.Operation, device_type: str) -> bool:
+    """Whether this build can run `op`, with its dtypes, on that type of device."""
+    return any(
+        all(_allows(allowed, op.get_attr(name)) for name, allowed in constraints.items())
+        for constraints in _kernels(op.type, device_type)
+    )
 
 
-def _allows(allowed: Sequence[int], value: Any) -> bool:
+def knows_device(device_type: str) -> bool:
+    """Whether this build computes on that type of device at all."""
+    return bool(_kernels("MatMul", device_type))
+
+
+def _allows(allowed: Set[int], value: Any) -> bool:
     values = value if isinstance(value, list) else [value]
     return all(getattr(one, "as_datatype_enum", one) in allowed for one in values)
 
 
-@functools.lru_cache(maxsize=None)
-def _kernels(op_type: str) -> List[Tuple[str, Dict[str, List[int]]]]:
+def _kernels(op_type: str, device_type: str) -> List[Dict[str, Set[int]]]:
+    # XLA registers its kernels when the first session starts, so that answer can change.
+    look_up = _look_up_kernels if device_type.startswith("XLA") else _remembered_kernels
+    return look_up(op_type, device_type)
+
+
+def _look_up_kernels(op_type: str, device_type: str) -> List[Dict[str, Set[int]]]:
+    """Return each kernel's allowed dtypes, by attribute."""
     registered = internal("framework.kernels:get_registered_kernels_for_op")(op_type)
     return [
-        (
-            kernel.device_type,
-            {
-                constraint.name: list(constraint.allowed_values.list.type)
-                for constraint in kernel.constraint
-                if constraint.allowed_values.list.type
-            },
-        )
+        {
+            constraint.name: set(constraint.allowed_values.list.type)
+            for constraint in kernel.constraint
+            if constraint.allowed_values.list.type
+        }
         for kernel in registered.kernel
-        if not kernel.label
+        if kernel.device_type in (device_type, "DEFAULT") and not kernel.label
     ]
+
+
+_remembered_kernels = functools.lru_cache(maxsize=None)(_look_up_kernels)

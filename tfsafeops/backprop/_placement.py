@@ -6,7 +6,7 @@ gradient function chose, or the devices on which the op has a kernel.
 """
 
 import functools
-from typing import Any, ContextManager, Optional
+from typing import Any, ContextManager
 
 from tfsafeops._tf import autodiff, tf
 from tfsafeops._tf.op_hooks import Create, NewOp, intercept
@@ -27,31 +27,36 @@ def _create_and_place(create: Create, graph: tf.Graph, new: NewOp) -> tf.Operati
         if graph.building_function and not op.device:
             _leave_device_without_kernel(op, _device_of_call(graph))
         return op
+    _loosen(op, anchor=scopes[0], nested=len(scopes) > 1)
+    return op
 
-    anchor = scopes[0]
-    resource = _resource_input(new)
+
+def _loosen(op: tf.Operation, anchor: Any, nested: bool) -> None:
+    """Place `op`, which TensorFlow has just colocated with `anchor` and any outer scopes."""
+    resource = autodiff.resource_input(op)
     if resource is not None and not autodiff.is_function_call(op):
         autodiff.place(op, resource.device)
-    elif autodiff.has_device_scope(graph):
+    elif autodiff.has_device_scope(op.graph):
         autodiff.place(op, "")
         autodiff.apply_device_scopes(op)
         autodiff.place(op, _spec(anchor.device).make_merged_spec(_spec(op.device)).to_string())
     elif _leave_device_without_kernel(op, anchor.device):
         pass
-    elif resource is not None or getattr(anchor, "graph", None) is not graph:
-        autodiff.place(op, anchor.device)
-    elif len(scopes) > 1:
+    elif resource is not None or getattr(anchor, "graph", None) is not op.graph:
+        autodiff.place(op, anchor.device)  # a group does not reach into or out of a function
+    elif anchor.device and autodiff.resource_input(anchor) is not None:
+        _follow_resource_user(op, anchor)
+    elif nested:
         autodiff.place(op, anchor.device, anchor.colocation_groups())
-    return op
 
 
-def _resource_input(new: NewOp) -> Optional[tf.Tensor]:
-    """Return an input that the op must share a device with: a handle or a reference."""
-    for tensor, dtype in zip(new.inputs, new.input_types or ()):
-        dtype = tf.as_dtype(dtype)
-        if dtype == tf.resource or dtype != dtype.base_dtype:
-            return tensor
-    return None
+def _follow_resource_user(op: tf.Operation, anchor: tf.Operation) -> None:
+    # The placer may overrule the anchor's device in favour of the resource's. Asking for both
+    # that device and the anchor's group would then be a contradiction.
+    if autodiff.is_function_call(anchor):
+        autodiff.place(op, anchor.device)
+    elif not _leave_device_without_kernel(op, _machine(anchor.device)):
+        autodiff.place(op, "", anchor.colocation_groups())
 
 
 def _device_of_call(function: tf.Graph) -> str:
@@ -66,22 +71,23 @@ def _device_of_call(function: tf.Graph) -> str:
 
 def _leave_device_without_kernel(op: tf.Operation, device: str) -> bool:
     """If `op` might not run on `device`, keep it only on that machine, and return True."""
-    spec = _spec(device)
+    asked = _spec(device).device_type
     # Without a request, the placer prefers a GPU, unless some member of the group needs the CPU.
-    wanted = spec.device_type or ("GPU" if autodiff.has_kernels("GPU") else "CPU")
-    available = autodiff.device_types(op)
-    if wanted in available or not available:
+    likely = asked or ("GPU" if autodiff.knows_device("GPU") else "CPU")
+    if autodiff.has_kernel(op, likely) or autodiff.is_function_call(op):
         return False
-    # A CPU-only build may be writing a graph for another machine's accelerators. XLA's kernels
-    # are registered late, so there the registry's silence promises nothing.
-    if not (autodiff.has_kernels(wanted) or wanted.startswith("XLA") or "PyFunc" in op.type):
+    # A CPU-only build may be writing a graph for another machine's accelerators, and then it
+    # cannot tell. XLA's kernels may merely not be registered yet.
+    if not (autodiff.knows_device(likely) or likely.startswith("XLA") or "PyFunc" in op.type):
         return False
-    if spec.device_type and "CPU" in available:
-        spec = spec.replace(device_type="CPU", device_index=0)
-    else:
-        spec = spec.replace(device_type=None, device_index=None)
-    autodiff.place(op, spec.to_string())
+    # Naming the CPU keeps an op in a function from inheriting the caller's device.
+    host = "/device:CPU:0" if asked and autodiff.has_kernel(op, "CPU") else ""
+    autodiff.place(op, _machine(device) + host)
     return True
+
+
+def _machine(device: str) -> str:
+    return _spec(device).replace(device_type=None, device_index=None).to_string()
 
 
 @functools.lru_cache(maxsize=1024)

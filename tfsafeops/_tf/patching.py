@@ -1,0 +1,77 @@
+"""The places where TensorFlow builds gradients, sessions and loops, and how to wrap them."""
+
+import contextlib
+import sys
+from typing import Any, Callable, Iterator, List, Tuple
+
+import wrapt
+
+from tfsafeops._tf import internal, tf
+from tfsafeops._tf.op_hooks import private
+
+Site = Tuple[Any, str]  # an owner and the name of its function
+Wrapper = Callable[[Callable[..., Any], Any, tuple, dict], Any]  # wrapt's calling convention
+
+_PUBLIC_ARGUMENTS = 9  # of tf.gradients; the helper's tenth is src_graph
+
+
+def gradients_site() -> Site:
+    """Every alias of `tf.gradients` ends here, and so does the gradient of a v2 loop."""
+    return internal("ops.gradients_util"), "_GradientsHelper"
+
+
+def differentiates_function_body(args: tuple, kwargs: dict) -> bool:
+    """Whether a call at `gradients_site` comes from TensorFlow itself, not `tf.gradients`."""
+    return len(args) > _PUBLIC_ARGUMENTS or "src_graph" in kwargs
+
+
+def tape_site() -> Site:
+    return internal("eager.imperative_grad"), "imperative_grad"
+
+
+def session_site() -> Site:
+    return internal("client.session:BaseSession"), "__init__"
+
+
+def default_session_config() -> tf.ConfigProto:
+    """What a session uses when it is given no config."""
+    return internal("eager.context:context")().config
+
+
+def map_fn_site() -> Site:
+    return internal("ops.map_fn"), "map_fn"
+
+
+def scan_site() -> Site:
+    return internal("ops.functional_ops"), "scan"
+
+
+@contextlib.contextmanager
+def wrapped(site: Site, wrapper: Wrapper, *, exported: bool = False) -> Iterator[None]:
+    """Wrap the function at `site`; if it is `exported`, in all of TensorFlow's namespaces."""
+    owner, name = site
+    private(owner, name)
+    stock = vars(owner)[name]
+    active = True
+    # A reference taken inside the scope may outlive it; it then does what the original does.
+    replacement = wrapt.FunctionWrapper(stock, wrapper, enabled=lambda: active)
+
+    def rebind(old: Any, new: Any) -> None:
+        for holder in [owner] + (_modules_holding(name, old) if exported else []):
+            setattr(holder, name, new)
+
+    try:
+        rebind(stock, replacement)
+        yield
+    finally:
+        active = False
+        rebind(replacement, stock)
+
+
+def _modules_holding(name: str, value: Any) -> List[Any]:
+    return [
+        module
+        for module_name, module in list(sys.modules.items())
+        if module_name.partition(".")[0] in ("tensorflow", "tensorflow_core")
+        and getattr(module, "__dict__", {}).get(name) is value
+    ]
