@@ -37,6 +37,13 @@ def wide_sums_in_loops(fetches):
     return sorted(n.name for n in nodes if n.op == "TemporaryVariable" or _is_wide_sum(n))
 
 
+def has_wide_sum(graph):
+    """Quicker, and blind to what Grappler folds: was a sum of three terms built in a loop?"""
+    definition = graph.as_graph_def()
+    bodies = [node for function in definition.library.function for node in function.node_def]
+    return any(map(_is_wide_sum, _in_loops(definition.node) + bodies))
+
+
 def temporaries_at_run_time(fetches, feed=None, config=None):
     """Name those in the loops that a real session runs. Only large graphs have any."""
     nodes = [n for graph in partition_graphs(fetches, feed, config) for n in _in_loops(graph.node)]

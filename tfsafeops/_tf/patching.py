@@ -1,16 +1,16 @@
 """The places where TensorFlow builds gradients, sessions and loops, and how to wrap them."""
 
 import contextlib
+import functools
 import sys
 from typing import Any, Callable, Iterator, List, Tuple
 
-import wrapt
-
 from tfsafeops._tf import internal, tf
+from tfsafeops._tf.keras import KERAS_USABLE, keras
 from tfsafeops._tf.op_hooks import private
 
 Site = Tuple[Any, str]  # an owner and the name of its function
-Wrapper = Callable[[Callable[..., Any], Any, tuple, dict], Any]  # wrapt's calling convention
+Wrapper = Callable[[Callable[..., Any], tuple, dict], Any]  # takes the original and its arguments
 
 _PUBLIC_ARGUMENTS = 9  # of tf.gradients; the helper's tenth is src_graph
 
@@ -46,15 +46,31 @@ def scan_site() -> Site:
     return internal("ops.functional_ops"), "scan"
 
 
+def stack_sites() -> List[Site]:
+    """The constructors that take a list of cells first."""
+    if not KERAS_USABLE:
+        return []
+    return [(tf.nn.rnn_cell.MultiRNNCell, "__init__"), (keras.layers.StackedRNNCells, "__init__")]
+
+
+def bidirectional_sites() -> List[Site]:
+    """The functions that take `cell_fw` and `cell_bw`."""
+    names = ("bidirectional_dynamic_rnn", "static_bidirectional_rnn")
+    return [(internal("ops.rnn"), name) for name in names]
+
+
 @contextlib.contextmanager
 def wrapped(site: Site, wrapper: Wrapper, *, exported: bool = False) -> Iterator[None]:
     """Wrap the function at `site`; if it is `exported`, in all of TensorFlow's namespaces."""
     owner, name = site
-    private(owner, name)
-    stock = vars(owner)[name]
+    stock = private(owner, name)
     active = True
-    # A reference taken inside the scope may outlive it; it then does what the original does.
-    replacement = wrapt.FunctionWrapper(stock, wrapper, enabled=lambda: active)
+
+    # A plain function, because AutoGraph logs a warning whenever it meets one of wrapt's.
+    @functools.wraps(stock)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        # A reference taken inside the scope may outlive it.
+        return wrapper(stock, args, kwargs) if active else stock(*args, **kwargs)
 
     def rebind(old: Any, new: Any) -> None:
         for holder in [owner] + (_modules_holding(name, old) if exported else []):

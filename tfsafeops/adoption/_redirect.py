@@ -80,16 +80,16 @@ def _current_request() -> Optional[_Request]:
     return requests[-1] if requests and not tf.executing_eagerly() else None
 
 
-def _call_safe_gradients(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict) -> Any:
+def _call_safe_gradients(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     request = _current_request()
     if request is None or patching.differentiates_function_body(args, kwargs):
-        return _call_with_safe_sums(stock, None, args, kwargs)
+        return _call_with_safe_sums(stock, args, kwargs)
     given = _SIGNATURE.bind(*args, **kwargs).arguments
     asked = given.pop("colocate_gradients_with_ops", False)
     return gradients(colocate_gradients_with_ops=request.colocate or asked, **given)
 
 
-def _call_with_safe_sums(stock: Callable[..., Any], _: Any, args: tuple, kwargs: dict) -> Any:
+def _call_with_safe_sums(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     if _current_request() is None:
         return stock(*args, **kwargs)
     with safe_sums(tf.get_default_graph()):

@@ -1,0 +1,46 @@
+"""Make a whole program safe without changing it."""
+
+import contextlib
+import inspect
+from typing import Callable, Iterator
+
+from tfsafeops._tf import patching, tf
+from tfsafeops.adoption import _redirect, _tie_warnings
+from tfsafeops.adoption._session_config import session_config
+
+
+@contextlib.contextmanager
+def patch(*, colocate: bool = True) -> Iterator[None]:
+    """Make TensorFlow use the safe operations, on every thread, until the `with` block ends.
+
+    - `tf.gradients`, and so every optimizer, becomes `tso.gradients`. A `GradientTape` in a graph
+      gets the same safe sums.
+    - `tf.map_fn` and `tf.scan` become `tso.map_fn` and `tso.scan`.
+    - New sessions get `tso.session_config` of their config.
+    - A stack or a bidirectional RNN that repeats a cell gives a `SafetyWarning`. It stays tied,
+      so no variable's name or number changes.
+
+    Patches nest, and the innermost decides `colocate`. With `colocate=False`, each caller's own
+    `colocate_gradients_with_ops` decides the placement.
+    """
+    _redirect.check_colocate(colocate)
+    with _hooks, _redirect.on_all_threads(colocate):
+        yield
+
+
+def _start_safe_session(stock: Callable[..., None], args: tuple, kwargs: dict) -> None:
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    config = call.arguments.get("config")
+    if config is None:
+        config = patching.default_session_config()
+    if isinstance(config, tf.ConfigProto):  # TensorFlow has its own error for anything else
+        call.arguments["config"] = session_config(config)
+    stock(**call.arguments)
+
+
+def _install(scopes: contextlib.ExitStack) -> None:
+    scopes.enter_context(patching.wrapped(patching.session_site(), _start_safe_session))
+    _tie_warnings.install(scopes)
+
+
+_hooks = _redirect.Shared(_install)
