@@ -28,6 +28,17 @@ def safe_sums(graph: tf.Graph, *, everywhere: bool = False) -> ContextManager[No
     return intercept(graph, _make_safe if everywhere else _make_safe_in_loops)
 
 
+def safe_sums_in_gradients(graph: tf.Graph) -> ContextManager[None]:
+    """Do as `safe_sums` does, but only for the ops that a call of `tf.gradients` creates."""
+    return intercept(graph, _make_safe_in_gradients)
+
+
+def _make_safe_in_gradients(create: Create, graph: tf.Graph, new: NewOp) -> tf.Operation:
+    if "/gradients" in f"/{graph.get_name_scope()}":
+        return _make_safe_in_loops(create, graph, new)
+    return create(new)
+
+
 def _make_safe_in_loops(create: Create, graph: tf.Graph, new: NewOp) -> tf.Operation:
     if new.op_type in _SUMS and (graph.building_function or autodiff.building_v1_loop(graph)):
         return _make_safe(create, graph, new)
