@@ -27,6 +27,11 @@ def current_context(graph: tf.Graph) -> Context:
     return graph._get_control_flow_context()
 
 
+def reset(graph: tf.Graph, context: Context) -> None:
+    """Go back to `context` after an error that left the graph in another one."""
+    graph._set_control_flow_context(context)
+
+
 def outer(context: Context) -> Context:
     return context.outer_context
 

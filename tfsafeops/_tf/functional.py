@@ -1,0 +1,90 @@
+"""TensorFlow's `map_fn` and `scan`, and the internals that a gradient in their bodies meets."""
+
+import contextlib
+import inspect
+from typing import Any, Callable, Iterator, List, Optional, Tuple, TypeVar
+
+from tfsafeops._tf import internal, tf
+from tfsafeops._tf.op_hooks import private
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Read once, since `patch` replaces the modules' attributes.
+_MAP_FN = internal("ops.map_fn:map_fn")
+stock_scan = internal("ops.functional_ops:scan")
+
+_MAP_FN_IS_RECENT = "fn_output_signature" in inspect.signature(_MAP_FN).parameters
+_FuncGraph = internal("framework.func_graph:FuncGraph")
+_EagerTensor = internal("framework.ops:EagerTensor")
+Variable = internal("ops.variables:Variable")
+
+
+def not_converted(function: _Function) -> _Function:
+    """Keep AutoGraph out of `function`. Unlike `do_not_convert`, it stays on for callbacks."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def stock_map_fn(fn: Callable[..., Any], elems: Any, signature: Any, **options: Any) -> Any:
+    """Call `tf.map_fn`. `signature` is a nest of dtypes or specs, or None."""
+    if _MAP_FN_IS_RECENT:
+        return _MAP_FN(fn, elems, fn_output_signature=signature, **options)
+    dtypes = tf.nest.map_structure(lambda spec: getattr(spec, "dtype", spec), signature)
+    return _MAP_FN(fn, elems, dtypes, **options)
+
+
+def as_map_fn_calls_it(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Apply AutoGraph to `fn` where `tf.map_fn` would."""
+    if not _MAP_FN_IS_RECENT:
+        return fn
+    status = internal("autograph.core.ag_ctx:control_status_ctx")()
+    return internal("autograph.impl.api:tf_convert")(fn, status)
+
+
+def index_read(value: Any) -> Optional[tf.Tensor]:
+    """Return the index at which `value` was read from a `TensorArray`, if it was."""
+    if not isinstance(value, tf.Tensor) or isinstance(value, _EagerTensor):
+        return None
+    is_read = value.op.type in ("TensorArrayReadV3", "TensorListGetItem")
+    return value.op.inputs[1] if is_read else None
+
+
+def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    private(op, "_update_input")(index, tensor)
+
+
+@contextlib.contextmanager
+def variables_linked_to(body: tf.Graph) -> Iterator[None]:
+    """Let `tf.gradients` in a v2 loop's body see the uses of an eager variable before the loop.
+
+    Each function graph captures such a variable by a placeholder of its own, and `tf.gradients`
+    starts from the body's alone. It follows `graph.captures` between graphs, so for the time
+    being each outer graph says that it captured the body's placeholder.
+    """
+    graphs = []
+    graph = body
+    while isinstance(graph, _FuncGraph):
+        graphs.append(graph)
+        graph = graph.outer_graph
+
+    def linked_captures(graph: tf.Graph) -> List[Tuple[tf.Tensor, tf.Tensor]]:
+        in_body = {
+            id(outside): inside
+            for outside, inside in _FuncGraph.captures.fget(body)
+            if isinstance(outside, _EagerTensor) and outside.dtype == tf.resource
+        }
+        return [
+            (in_body.get(id(outside), outside), inside)
+            for outside, inside in _FuncGraph.captures.fget(graph)
+            if graph is not body or id(outside) not in in_body
+        ]
+
+    with contextlib.ExitStack() as scopes:
+        for graph in graphs if len(graphs) > 1 else ():
+            stock = type(graph)
+            # A property can be overridden for one object only by giving it a class of its own.
+            graph.__class__ = type(
+                stock.__name__, (stock,), {"captures": property(linked_captures), "__slots__": ()}
+            )
+            scopes.callback(setattr, graph, "__class__", stock)
+        yield
