@@ -1,0 +1,1 @@
+"""Times tfsafeops beside its peers. docs/performance.md describes the method."""

@@ -1,0 +1,1 @@
+"""PyTorch, Opacus and JAX, which run in a Python environment and a process of their own."""

@@ -1,0 +1,93 @@
+"""Builds and times the candidates that the client asks for."""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any, Callable, Dict, Optional
+
+import numpy as np
+
+from benchmarks import problems
+from benchmarks.comparison import Row, describe
+
+
+def _resident_bytes(field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _reset_peak() -> Optional[int]:
+    """Hand free memory back, restart the process's peak, and return it. Only Linux can."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        return _resident_bytes("VmRSS")
+    return None
+
+
+class Worker:
+    """A peer has `run`, which waits for its result, and `values`, which samples that result."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._makers: Dict[str, Callable[..., Any]] = {}
+        self._peers: Dict[str, Any] = {}
+
+    def start(self) -> Dict[str, str]:
+        os.environ["JAX_PLATFORMS"] = "cuda" if self._device == "gpu" else "cpu"
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        from benchmarks.peers import with_jax, with_torch
+
+        self._makers = {**with_jax.PEERS, **with_torch.PEERS}
+        return {**with_torch.VERSIONS, **with_jax.VERSIONS}
+
+    def build(self, name: str, case: str, size: Dict[str, int]) -> float:
+        problem = problems.PROBLEMS[case](**size)
+        start = time.perf_counter()
+        peer = self._peers[name] = self._makers[name](case, problem, self._device)
+        seconds = time.perf_counter() - start
+        peer.run()  # loads the kernels' code, which would count as memory
+        return seconds
+
+    def first_run(self, name: str) -> Row:
+        before = _reset_peak() if self._device == "cpu" else None
+        start = time.perf_counter()
+        result = self._peers[name].run()
+        row: Row = {"seconds": time.perf_counter() - start}
+        if before is not None:
+            row["peak_bytes"] = _resident_bytes("VmHWM") - before
+        return {**row, "values": [np.asarray(v).tolist() for v in self._peers[name].values(result)]}
+
+    def run(self, name: str) -> float:
+        start = time.perf_counter()
+        self._peers[name].run()
+        return time.perf_counter() - start
+
+    def close(self, name: str) -> None:
+        del self._peers[name]
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    answers, sys.stdout = sys.stdout, sys.stderr
+    worker = Worker(sys.argv[1])
+
+    def serve(method: str, *arguments: Any) -> None:
+        try:
+            answer = {"result": getattr(worker, method)(*arguments)}
+        except Exception as error:  # peers raise almost anything
+            answer = {"failure": describe(error)}
+        print(json.dumps(answer), file=answers, flush=True)
+
+    serve("start")
+    for line in sys.stdin:
+        serve(*json.loads(line))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""The LSTM layer, forward and backward, beside the other LSTMs and the floor of its matmuls."""
+
+import functools
+from typing import Any, Callable, Iterator, List, Sequence, Tuple
+
+import numpy as np
+import tensorflow
+import tensorflow.compat.v1 as tf
+
+import tfsafeops as tso
+from benchmarks import names, problems, sizes
+from benchmarks.comparison import Entry, Failure, compare
+from benchmarks.graphs import GraphCandidate, Setting, config_for
+from benchmarks.models import KERAS_LSTM_WEIGHTS, Stage
+from benchmarks.problems import Problem
+from benchmarks.sections import Table, table
+
+RATE = 0.25
+
+# Given its inputs, a layer returns its outputs and its weights, with the bias last.
+Layer = Callable[[Stage, problems.Weights, tf.Tensor], Tuple[tf.Tensor, Sequence[tf.Variable]]]
+
+
+def keras_style(make: Any, **options: Any) -> Layer:
+    def layer(stage: Stage, weights: problems.Weights, x: tf.Tensor) -> Any:
+        built = make(len(weights["lstm.recurrent"]), return_sequences=True, **options)
+        variables = stage.adopt_keras_lstm(built, weights)
+        return built(x, training=True), list(variables.values())
+
+    return layer
+
+
+def with_dropout(make: Any, implementation: int, rate: float) -> Layer:
+    # The gate function that the cells, cuDNN and PyTorch have.
+    options = {"recurrent_activation": "sigmoid", "implementation": implementation}
+    return keras_style(make, recurrent_dropout=rate, **options)
+
+
+def _adopt_cell(stage: Stage, cell: Any, weights: problems.Weights) -> List[tf.Variable]:
+    kernel, recurrent, bias = (weights[name] for name in KERAS_LSTM_WEIGHTS)
+    arrays = map(problems.swap_middle_gates, (np.concatenate([kernel, recurrent]), bias))
+    return [stage.adopt(variable, array) for variable, array in zip(cell.weights, arrays)]
+
+
+def _dropout_wrapper(stage: Stage, weights: problems.Weights, x: tf.Tensor, rate: float) -> Any:
+    cell = tf.nn.rnn_cell.LSTMCell(len(weights["lstm.recurrent"]), forget_bias=0.0)
+    wrapped = tf.nn.rnn_cell.DropoutWrapper(
+        cell, state_keep_prob=1 - rate, variational_recurrent=True, dtype=tf.float32
+    )
+    outputs, _ = tf.nn.dynamic_rnn(wrapped, x, dtype=tf.float32, time_major=True)
+    return outputs, _adopt_cell(stage, cell, weights)
+
+
+def _fused(stage: Stage, weights: problems.Weights, x: tf.Tensor) -> Any:
+    if not hasattr(tensorflow, "contrib"):
+        raise Failure("is not in TensorFlow 2")
+    cell = tensorflow.contrib.rnn.LSTMBlockFusedCell(
+        len(weights["lstm.recurrent"]), forget_bias=0.0
+    )
+    return cell(x, dtype=tf.float32)[0], _adopt_cell(stage, cell, weights)
+
+
+def _cudnn(stage: Stage, weights: problems.Weights, x: tf.Tensor) -> Any:
+    # cuDNN adds one bias to the inputs' projection and another to the state's.
+    bias = np.concatenate([weights["lstm.bias"], np.zeros_like(weights["lstm.bias"])])
+    layer = keras_style(tf.keras.layers.CuDNNLSTM)
+    return layer(stage, {**weights, "lstm.bias": bias}, x)
+
+
+def forward_and_backward(
+    layer: Layer, problem: Problem, stage: Stage, time_major: bool = False
+) -> List[tf.Tensor]:
+    """The outputs, and the gradients of the inputs and of the weights."""
+    x, cotangent = (
+        tf.convert_to_tensor(stage.hold(array.swapaxes(0, 1) if time_major else array))
+        for array in (problem.inputs, problem.labels)
+    )
+    outputs, variables = layer(stage, problem.weights, x)
+    return [outputs, *tf.gradients(outputs, [x, *variables], cotangent)]
+
+
+def _norms(results: Sequence[tf.Tensor]) -> List[tf.Tensor]:
+    """What the results have in common, whatever the order of their axes and gates."""
+    outputs, of_inputs, *of_kernels, of_bias = results
+    of_one_bias = of_bias[: 4 * outputs.shape.as_list()[-1]]
+    parts = [outputs], [of_inputs], of_kernels, [of_one_bias]
+    return [tf.linalg.global_norm(part) for part in parts]
+
+
+def _three_matmuls(size: sizes.Size, stage: Stage) -> List[tf.Tensor]:
+    rows, depth = size["batch"] * size["steps"], size["inputs"] + size["units"]
+    shapes = [(rows, depth), (depth, 4 * size["units"]), (rows, 4 * size["units"])]
+    x, kernel, cotangent = (stage.hold(np.ones(shape, np.float32)) for shape in shapes)
+    gates = tf.matmul(x, kernel)
+    return [gates, *tf.gradients(gates, [x, kernel], cotangent)]
+
+
+def _entries(size: sizes.Size, setting: Setting, rate: float) -> Iterator[Entry]:
+    """At rate 0, the candidates give norms that can be compared."""
+    problem = problems.lstm_layer(**size)
+
+    def entry(name: str, layer: Layer, time_major: bool = False, share: float = 1.0) -> Entry:
+        def build(stage: Stage) -> List[tf.Tensor]:
+            results = forward_and_backward(layer, problem, stage, time_major)
+            return results if rate else _norms(results)
+
+        peer, config = not name.startswith("tso."), config_for(setting.device)
+        if peer:  # or the loops of Keras would crash on a temporary variable
+            config = tso.session_config(config)
+        candidate = functools.partial(GraphCandidate, build, setting.device, config, not peer)
+        return Entry(name, candidate, share=share, peer=peer)
+
+    yield entry(names.KERAS_GATE_MASKS, with_dropout(tensorflow.keras.layers.LSTM, 1, rate))
+    yield entry(names.KERAS_ONE_MASK, with_dropout(tensorflow.keras.layers.LSTM, 2, rate))
+    yield entry("DropoutWrapper", functools.partial(_dropout_wrapper, rate=rate), True, 0.3)
+    yield entry(names.FUSED, _fused, time_major=True)
+    if setting.device == "gpu":
+        yield entry("cuDNN, no dropout", _cudnn)
+    if setting.frameworks:
+        build = functools.partial(setting.frameworks.candidate, names.PYTORCH, "lstm_layer", size)
+        yield Entry(names.PYTORCH, build)
+    yield entry(names.LAYER_GATE_MASKS, with_dropout(tso.lstm_layer, 1, rate))
+    yield entry(names.LAYER_ONE_MASK, with_dropout(tso.lstm_layer, 2, rate))
+
+
+def tables(setting: Setting) -> Iterator[Table]:
+    # No two candidates draw the same masks, so they are checked with dropout off.
+    undropped = list(_entries(sizes.LAYERS[setting.sizes][0], setting, rate=0.0))
+    keras = undropped[0].build()
+    expected = keras.first_run()["values"]
+    keras.close()
+    checks = compare([entry._replace(expected=expected) for entry in undropped], seconds=0)
+    failed = [row for row in checks if "failure" in row]
+
+    for size in sizes.LAYERS[setting.sizes]:
+        pairs = zip(_entries(size, setting, RATE), checks)
+        entries = [entry for entry, check in pairs if check not in failed]
+        matmuls = functools.partial(_three_matmuls, size)
+        floor = functools.partial(GraphCandidate, matmuls, setting.device)
+        entries.append(Entry(names.MATMULS, floor, peer=False))
+        case = " x ".join(map(str, size.values()))
+        yield table(case, size, compare(entries, setting.seconds) + failed)

@@ -1,0 +1,62 @@
+"""The sizes of every case: for two CPU cores, to fill a GPU, and for a smoke test."""
+
+from typing import Dict, List
+
+Size = Dict[str, int]
+
+
+def _named(names: str, *values: int) -> Size:
+    return dict(zip(names.split(), values))
+
+
+def _models(*sizes: List[int]) -> Dict[str, Size]:
+    axes = {
+        "mlp": "batch width",
+        "cnn": "batch",
+        "lstm": "batch steps units",
+        "language_model": "batch steps units words",
+        "transformer": "batch steps width layers words",
+    }
+    return {model: _named(names, *size) for (model, names), size in zip(axes.items(), sizes)}
+
+
+def _layers(*sizes: List[int]) -> List[Size]:
+    return [_named("batch steps inputs units", *size) for size in sizes]
+
+
+MODELS = {
+    "cpu": _models([128, 512], [256], [32, 35, 200], [32, 35, 200, 10000], [32, 64, 128, 2, 1000]),
+    "gpu": _models(
+        [512, 1024], [4096], [256, 70, 512], [128, 70, 256, 10000], [128, 128, 256, 4, 1000]
+    ),
+    "tiny": _models([5, 20], [3], [5, 4, 18], [5, 4, 18, 30], [5, 4, 20, 1, 30]),
+}
+LAYERS = {
+    "cpu": _layers([20, 35, 200, 200], [64, 100, 128, 256], [20, 35, 650, 650]),
+    "gpu": _layers([256, 70, 512, 512], [256, 200, 256, 1024], [128, 70, 1500, 1500]),
+    "tiny": _layers([5, 4, 14, 18]),
+}
+GROWTH = {
+    "cpu": _named("batch steps units", 16, 16, 128),
+    "gpu": _named("batch steps units", 128, 32, 256),
+    "tiny": _named("batch steps units", 2, 2, 4),
+}
+# Building takes the same time at any width, so only the depth is real.
+_DEEP = {
+    "transformer": _named("batch steps width layers words", 4, 8, 16, 12, 30),
+    "unrolled_lstm": _named("batch steps units", 4, 500, 16),
+}
+DEEP = {
+    "cpu": _DEEP,
+    "gpu": _DEEP,
+    "tiny": {"unrolled_lstm": _named("batch steps units", 2, 2, 4)},
+}
+LOOPS = {
+    "cpu": _named("steps batch width", 100, 32, 128),
+    "gpu": _named("steps batch width", 100, 256, 1024),
+    "tiny": _named("steps batch width", 3, 5, 18),
+}
+
+
+def describe(size: Size) -> str:
+    return ", ".join(f"{name} {value:,}" for name, value in size.items())

@@ -1,0 +1,55 @@
+"""What the benchmark programs do before they measure. Importing this loads no TensorFlow."""
+
+import argparse
+import math
+import os
+import platform
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Dict
+
+
+def start_tensorflow() -> None:
+    """Load TensorFlow quietly, and have every version build TensorFlow 1 graphs."""
+    # Recent cards would round to 10 bits in some kernels, and the candidates would disagree.
+    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    warnings.filterwarnings("ignore", ".*deprecated")
+    import tensorflow.compat.v1 as tf
+
+    tf.logging.set_verbosity(tf.logging.ERROR)
+    tf.disable_v2_behavior()
+    # Unless it is told, pfor reads our command line. This lets it loop where it has no converter.
+    tf.flags.FLAGS(["benchmarks", "--op_conversion_fallback_to_while_loop"], known_only=True)
+
+
+def allow_tensorflow_privacy() -> None:
+    """Set that package's own switch, so that it loads only the modules that are asked for."""
+    sys.skip_tf_privacy_import = True
+
+
+def machine() -> Dict[str, str]:
+    import numpy
+    import tensorflow
+
+    import tfsafeops
+
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "hardware": f"{named[1] if named else platform.machine()}, {cores} cores",
+        "Python": platform.python_version(),
+        "TensorFlow": tensorflow.__version__,
+        "NumPy": numpy.__version__,
+        "tfsafeops": tfsafeops.__version__,
+    }
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"needs a positive number, not {text!r}")
+    return float(text)
