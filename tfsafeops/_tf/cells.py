@@ -1,10 +1,6 @@
 """What Keras and the stock cells keep in private attributes."""
 
-import contextlib
-import logging
-import threading
-import types
-from typing import Any, Dict, Hashable, Iterator, List, Optional, Sequence
+from typing import Any, Dict, Hashable, List, Optional
 
 from tfsafeops._tf import internal, tf
 from tfsafeops._tf.keras import keras
@@ -178,54 +174,3 @@ def weight_identities(cell: Any) -> List[Hashable]:
         if cell.built and cell.trainable_weights:  # copy.deepcopy shares the variables
             keys.append(tuple(id(weight) for weight in cell.trainable_weights))
     return keys
-
-
-def stock_stack(cells: Sequence[Any], state_is_tuple: bool) -> Any:
-    with _without_deprecation_notices():
-        stack = tf.nn.rnn_cell.MultiRNNCell(list(cells), state_is_tuple=state_is_tuple)
-    if state_is_tuple and any(_keras_core(cell) is not None for cell in cells):
-        # The stock method calls zero_state on each layer, which Keras cells do not have.
-        stack.zero_state = types.MethodType(_stack_zero_state, stack)
-    return stack
-
-
-def _keras_core(cell: Any) -> Optional[Any]:
-    """Return the Keras cell that `cell` is or wraps, if there is one."""
-    while is_stock(type(cell)) and hasattr(cell, "cell"):
-        cell = cell.cell
-    return None if hasattr(cell, "zero_state") else cell
-
-
-def _stack_zero_state(stack: Any, batch_size: Any, dtype: tf.DType) -> Any:
-    return tuple(zero_state(cell, batch_size, dtype) for cell in stack._cells)
-
-
-def zero_state(cell: Any, batch_size: Any, dtype: tf.DType) -> Any:
-    """Return the initial state of a TensorFlow or Keras cell, in the form that it takes."""
-    core = _keras_core(cell)
-    if core is None:
-        return cell.zero_state(batch_size, dtype)
-    if hasattr(core, "get_initial_state"):
-        state = core.get_initial_state(batch_size=batch_size, dtype=dtype)
-    else:
-        state = tf.nest.map_structure(
-            lambda size: tf.zeros([batch_size, *tf.TensorShape(size).as_list()], dtype),
-            unwrapped(core.state_size),
-        )
-    # Keras cells take and return a list, even of one tensor.
-    return [state] if tf.is_tensor(state) else state
-
-
-@contextlib.contextmanager
-def _without_deprecation_notices() -> Iterator[None]:
-    thread = threading.get_ident()
-
-    def wanted(record: logging.LogRecord) -> bool:
-        return record.thread != thread or "deprecated" not in record.getMessage()
-
-    logger = tf.get_logger()
-    logger.addFilter(wanted)
-    try:
-        yield
-    finally:
-        logger.removeFilter(wanted)

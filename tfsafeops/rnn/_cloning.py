@@ -9,7 +9,7 @@ from tfsafeops._tf import cells as internals
 from tfsafeops._tf import tf
 from tfsafeops._tf.keras import keras, require_keras
 from tfsafeops.errors import InvalidArgumentError
-from tfsafeops.rnn._holdings import CONTAINERS, holdings, is_cell, owns_weights
+from tfsafeops.rnn._holdings import CONTAINERS, check_is_cell, holdings, owns_weights
 from tfsafeops.rnn._lifecycle import closure_of, lifecycle
 
 
@@ -23,11 +23,7 @@ def clone_cell(cell: Any) -> Any:
         InvalidArgumentError: `cell` is no cell, or a copy could not have weights of its own.
     """
     require_keras("tso.clone_cell")
-    if not is_cell(cell):
-        raise InvalidArgumentError(
-            f"cell={cell!r} is not an RNN cell: it must be callable and have a state_size. Pass "
-            "an instance, such as tf.nn.rnn_cell.LSTMCell(128)."
-        )
+    check_is_cell(cell)
     return unbuilt_copy(cell)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Dict, Hashable, Iterable, Iterator, List, Sequence, Set
 
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf import tf
+from tfsafeops.errors import InvalidArgumentError
 from tfsafeops.rnn._lifecycle import closure_of, lifecycle
 
 CONTAINERS = (list, tuple, set, dict, collections.deque)
@@ -20,6 +21,14 @@ def is_cell(value: Any) -> bool:
         and callable(value)
         and (hasattr(type(value), "state_size") or hasattr(value, "state_size"))
     )
+
+
+def check_is_cell(cell: Any) -> None:
+    if not is_cell(cell):
+        raise InvalidArgumentError(
+            f"cell={cell!r} is not an RNN cell: it must be callable and have a state_size. Pass "
+            "an instance, such as tf.nn.rnn_cell.LSTMCell(128)."
+        )
 
 
 def owns_weights(value: Any) -> bool:

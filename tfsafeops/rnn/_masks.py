@@ -4,7 +4,7 @@ import collections
 import hashlib
 import numbers
 import weakref
-from typing import Any, Counter, MutableMapping, Optional
+from typing import Any, Callable, Counter, MutableMapping, Optional
 
 import numpy as np
 
@@ -54,13 +54,34 @@ def draw_mask(
     Each call gets a stream of its own, so equal seeds do not give equal masks. With `seed` or
     the graph's seed, a program that makes the same calls gets the same streams.
     """
+    return _mask(lambda precise: _uniform(shape, precise, seed), rate, dtype, training)
+
+
+def draw_key(seed: Optional[int]) -> tf.Tensor:
+    """Return a key for `keyed_mask`, new in each run, from a stream of its own."""
+    return tf.bitcast(_uniform([2], tf.float64, seed), tf.int64)
+
+
+def keyed_mask(shape: Any, rate: Any, dtype: tf.DType, key: tf.Tensor, training: Any) -> tf.Tensor:
+    """Return a mask like `draw_mask`'s that is the same wherever `key` is."""
+    return _mask(
+        lambda precise: tf.random.stateless_uniform(shape, key, dtype=precise),
+        rate,
+        dtype,
+        training,
+    )
+
+
+def _mask(
+    uniform: Callable[[tf.DType], tf.Tensor], rate: Any, dtype: tf.DType, training: Any
+) -> tf.Tensor:
     # Half precision has too few values in [0, 1) to hit a small rate.
     precise = tf.float64 if dtype == tf.float64 else tf.float32
     # At a rate of zero the mask is exactly one, so a tensor flag needs no cond.
     rate = tf.cast(rate, precise) if tf.is_tensor(rate) else tf.constant(rate, precise)
     if training is not True:
         rate = rate * tf.cast(training, precise)
-    kept = tf.cast(_uniform(shape, precise, seed) >= rate, precise)
+    kept = tf.cast(uniform(precise) >= rate, precise)
     return tf.cast(kept / (1 - rate), dtype)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Callable, List, MutableMapping, Optional
 
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf.keras import require_keras
+from tfsafeops._tf.wrappers import stock_stack
 from tfsafeops.errors import InvalidArgumentError, SafetyWarning
 from tfsafeops.rnn._cloning import unbuilt_copy
 from tfsafeops.rnn._holdings import holdings, is_cell, repeated_cells
@@ -54,7 +55,7 @@ def multi_rnn_cell(
             SafetyWarning,
             stacklevel=2,
         )
-    return internals.stock_stack(layers, state_is_tuple)
+    return stock_stack(layers, state_is_tuple)
 
 
 def _check_num_layers(num_layers: Any) -> None:

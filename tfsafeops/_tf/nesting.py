@@ -1,0 +1,71 @@
+"""The loops and conds around the op that is being built, in either version of control flow."""
+
+from typing import Any, ContextManager, List, NamedTuple, Optional
+
+from tfsafeops._tf import contexts, internal, tf
+
+_LoopBody = internal(
+    "ops.control_flow_v2_func_graphs:WhileBodyFuncGraph",
+    "ops.control_flow_util_v2:WhileBodyFuncGraph",
+)
+_Branch = internal(
+    "ops.control_flow_v2_func_graphs:CondBranchFuncGraph",
+    "ops.control_flow_util_v2:CondBranchFuncGraph",
+)
+
+
+class Place(NamedTuple):
+    """A graph's top level, a loop's body or a cond's branch."""
+
+    graph: tf.Graph
+    context: contexts.Context
+
+    @property
+    def is_loop(self) -> bool:
+        if self.context is None:
+            return isinstance(self.graph, _LoopBody)
+        return contexts.is_loop(self.context)
+
+    def outside(self) -> "Place":
+        if self.context is not None:
+            return Place(self.graph, contexts.outer(self.context))
+        return _current_place_in(self.graph.outer_graph)
+
+    def outside_conds(self) -> "Place":
+        place = self
+        while not place.is_loop and (place.context is not None or isinstance(place.graph, _Branch)):
+            place = place.outside()
+        return place
+
+    def entered(self) -> ContextManager[None]:
+        return contexts.inside(self.graph, self.context)
+
+    def carries(self, tensor: tf.Tensor) -> bool:
+        """Whether `tensor` is one of this loop's variables."""
+        if tensor.graph is not self.graph:
+            return False
+        if self.context is None:
+            return tensor.op.type == "Placeholder" and captured(tensor) is None
+        return tensor.op.type == "Merge" and any(
+            source.op.type == "Enter" and source.op in self._enters() for source in tensor.op.inputs
+        )
+
+    def _enters(self) -> List[tf.Operation]:
+        return [enter.op for enter in self.context.loop_enters]
+
+
+def current_place() -> Place:
+    return _current_place_in(tf.get_default_graph())
+
+
+def _current_place_in(graph: tf.Graph) -> Place:
+    return Place(graph, contexts.current_context(graph))
+
+
+def captured(tensor: tf.Tensor) -> Optional[Any]:
+    """Return the outer graph's tensor for which `tensor` stands in a function."""
+    if tensor.op.type == "Placeholder" and hasattr(tensor.graph, "captures"):
+        for outer, inner in tensor.graph.captures:
+            if inner is tensor:
+                return outer
+    return None

@@ -1,0 +1,113 @@
+"""Stacks and wrappers, around TensorFlow's cells and Keras' alike."""
+
+import contextlib
+import logging
+import threading
+import types
+from typing import Any, Callable, Iterator, Optional, Sequence, Tuple
+
+from tfsafeops._tf import tf
+from tfsafeops._tf.cells import is_stock, unwrapped
+from tfsafeops._tf.keras import RNNCell
+
+
+def _of_the_cell(name: str) -> property:
+    return property(lambda wrapper: getattr(wrapper.cell, name))
+
+
+class TransparentWrapper(RNNCell):
+    """A wrapper that has its cell's sizes and state, and adds no level to a checkpoint's keys."""
+
+    state_size = _of_the_cell("state_size")
+    output_size = _of_the_cell("output_size")
+    trainable_weights = _of_the_cell("trainable_weights")
+    non_trainable_weights = _of_the_cell("non_trainable_weights")
+    _checkpoint_dependencies = _of_the_cell("_checkpoint_dependencies")
+    _lookup_dependency = _of_the_cell("_lookup_dependency")
+    _deferred_dependencies = _of_the_cell("_deferred_dependencies")
+
+    def __init__(self, cell: Any) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def zero_state(self, batch_size: Any, dtype: tf.DType) -> Any:
+        if _keras_core(self.cell) is None:
+            return self.cell.zero_state(batch_size, dtype)
+        state = _zero_state(self.cell, batch_size, dtype)
+        return state if tf.nest.is_nested(self.state_size) else state[0]
+
+    def _track_trackable(self, trackable: Any, name: str, overwrite: bool = False) -> Any:
+        return trackable
+
+
+def step(cell: Any, inputs: Any, state: Any, scope: Any) -> Tuple[Any, Any]:
+    """Call a TensorFlow or Keras cell, and return a new state with the structure of `state`."""
+    if hasattr(cell, "zero_state"):
+        return cell(inputs, state) if scope is None else cell(inputs, state, scope=scope)
+    output, new_state = cell(inputs, tf.nest.flatten(state))
+    return output, tf.nest.pack_sequence_as(state, tf.nest.flatten(new_state))
+
+
+def with_inner_cells(cell: Any, replace: Callable[[Any], Any]) -> Optional[Any]:
+    """Copy a stock stack or wrapper that has no weights of its own, with each cell replaced."""
+    stock = tf.nn.rnn_cell
+    if isinstance(cell, stock.MultiRNNCell):
+        replaced = {"_cells": [replace(inner) for inner in cell._cells]}
+    elif isinstance(cell, (stock.DropoutWrapper, stock.ResidualWrapper, stock.DeviceWrapper)):
+        replaced = {"cell": replace(cell.cell)}
+    else:
+        return None
+    twin = object.__new__(type(cell))
+    vars(twin).update(vars(cell), **replaced)
+    return twin
+
+
+def stock_stack(cells: Sequence[Any], state_is_tuple: bool) -> Any:
+    with _without_deprecation_notices():
+        stack = tf.nn.rnn_cell.MultiRNNCell(list(cells), state_is_tuple=state_is_tuple)
+    if state_is_tuple and any(_keras_core(cell) is not None for cell in cells):
+        # The stock method calls zero_state on each layer, which Keras cells do not have.
+        stack.zero_state = types.MethodType(_stack_zero_state, stack)
+    return stack
+
+
+def _keras_core(cell: Any) -> Optional[Any]:
+    """Return the Keras cell that `cell` is or wraps, if there is one."""
+    while isinstance(cell, TransparentWrapper) or (is_stock(type(cell)) and hasattr(cell, "cell")):
+        cell = cell.cell
+    return None if hasattr(cell, "zero_state") else cell
+
+
+def _stack_zero_state(stack: Any, batch_size: Any, dtype: tf.DType) -> Any:
+    return tuple(_zero_state(cell, batch_size, dtype) for cell in stack._cells)
+
+
+def _zero_state(cell: Any, batch_size: Any, dtype: tf.DType) -> Any:
+    """Return the initial state of a TensorFlow or Keras cell, in the form that it takes."""
+    core = _keras_core(cell)
+    if core is None:
+        return cell.zero_state(batch_size, dtype)
+    if hasattr(core, "get_initial_state"):
+        state = core.get_initial_state(batch_size=batch_size, dtype=dtype)
+    else:
+        state = tf.nest.map_structure(
+            lambda size: tf.zeros([batch_size, *tf.TensorShape(size).as_list()], dtype),
+            unwrapped(core.state_size),
+        )
+    # Keras cells take and return a list, even of one tensor.
+    return [state] if tf.is_tensor(state) else state
+
+
+@contextlib.contextmanager
+def _without_deprecation_notices() -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return record.thread != thread or "deprecated" not in record.getMessage()
+
+    logger = tf.get_logger()
+    logger.addFilter(wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(wanted)

@@ -1,0 +1,79 @@
+"""Finding and reading a checkpoint."""
+
+import contextlib
+import os
+import re
+from typing import Any, Iterator
+
+import numpy as np
+
+from tfsafeops._tf import saving, tf
+from tfsafeops.errors import CheckpointError, InvalidArgumentError
+
+_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
+
+
+class CheckpointFile:
+    """A checkpoint's tensors, by the names of the variables that they were saved from."""
+
+    def __init__(self, path: Any) -> None:
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            raise InvalidArgumentError(
+                f"path={path!r} is not a path. Pass what Saver.save returned, or its directory. "
+                "tf.train.latest_checkpoint returns None for a directory with no checkpoint."
+            )
+        self.prefix = os.fsdecode(path)
+        with self._reading():
+            self.prefix = _prefix(self.prefix)
+            self._reader = tf.train.NewCheckpointReader(self.prefix)
+            shapes = self._reader.get_variable_to_shape_map()
+            dtypes = self._reader.get_variable_to_dtype_map()
+            keys = saving.keys_by_name(self.prefix, list(shapes))
+        self._keys = {name: key for name, key in keys.items() if name and key in shapes}
+        self.shapes = {name: shapes[key] for name, key in self._keys.items()}
+        self.dtypes = {name: dtypes[key] for name, key in self._keys.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        with self._reading():
+            return np.asarray(self._reader.get_tensor(self._keys[name]))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        # TensorFlow 2 turns a failed read into whichever of these its status code suggests.
+        except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
+            detail = str(getattr(error, "message", error)).partition("\n")[0]
+            raise CheckpointError(
+                f"The checkpoint {self.prefix} cannot be read: it is truncated, damaged or "
+                f"incomplete ({detail}). Copy its .index and .data files again, in binary mode."
+            ) from None
+
+
+def _prefix(path: str) -> str:
+    prefixes = [path, _SUFFIX.sub("", path)]
+    if tf.io.gfile.isdir(path):
+        prefixes += [os.path.join(path, "variables", "variables"), *_latest_in(path)]
+    for prefix in prefixes:
+        if tf.io.gfile.exists(f"{prefix}.index"):
+            return prefix
+    for prefix in reversed(prefixes):  # the format before TensorFlow 0.12 is a single file
+        is_file = tf.io.gfile.exists(prefix) and not tf.io.gfile.isdir(prefix)
+        if is_file and not _SUFFIX.search(prefix):
+            return prefix
+    raise CheckpointError(
+        f"There is no checkpoint at {path}: {prefixes[-1]}.index does not exist. Pass what "
+        "Saver.save returned, such as 'logs/model.ckpt-1000', or the directory that it wrote to."
+    )
+
+
+def _latest_in(directory: str) -> Iterator[str]:
+    state = tf.train.get_checkpoint_state(directory)
+    if state is not None:
+        # The state may hold the absolute path of a directory that has been moved or copied since.
+        yield os.path.join(directory, re.split(r"[/\\]", state.model_checkpoint_path)[-1])
+        yield state.model_checkpoint_path
+    else:
+        yield os.path.join(directory, "*")

@@ -1,0 +1,132 @@
+"""Which saved name belongs to which variable, across renamed cells and untied layers."""
+
+import collections
+import re
+from typing import Callable, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
+
+from tfsafeops.errors import CheckpointError
+
+# What cells were called before TensorFlow 1.0, and their weights before 1.2.
+_RENAMINGS = [
+    (re.compile(f"(?<![^/])(?:{old})(?![^/])"), new)
+    for old, new in [
+        ("BiRNN[_/]FW", "bidirectional_rnn/fw"),
+        ("BiRNN[_/]BW", "bidirectional_rnn/bw"),
+        ("RNN", "rnn"),
+        ("MultiRNNCell", "multi_rnn_cell"),
+        (r"Cell(\d+)", r"cell_\1"),
+        ("BasicRNNCell", "basic_rnn_cell"),
+        ("BasicLSTMCell", "basic_lstm_cell"),
+        ("LayerNormBasicLSTMCell", "layer_norm_basic_lstm_cell"),
+        ("GRUCell/Gates", "gru_cell/gates"),
+        ("GRUCell/Candidate", "gru_cell/candidate"),
+        ("LSTMCell/W_0", "lstm_cell/kernel"),
+        ("LSTMCell/B", "lstm_cell/bias"),
+        ("LSTMCell/W_P_0", "lstm_cell/projection/kernel"),
+        ("LSTMCell/W_F_diag", "lstm_cell/w_f_diag"),
+        ("LSTMCell/W_I_diag", "lstm_cell/w_i_diag"),
+        ("LSTMCell/W_O_diag", "lstm_cell/w_o_diag"),
+        ("InputProjectionWrapper", "input_projection_wrapper"),
+        ("OutputProjectionWrapper", "output_projection_wrapper"),
+        ("Linear/Matrix|weights", "kernel"),
+        ("Linear/Bias|biases", "bias"),
+        ("recurrent_weights", "recurrent_kernel"),
+    ]
+]
+_POSITION = re.compile(r"(?<![^/])(?:cell_(\d+)|fw|bw)(?=/)")
+_KERAS_NUMBER = re.compile(r"(?<=_cell)_\d+(?=/)")  # a copied Keras cell is lstm_cell_1
+
+
+class _Layer(NamedTuple):
+    """A scope within stacks and directions."""
+
+    scope: str
+    family: str  # the scope without its positions
+    positions: Tuple[int, ...]
+
+
+def _modern(name: str) -> str:
+    for old, new in _RENAMINGS:
+        name = old.sub(new, name)
+    return name
+
+
+def _by_layer(names: Iterable[str]) -> Dict[_Layer, Dict[str, str]]:
+    """Return each layer's names, by what follows its scope."""
+    layers: Dict[_Layer, Dict[str, str]] = collections.defaultdict(dict)
+    for name in names:
+        modern = _modern(name)
+        found = list(_POSITION.finditer(modern))
+        if found:
+            scope, rest = modern[: found[-1].end()], modern[found[-1].end() :]
+            positions = tuple(int(each.group(1) or each.group() == "bw") for each in found)
+            layer = _Layer(scope, _POSITION.sub("*", f"{scope}/"), positions)
+            short = _KERAS_NUMBER.sub("", rest)
+            layers[layer][rest if short in layers[layer] else short] = name
+    return layers
+
+
+def same_or_renamed(wanted: Iterable[str], saved: Iterable[str]) -> Dict[str, str]:
+    """Return the saved name of each of `wanted` that has one."""
+    wanted, saved = set(wanted), set(saved)
+    unclaimed: Dict[str, List[str]] = collections.defaultdict(list)
+    for name in saved - wanted:
+        unclaimed[_modern(name)].append(name)
+    sources = {name: name for name in wanted & saved}
+    for name in wanted - saved:
+        candidates = unclaimed[_modern(name)]
+        if len(candidates) == 1:
+            sources[name] = candidates[0]
+    return sources
+
+
+def tied_sources(
+    missing: Iterable[str], saved: Iterable[str], fits: Callable[[str, str], bool]
+) -> Dict[str, str]:
+    """Return, for the names in layers that were not saved, those of the layer they were tied to.
+
+    A tied cell has the names of its first use, so that is an earlier layer or direction.
+    """
+    saved_layers = _by_layer(saved)
+    sources = {}
+    for layer, names in _by_layer(missing).items():
+        if layer in saved_layers:
+            continue
+        candidates = {
+            other: {name: theirs[rest] for rest, name in names.items()}
+            for other, theirs in saved_layers.items()
+            if other.family == layer.family
+            and all(a <= b for a, b in zip(other.positions, layer.positions))
+            and names.keys() <= theirs.keys()
+        }
+        fitting = [
+            other for other, found in candidates.items() if all(map(fits, found, found.values()))
+        ]
+        origin = _nearest(layer, fitting) if fitting else next(iter(candidates), None)
+        if origin is not None:
+            sources.update(candidates[origin])
+    return sources
+
+
+def _nearest(layer: _Layer, candidates: List[_Layer]) -> Optional[_Layer]:
+    def distance(other: _Layer) -> int:
+        return sum(a != b for a, b in zip(other.positions, layer.positions))
+
+    least = min(map(distance, candidates))
+    nearest = [other for other in candidates if distance(other) == least]
+    if len(nearest) > 1:
+        raise CheckpointError(
+            f"The checkpoint has no layer {layer.scope}, and does not show whether it was tied to "
+            f"{' or '.join(sorted(other.scope for other in nearest))}. Restore that layer in a "
+            "call of its own, with var_list={saved name: variable}."
+        )
+    return nearest[0]
+
+
+def unused_layers(saved: Iterable[str], used: Set[str]) -> List[str]:
+    """Return the saved layers of which nothing is used, in stacks of which something is."""
+    in_use = {
+        layer: not used.isdisjoint(names.values()) for layer, names in _by_layer(saved).items()
+    }
+    families = {layer.family for layer in in_use if in_use[layer]}
+    return sorted(layer.scope for layer in in_use if layer.family in families and not in_use[layer])
