@@ -11,7 +11,7 @@ from tensorflow.python.ops import gradients_impl
 import tfsafeops as tso
 from tests.backprop import loops, placements
 from tests.hazards import has_wide_sum, temporaries_in_loops
-from tests.support import needs_contrib, needs_tf2, run
+from tests.support import control_flow, needs_contrib, needs_tf2, run, weight
 
 cells = tf.nn.rnn_cell
 
@@ -85,6 +85,42 @@ def test_values_are_those_of_stock_without_its_temporaries():
     assert temporaries_in_loops(stock) and not temporaries_in_loops(patched)
     got, expected = run([patched, stock])
     np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize(
+    "each",
+    [
+        lambda fn, rows: tf.map_fn(fn, rows),
+        lambda fn, rows: tensorflow.map_fn(fn=fn, elems=rows),
+        lambda fn, rows: tensorflow.compat.v2.map_fn(fn, rows),
+        lambda fn, rows: tf.keras.backend.map_fn(fn, rows),
+        lambda fn, rows: tf.scan(lambda _, row: fn(row), rows, tf.zeros([5, 3])),
+    ],
+    ids=["v1", "top level", "v2", "backend", "scan"],
+)
+def test_gradients_work_inside_map_fn_and_scan(each):
+    def build():
+        with control_flow(1), tf.variable_scope(None, "model"):
+            w, x = weight("w", 5, 3), placements.data(4, 5)
+            return each(lambda row: tf.gradients(row, w)[0], x @ w), x
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Could not write to TensorArray"):
+        run(build())
+    with tso.patch():
+        rows, x = run(build())
+    np.testing.assert_allclose(rows, np.repeat(x[..., None], 3, 2), rtol=1e-6)
+
+
+def test_a_reference_that_outlives_the_patch_is_stock():
+    def body_ops(map_fn):
+        with tf.Graph().as_default() as graph:
+            map_fn(tf.sin, tf.ones([2]))
+        return [op.type for op in graph.get_operations()]
+
+    with tso.patch():
+        kept = tf.map_fn
+    assert body_ops(kept) == body_ops(tf.map_fn)
 
 
 def test_the_innermost_patch_decides_on_colocation():

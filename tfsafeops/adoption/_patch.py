@@ -2,11 +2,12 @@
 
 import contextlib
 import inspect
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator
 
 from tfsafeops._tf import patching, tf
 from tfsafeops.adoption import _redirect, _tie_warnings
 from tfsafeops.adoption._session_config import session_config
+from tfsafeops.per_example._functional import map_fn, scan
 
 
 @contextlib.contextmanager
@@ -38,8 +39,14 @@ def _start_safe_session(stock: Callable[..., None], args: tuple, kwargs: dict) -
     stock(**call.arguments)
 
 
+def _calling(safe: Callable[..., Any]) -> patching.Wrapper:
+    return lambda _, args, kwargs: safe(*args, **kwargs)
+
+
 def _install(scopes: contextlib.ExitStack) -> None:
     scopes.enter_context(patching.wrapped(patching.session_site(), _start_safe_session))
+    for site, safe in ((patching.map_fn_site(), map_fn), (patching.scan_site(), scan)):
+        scopes.enter_context(patching.wrapped(site, _calling(safe), exported=True))
     _tie_warnings.install(scopes)
 
 

@@ -3,12 +3,13 @@
 import contextlib
 from typing import Any, List, Optional
 
-from tfsafeops._tf import autodiff, tf
+from tfsafeops._tf import autodiff, functional, tf
 from tfsafeops.backprop._placement import safe_colocation
 from tfsafeops.backprop._sums import safe_sums
 from tfsafeops.errors import InvalidArgumentError
 
 
+@functional.not_converted
 def gradients(
     ys: Any,
     xs: Any,

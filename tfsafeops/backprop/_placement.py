@@ -10,6 +10,7 @@ from typing import Any, ContextManager
 
 from tfsafeops._tf import autodiff, tf
 from tfsafeops._tf.op_hooks import Create, NewOp, intercept
+from tfsafeops.backprop._loop_variables import home_device
 
 
 def safe_colocation(graph: tf.Graph) -> ContextManager[None]:
@@ -46,6 +47,9 @@ def _loosen(op: tf.Operation, anchor: Any, nested: bool) -> None:
         autodiff.place(op, anchor.device)  # a group does not reach into or out of a function
     elif anchor.device and autodiff.resource_input(anchor) is not None:
         _follow_resource_user(op, anchor)
+    elif not anchor.device and _is_ordinary(home_device(anchor)):
+        autodiff.place(op, home_device(anchor))
+        _leave_device_without_kernel(op, op.device)
     elif nested:
         autodiff.place(op, anchor.device, anchor.colocation_groups())
 
@@ -84,6 +88,10 @@ def _leave_device_without_kernel(op: tf.Operation, device: str) -> bool:
     host = "/device:CPU:0" if asked and autodiff.has_kernel(op, "CPU") else ""
     autodiff.place(op, _machine(device) + host)
     return True
+
+
+def _is_ordinary(device: str) -> bool:
+    return _spec(device).device_type in ("CPU", "GPU")
 
 
 def _machine(device: str) -> str:
