@@ -1,5 +1,5 @@
 # Each target sets up what it needs. ARGS goes to the program that it runs.
-.PHONY: demo test bench bench-tf2 bench-peers lint test-tf2 test-tf21 test-gpu-kernels
+.PHONY: demo test bench bench-tf2 bench-peers dp-sgd lint test-tf2 test-tf21 test-gpu-kernels
 
 # What the package and its tests need beside a TensorFlow that pip must not replace.
 BESIDE_OWN_BUILD = 'protobuf<3.21' 'h5py<3' charset-normalizer importlib-metadata tqdm wrapt \
@@ -24,6 +24,10 @@ bench-tf2:
 bench-peers:
 	@scripts/environment .venv-peers 2 -r benchmarks/peers/requirements.txt
 	@$(MAKE) --no-print-directory bench ARGS='--peers .venv-peers/bin/python $(ARGS)'
+
+dp-sgd:
+	@scripts/environment .venv any -e '.[bench]'
+	.venv/bin/python -m benchmarks.dp_sgd $(ARGS)
 
 lint:
 	@scripts/environment .venv any -e '.[lint]'

@@ -117,7 +117,7 @@ class BuildCandidate(Candidate):
 def _sampled(output: tf.Tensor) -> tf.Tensor:
     """A few of the values. Fetching them waits for the device, and Grappler can prune nothing."""
     flat = tf.reshape(output, [-1])
-    return tf.gather(flat, problems.SAMPLED % tf.size(flat, out_type=tf.int64))
+    return tf.gather(flat, problems.SAMPLED % tf.size(flat, out_type=tf.int64), name="fetched")
 
 
 def executed(trace: tf.RunMetadata) -> Iterator[Tuple[str, Any]]:

@@ -1,0 +1,59 @@
+import gzip
+import json
+import math
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from benchmarks import dp_sgd, names, report, tables
+from tests.cli.launch import environment, python
+
+
+def test_the_suite_runs_agrees_and_makes_its_page(tmp_path):
+    path, page = tmp_path / "new" / "results.json", tmp_path / "page.md"
+    options = ["--tiny", "--device", "second-cpu", "--models", "mlp", "lstm", "--json", path]
+    result = python("-m", "benchmarks", *options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = json.loads(path.read_text())["tables"]
+    assert {table["section"] for table in found} == set(tables.SECTIONS)
+    assert all("seconds" in row for row in found[0]["rows"]), "every peer can run an MLP"
+    assert "disagrees" not in result.stdout and "failed" not in result.stdout
+
+    page.write_text(f"Method\n\n{report.BEGIN}\nstale\n{report.END}\n\nMore\n")
+    report.main([str(path), str(path), "--page", str(page)])
+    text = page.read_text()
+    assert text.startswith("Method\n") and text.endswith("\nMore\n") and "stale" not in text
+    assert text.count("**mlp**") == 1 and names.LAYER_ONE_MASK in text and "(page.png)" in text
+    assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_gpu_benchmark_never_falls_back_to_the_cpu():
+    hidden = environment(CUDA_VISIBLE_DEVICES="-1")
+    result = python("-m", "benchmarks", "--device", "gpu", env=hidden)
+    reason = "no usable GPU" if tf.test.is_built_with_cuda() else "without CUDA"
+    assert result.returncode == 2 and reason in result.stderr and not result.stdout
+
+
+def test_the_published_settings_give_the_published_epsilon():
+    rate = dp_sgd.EXPECTED_BATCH / 60000
+    assert dp_sgd.epsilon(rate, math.floor(40 / rate)) == pytest.approx(3.0, abs=0.05)
+
+
+def test_dp_sgd_learns_from_files_in_the_mnist_format(tmp_path):
+    labels = np.arange(1024, dtype=np.uint8) % 2
+    images = np.zeros([1024, 28, 28], np.uint8)
+    images[labels == 0, :14] = images[labels == 1, 14:] = 255
+    for part in ("train", "t10k"):
+        for name, header, array in (("labels-idx1", 8, labels), ("images-idx3", 16, images)):
+            content = gzip.compress(bytes(header) + array.tobytes())
+            (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(content)
+    training, test = dp_sgd.load(tmp_path, "train"), dp_sgd.load(tmp_path, "t10k")
+    assert training[0].max() == 1
+    assert dp_sgd.train(training, test, epochs=2, batch=256, seed=0)["accuracy"] == 1
+
+
+def test_dp_sgd_says_where_to_get_the_data(tmp_path):
+    result = python("-m", "benchmarks.dp_sgd", "--data", tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "dataset-fashion-mnist" in line

@@ -1,0 +1,58 @@
+"""Installs a copy of the project, and runs it from a folder that has no checkout in sight."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.cli.launch import ROOT, environment, python
+
+OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy, so that building leaves nothing in the checkout."""
+    copy = tmp_path / "source"
+    for folder in ("tfsafeops", "tests", "benchmarks"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def pip(*arguments):
+    result = python("-m", "pip", *arguments, *OFFLINE, env=environment(""))
+    assert result.returncode == 0, result.stderr
+
+
+def as_wheel(source):
+    pip("wheel", "--wheel-dir", source / "dist", source)
+    return next((source / "dist").glob("tfsafeops-*.whl"))
+
+
+def as_git_url(source):
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "All"]):
+        subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_the_installed_demo_runs(tmp_path, source, package):
+    site, home = tmp_path / "site", tmp_path / "home"
+    pip("install", "--target", site, package(source))
+    shutil.rmtree(source)
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "tfsafeops"}
+    assert (site / "tfsafeops" / "py.typed").exists()
+    modules = [
+        {path.relative_to(top) for path in top.glob("tfsafeops/**/*.py")} for top in (site, ROOT)
+    ]
+    assert modules[0] == modules[1]
+
+    home.mkdir()
+    (home / "text.txt").write_text("A line of text that is said again. " * 20)
+    start = [site / "bin" / "tfsafeops"] if package is as_wheel else ["-m", "tfsafeops"]
+    demo = ["demo", "--text", "text.txt", "--seconds", 0.1]
+    result = python(*start, *demo, cwd=home, env=environment(site))
+    assert result.returncode == 0 and "match tf.gradients" in result.stdout, result.stderr
