@@ -13,12 +13,6 @@ from tests.support import TF_VERSION, control_flow, needs_tf2, run, weight
 Pair = collections.namedtuple("Pair", "left right")
 
 
-@pytest.fixture(params=[1, 2], ids=["v1", "v2"])
-def either_control_flow(request):
-    with control_flow(request.param):
-        yield request.param
-
-
 def rows_of(outputs, x, count):
     return tf.stack([tf.gradients(outputs[i], x)[0] for i in range(count)])
 

@@ -58,6 +58,11 @@ def lineage(context: Context) -> List[Context]:
     return found
 
 
+def innermost_loop(context: Context) -> Context:
+    """Return `context` if it is a loop, else the loop around it, else None."""
+    return next(filter(is_loop, lineage(context)), None)
+
+
 @contextlib.contextmanager
 def inside(graph: tf.Graph, context: Context) -> Iterator[None]:
     """Build ops in `context`, free of the caller's control dependencies."""
@@ -68,6 +73,16 @@ def inside(graph: tf.Graph, context: Context) -> Iterator[None]:
         stack.enter_context(graph.control_dependencies(None))
         graph._set_control_flow_context(context)
         yield
+
+
+def adopt(loop: Context, tensor: tf.Tensor) -> None:
+    """Tell `loop` that `tensor` is its own. It does not know all the tensors of its conds."""
+    loop.AddName(tensor.name)
+
+
+def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    """Rewire an op that no session has seen yet."""
+    op._update_input(index, tensor)
 
 
 def add_loop_variables(
@@ -86,7 +101,7 @@ def add_loop_variables(
             switches = [tf.raw_ops.Switch(data=merge, pred=loop.pivot) for merge in merges]
             following = step([tf.identity(switch[1]) for switch in switches])
             for merge, value in zip(merges, following):
-                merge.op._update_input(1, tf.raw_ops.NextIteration(data=value))
+                replace_input(merge.op, 1, tf.raw_ops.NextIteration(data=value))
             exits = [tf.raw_ops.Exit(data=switch[0]) for switch in switches]
     loop.loop_enters.extend(enters)
     loop.loop_exits.extend(exits)

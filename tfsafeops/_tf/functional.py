@@ -5,7 +5,6 @@ import inspect
 from typing import Any, Callable, Iterator, List, Optional, Tuple, TypeVar
 
 from tfsafeops._tf import internal, tf
-from tfsafeops._tf.op_hooks import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -47,10 +46,6 @@ def index_read(value: Any) -> Optional[tf.Tensor]:
         return None
     is_read = value.op.type in ("TensorArrayReadV3", "TensorListGetItem")
     return value.op.inputs[1] if is_read else None
-
-
-def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
-    private(op, "_update_input")(index, tensor)
 
 
 @contextlib.contextmanager

@@ -7,15 +7,11 @@ costs what the stock one does, forward and backward.
 """
 
 import contextlib
-import re
 from typing import Any, Callable, Iterator, Optional
 
-from tfsafeops._tf import contexts, functional, tf
+from tfsafeops._tf import contexts, functional, loops, tf
 from tfsafeops.backprop._sums import safe_sums_in_gradients
 from tfsafeops.errors import InvalidArgumentError, UnsupportedGraphError
-
-# How TensorFlow refuses to attach a backward loop to a forward loop in another frame.
-_BACKWARD_LOOP_REFUSED = re.compile(r"Cannot use .* as input to '[^']*gradients[^']*' .*while loop")
 
 
 @functional.not_converted
@@ -120,7 +116,7 @@ def _differentiable(caller: str, element: Any, elems: Any) -> Iterator[Any]:
         with safe_sums_in_gradients(graph), functional.variables_linked_to(graph):
             yield tf.nest.pack_sequence_as(element, values)
     except ValueError as error:
-        if not _BACKWARD_LOOP_REFUSED.search(str(error)):
+        if not loops.crosses_an_outer_loop(error):
             raise
         contexts.reset(graph, body)
         raise UnsupportedGraphError(
@@ -130,7 +126,7 @@ def _differentiable(caller: str, element: Any, elems: Any) -> Iterator[Any]:
         ) from error
     for read, value in zip(reads, values):
         if value is not read:
-            functional.replace_input(value.op, 0, read)
+            contexts.replace_input(value.op, 0, read)
 
 
 def _as_slice(read: Any, whole: Any) -> Any:
