@@ -1,0 +1,118 @@
+"""The one comparison of the per-example functions with their definition."""
+
+import warnings
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+import tfsafeops as tso
+from tests.support import session
+
+TOLERANCES = {"float16": 2e-2, "float32": 1e-4, "float64": 1e-9}
+
+
+class Data:
+    """Makes a model's inputs: placeholders with a batch size that is unknown, or `static`."""
+
+    def __init__(self, batch=3, static=False, dtype=tf.float64):
+        self.batch, self.static, self.dtype = batch, static, dtype
+        self.feed = {}
+        self.random = np.random.RandomState(0)
+
+    def fed(self, value, shape):
+        placeholder = tf.placeholder(tf.as_dtype(np.asarray(value).dtype), shape)
+        self.feed[placeholder] = value
+        return placeholder
+
+    def _batched(self, value, unknown=()):
+        shape = [None if axis in unknown else size for axis, size in enumerate(value.shape)]
+        return self.fed(value, [self.batch if self.static else None, *shape[1:]])
+
+    def floats(self, *shape, unknown=()):
+        value = self.random.randn(self.batch, *shape).astype(self.dtype.as_numpy_dtype)
+        return self._batched(value, unknown)
+
+    def ids(self, limit, *shape, low=0, unknown=()):
+        value = self.random.randint(low, limit, (self.batch, *shape)).astype(np.int32)
+        return self._batched(value, unknown)
+
+    def weight(self, *shape, **options):
+        value = self.random.uniform(-0.8, 0.8, shape).astype(self.dtype.as_numpy_dtype)
+        return tf.Variable(value, **options)
+
+
+def per_example(tensor):
+    """A loss whose cotangent differs from entry to entry."""
+    return tf.sin(tensor + 0.3)
+
+
+def definition(ys, xs, batch):
+    """Return `tf.gradients(ys[i], xs)` for each example, built once if a run can repeat."""
+    return [[_dense(g, x) for g, x in zip(tf.gradients(ys[i], xs), xs)] for i in range(batch)]
+
+
+def _dense(gradient, x):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return tf.zeros_like(x) if gradient is None else tf.convert_to_tensor(gradient)
+
+
+def assert_close(actual, expected, tolerance, what):
+    expected = np.asarray(expected)
+    assert np.shape(actual) == expected.shape, what
+    scale = max(np.abs(expected).max(initial=0), 1e-3)
+    np.testing.assert_allclose(actual, expected, 0, tolerance * scale, err_msg=what)
+
+
+def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False):
+    """Compare all five functions with the definition, in one run."""
+    xs = tf.trainable_variables() if xs is None else xs
+    options = {"method": method, "unconnected_gradients": "zero"}
+    fetches = {"rows": definition(ys, xs, data.batch), "xs": xs}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tso.FallbackWarning)
+        fetches["gradients"] = tso.per_example_gradients(ys, xs, **options)
+        if reductions:
+            fetches["norms"] = norms = tso.per_example_gradient_norms(ys, xs, **options)
+            # Some examples are above this bound, and some below.
+            fetches["bound"] = bound = tf.reduce_sum(norms) / max(data.batch, 1) + 1e-3
+            fetches["clipped"] = tso.clipped_gradient_sum(
+                ys, xs, bound, allow_mixing=mixes, **options
+            )
+            fetches["squares"] = tso.squared_gradient_sum(ys, xs, **options)
+            fetches["dots"] = tso.per_example_gradient_dots(ys, xs, xs, **options)
+    with session(_unoptimised()) as opened:
+        found = opened.run(fetches, data.feed)
+
+    tolerance = max(TOLERANCES[t.dtype.real_dtype.base_dtype.name] for t in [ys, *xs])
+    wide = [np.result_type(x, np.float64) for x in found["xs"]]
+    stacks = [
+        np.array([row[j] for row in found["rows"]], wide[j]).reshape(data.batch, *x.shape)
+        for j, x in enumerate(found["xs"])
+    ]
+    for x, actual, stack in zip(xs, found["gradients"], stacks):
+        assert actual.dtype == x.dtype.as_numpy_dtype
+        assert_close(actual, stack, tolerance, f"gradients of {x.name}")
+    if reductions:
+        _check_reductions(found, stacks, tolerance)
+
+
+def _check_reductions(found, stacks, tolerance):
+    def row_sums(stack):
+        return stack.sum(tuple(range(1, stack.ndim)))
+
+    norms = np.sqrt(sum(row_sums(np.abs(stack) ** 2) for stack in stacks))
+    assert_close(found["norms"], norms, tolerance, "norms")
+    dots = sum(row_sums(stack * x.conj()).real for stack, x in zip(stacks, found["xs"]))
+    assert_close(found["dots"], dots, 4 * tolerance, "dots")
+    weights = found["bound"] / np.maximum(norms, found["bound"])
+    for clipped, squares, stack in zip(found["clipped"], found["squares"], stacks):
+        assert_close(clipped, np.tensordot(weights, stack, 1), tolerance, "clipped sum")
+        assert_close(squares, (np.abs(stack) ** 2).sum(0), tolerance, "squared sum")
+
+
+def _unoptimised():
+    """Grappler takes longer than these runs do. The model tests leave it on."""
+    config = tf.ConfigProto(device_count={"CPU": 2}, inter_op_parallelism_threads=8)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config

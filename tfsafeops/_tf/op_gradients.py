@@ -1,0 +1,85 @@
+"""The gradient function of a single op: reading it, and replacing it for one backward pass."""
+
+import contextlib
+from typing import Any, Callable, Iterator, List, Mapping, Optional, Sequence
+
+from tfsafeops._tf import internal, tf
+
+GradientFunction = Callable[..., Any]
+
+_OVERRIDE = "_gradient_op_type"
+_lookup = internal("framework.ops:get_gradient_function")
+
+
+def gradient_function(op: tf.Operation) -> GradientFunction:
+    return _lookup(op)
+
+
+def has_gradient(op: tf.Operation) -> bool:
+    try:
+        return _lookup(op) is not None
+    except LookupError:
+        return False
+
+
+def stops_gradients(op: tf.Operation) -> bool:
+    """Say whether `op` is registered as not differentiable."""
+    try:
+        return _lookup(op) is None
+    except LookupError:
+        return False
+
+
+def gradient_override(op: tf.Operation) -> Optional[str]:
+    """Return the name of the gradient that takes the place of `op`'s own, if there is one."""
+    function = getattr(op, "_gradient_function", None)
+    if function is not None:
+        return getattr(function, "__name__", repr(function))
+    try:
+        name = tf.compat.as_str(op.get_attr(_OVERRIDE))
+    except ValueError:
+        return None
+    return None if name == op.type else name
+
+
+def input_gradients(op: tf.Operation, *output_gradients: Any) -> List[Any]:
+    """Call `op`'s gradient function, and return one entry for each input."""
+    return as_list(_lookup(op)(op, *output_gradients))
+
+
+def as_list(gradients: Any) -> List[Any]:
+    return list(gradients) if isinstance(gradients, (list, tuple)) else [gradients]
+
+
+def with_inputs(op: tf.Operation, inputs: Sequence[tf.Tensor], **types: tf.DType) -> tf.Operation:
+    """Build `op` again on other inputs. If `types` retypes it, all outputs take that type."""
+    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    dtypes = [output.dtype for output in op.outputs]
+    for name, dtype in types.items():
+        attrs[name] = tf.AttrValue(type=dtype.as_datatype_enum)
+        dtypes = [dtype] * len(dtypes)
+    return tf.get_default_graph().create_op(op.type, list(inputs), dtypes, attrs=attrs)
+
+
+@tf.RegisterGradient("TsoReplacedGradient")
+def _call_replacement(op: tf.Operation, *output_gradients: Any) -> Any:
+    return op._tso_replacement(op, *output_gradients)
+
+
+@contextlib.contextmanager
+def replaced_gradients(replacements: Mapping[tf.Operation, GradientFunction]) -> Iterator[None]:
+    """Differentiate some ops by other functions. Only their Python objects change."""
+    try:
+        for op, function in replacements.items():
+            op._tso_replacement = function
+            op.get_attr = _attribute_reader(op)
+        yield
+    finally:
+        for op in replacements:
+            vars(op).pop("get_attr", None)
+            vars(op).pop("_tso_replacement", None)
+
+
+def _attribute_reader(op: tf.Operation) -> Callable[[str], Any]:
+    read = op.get_attr
+    return lambda name: "TsoReplacedGradient" if name == _OVERRIDE else read(name)

@@ -1,0 +1,77 @@
+"""What stands behind a tensor: a variable, a captured value or the body of a function."""
+
+from typing import Any, Dict, List, Optional, Sequence, Tuple
+
+from tfsafeops._tf import internal, tf
+
+_EagerTensor = internal("framework.ops:EagerTensor")
+_function_def_to_graph = internal("framework.function_def_to_graph:function_def_to_graph")
+_handle_data = internal(
+    "ops.handle_data_util:get_resource_handle_data",
+    "ops.resource_variable_ops:get_resource_handle_data",
+)
+
+
+def is_eager(value: Any) -> bool:
+    return isinstance(value, _EagerTensor)
+
+
+def enclosing_graphs(graph: tf.Graph) -> List[tf.Graph]:
+    """Return `graph` and the graphs whose tensors it may capture, innermost first."""
+    found = [graph]
+    while found[-1].building_function and hasattr(found[-1], "outer_graph"):
+        found.append(found[-1].outer_graph)
+    return found
+
+
+def captures(graph: tf.Graph) -> List[Tuple[tf.Tensor, tf.Tensor]]:
+    """Return each outer tensor that `graph` has captured, with the placeholder for it."""
+    return list(getattr(graph, "captures", ()))
+
+
+def stored_shape(handle: tf.Tensor) -> tf.TensorShape:
+    """Return the static shape of the variable behind a resource handle."""
+    if handle.op.type == "VarHandleOp":
+        return tf.TensorShape(handle.op.get_attr("shape"))
+    contents = _handle_data(handle).shape_and_type
+    return tf.TensorShape(contents[0].shape if len(contents) == 1 else None)
+
+
+def shape(tensor: tf.Tensor) -> tf.Tensor:
+    """Return the run-time shape of a tensor, or of the variable behind a resource handle."""
+    return (
+        tf.raw_ops.VariableShape(input=tensor) if tensor.dtype == tf.resource else tf.shape(tensor)
+    )
+
+
+def differentiated_as(x: Any) -> tf.Tensor:
+    """Return the tensor at which `tf.gradients` stops for a variable or a tensor."""
+    if isinstance(x, tf.Tensor):
+        return x
+    return x.handle if hasattr(x, "handle") else x.op.outputs[0]
+
+
+def function_body(op: tf.Operation, attribute: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
+    """Return a private copy of a function that `op` calls, with `inputs` and `outputs`."""
+    name = op.get_attr(attribute).name
+    functions = (graph._get_function(name) for graph in enclosing_graphs(op.graph))
+    function = next(found for found in functions if found is not None)
+    definition = getattr(function, "cached_definition", None) or function.definition
+    shapes = [argument.shape for argument in arguments]
+    with op.graph.as_default():
+        return _function_def_to_graph(definition, input_shapes=shapes)
+
+
+def pending_control_inputs(graph: tf.Graph) -> Tuple[tf.Operation, ...]:
+    """Return the ops that new ops of `graph` would wait for."""
+    return tuple(graph._control_dependencies_for_inputs([]))
+
+
+def private_store(graph: tf.Graph, name: str) -> Dict[Any, Any]:
+    """Return a dictionary that lives as long as `graph` does, and is never exported with it."""
+    return vars(graph).setdefault(f"_tfsafeops_{name}", {})
+
+
+def constant(op: tf.Operation) -> Optional[Any]:
+    """Return a `Const` op's array. Unlike `tf.get_static_value`, this leaves it feedable."""
+    return tf.make_ndarray(op.get_attr("value"))

@@ -1,0 +1,1 @@
+"""Forms: compact ways to hold every example's gradient of one tensor, and their reductions."""

@@ -1,0 +1,70 @@
+"""Sizes that are static where they can be, and sums along the example axis."""
+
+import functools
+import operator
+from typing import Any, Iterable, List, Optional, Sequence
+
+from tfsafeops._tf import tensors, tf
+
+Shape = Sequence[Optional[int]]
+
+
+def sizes_of(tensor: tf.Tensor, static: Optional[Shape] = None) -> List[Any]:
+    """Return each axis' size: an integer, or else a scalar tensor."""
+    known = list(tensor.shape.as_list() if static is None else static)
+    if None not in known:
+        return known
+    dynamic = tensors.shape(tensor)
+    return [dynamic[axis] if size is None else size for axis, size in enumerate(known)]
+
+
+def leading_size(tensor: tf.Tensor) -> Any:
+    return sizes_of(tensor, tensor.shape.as_list()[:1])[0]
+
+
+def static_shape(sizes: Iterable[Any]) -> tuple:
+    return tuple(size if isinstance(size, int) else None for size in sizes)
+
+
+def times(sizes: Iterable[Any]) -> Any:
+    factors = [size for size in sizes if not (isinstance(size, int) and size == 1)]
+    return functools.reduce(operator.mul, factors) if factors else 1
+
+
+def reshaped(tensor: tf.Tensor, sizes: Sequence[Any]) -> tf.Tensor:
+    """Like `tf.reshape`, but free if only the leading size is open and the rest is unchanged."""
+    wanted = static_shape(sizes[1:])
+    if None not in wanted and tensor.shape.ndims == len(sizes):
+        if tuple(tensor.shape.as_list()[1:]) == wanted and 0 not in wanted:
+            return tensor
+    return tf.reshape(tensor, list(sizes))
+
+
+def transposed(tensor: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
+    return tensor if list(order) == sorted(order) else tf.transpose(tensor, list(order))
+
+
+def as_matrix(tensor: tf.Tensor) -> tf.Tensor:
+    """Flatten all axes but the first."""
+    rest = tensor.shape.as_list()[1:]
+    if None in rest or 0 in rest:
+        rows, *others = sizes_of(tensor)
+        return tf.reshape(tensor, [rows, times(others)])
+    return reshaped(tensor, [-1, times(rest)])
+
+
+def row_sums(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tensor, list(range(1, tensor.shape.ndims)))
+
+
+def scale_rows(tensor: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    return tensor * tf.reshape(weights, [-1] + [1] * (tensor.shape.ndims - 1))
+
+
+def working_dtype(dtype: tf.DType) -> tf.DType:
+    """Squares and long sums do not fit half precision."""
+    return tf.float32 if dtype.base_dtype in (tf.float16, tf.bfloat16) else dtype.base_dtype
+
+
+def widened(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, working_dtype(tensor.dtype))

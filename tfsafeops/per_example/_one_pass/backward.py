@@ -1,0 +1,84 @@
+"""One backward pass that notes the cotangents wherever the examples meet something shared."""
+
+import functools
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+
+from tfsafeops._tf import contexts, op_gradients, tf
+from tfsafeops.backprop._fused import FUSED_OPS, WeightFactors
+from tfsafeops.backprop._gradients import gradients
+from tfsafeops.per_example._one_pass.checks import Checks
+from tfsafeops.per_example._proof.gradient_paths import GradientPaths
+from tfsafeops.per_example._proof.graph import Node
+from tfsafeops.per_example._proof.layout import Layout
+from tfsafeops.per_example._proof.trace import Shared, State
+from tfsafeops.per_example._rules.examples import Examples
+
+_ADVICE = 'Pass method="loop", which assumes nothing.'
+
+
+class Record(NamedTuple):
+    context: contexts.Context
+    output_gradients: List[Any]
+    input_gradients: List[Any]
+    factors: Optional[Dict[int, List[WeightFactors]]]
+
+
+class BackwardPass:
+    """Differentiates the loss for `targets`, after asserting what the proof assumed."""
+
+    def __init__(self, paths: GradientPaths, targets: Sequence[Node], count: Any) -> None:
+        self.states: Dict[Node, State] = paths.leading_to(targets)
+        self.examples = Examples(paths.batch, count)
+        self.records: Dict[tf.Operation, Record] = {}
+        self.meetings: List[Node] = []
+        self._checks = Checks(self.examples, _ADVICE)
+        self._checked_late: Dict[tf.Operation, List[Node]] = {}
+
+        early, watched, wanted = [], {}, set(targets)
+        for node, state in self.states.items():
+            if isinstance(state, Shared) and node.kind == "Enter":
+                watched[node.op] = node
+            if not isinstance(state, Layout):
+                continue
+            meets = any(node.inputs[i] in self.states for i in paths.shared_operands(node))
+            if meets:
+                self.meetings.append(node)
+                watched[node.op] = node
+            if meets or node in wanted or paths.is_assumed(node, state):
+                if paths.graph.is_top_level(node):
+                    early.append(self._checks.confirm(node, state, node.tensor))
+                else:
+                    self._checked_late.setdefault(node.op, []).append(node)
+                    watched[node.op] = node
+
+        ys = paths.graph.root.tensor
+        with tf.control_dependencies([check for check in early if check is not None]):
+            ones = tf.ones_like(ys)
+            if not isinstance(count, int):
+                self.examples.count = tf.identity(count)
+        replacements = {
+            op: functools.partial(self._differentiate, op_gradients.gradient_function(op), node)
+            for op, node in watched.items()
+        }
+        with op_gradients.replaced_gradients(replacements):
+            found = gradients(ys, [node.tensor for node in targets], ones)
+        self.gradients = dict(zip(targets, found))
+
+    def _differentiate(self, stock: Any, node: Node, op: tf.Operation, *given: Any) -> List[Any]:
+        cotangents = list(given)
+        for late in self._checked_late.get(op, ()):
+            index, layout = late.tensor.value_index, self.states[late]
+            if cotangents[index] is not None and isinstance(layout, Layout):
+                cotangent = tf.convert_to_tensor(cotangents[index])
+                check = self._checks.confirm(late, layout, cotangent)
+                if check is not None:
+                    with tf.control_dependencies([check]):
+                        cotangents[index] = tf.identity(cotangent)
+        factors = None
+        if node.override in FUSED_OPS:
+            found, factors = FUSED_OPS[str(node.override)].backward(op, cotangents)
+        else:
+            found = stock(op, *cotangents)
+        found = op_gradients.as_list(found)
+        self.records[op] = Record(contexts.current_context(op.graph), cotangents, found, factors)
+        return found

@@ -1,0 +1,98 @@
+"""The proof that one backward pass gives each example's gradient of some tensors."""
+
+from typing import Callable, Dict, List, Optional, Sequence, Set
+
+from tfsafeops._tf import op_gradients, tf
+from tfsafeops.per_example._proof.graph import JOIN, ForwardGraph, Node
+from tfsafeops.per_example._proof.layout import REGROUPINGS, Layout
+from tfsafeops.per_example._proof.own_rows import picks_own_rows
+from tfsafeops.per_example._proof.trace import Shared, State, Trace, Unproved, Use, mixing
+
+# Say why a gradient cannot be split by example on its way to an op's input, or give None.
+Obstacle = Callable[[Node, int], Optional[str]]
+
+
+def is_differentiable(node: Node, index: int) -> bool:
+    dtype = node.tensor.dtype.base_dtype
+    if not (dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant)):
+        return False
+    if index >= len(node.inputs) - node.choosers:
+        return False
+    if node.signature is not None and index in node.signature.ignored:
+        return False
+    return node.kind == JOIN or not node.op.inputs or not op_gradients.stops_gradients(node.op)
+
+
+class GradientPaths(Trace):
+    """The states of the tensors between `targets` and the loss.
+
+    Where a tensor with a layout is computed from a shared one, the two sides meet.
+    """
+
+    def __init__(
+        self,
+        graph: ForwardGraph,
+        targets: Sequence[Node],
+        at_meeting: Obstacle,
+        among_parameters: Obstacle,
+    ) -> None:
+        self._on_path = graph.descendants(targets, is_differentiable)
+        self._at_meeting, self._among_parameters = at_meeting, among_parameters
+        super().__init__(graph)
+
+    def follows(self, node: Node, index: int) -> bool:
+        on_path = node in self._on_path and node.inputs[index] in self._on_path
+        return on_path and is_differentiable(node, index)
+
+    def operand_state(self, node: Node, index: int, state: State) -> Optional[State]:
+        found = super().operand_state(node, index, state)
+        if isinstance(found, Shared):
+            return self._vetted(node, index, state, found)
+        if isinstance(state, Layout) and isinstance(found, Layout) and node.caller is not None:
+            if self.is_assumed(node, state):
+                return Unproved(f"the shapes at {node} cannot be checked inside a function")
+        return found
+
+    def is_assumed(self, node: Node, layout: Layout) -> bool:
+        """Say whether the layout behind `node` rests on something that only a run can confirm."""
+        if self.assumes_rank(node) or picks_own_rows(node, self.batch):
+            return True
+        signature = node.signature
+        if node.kind not in REGROUPINGS or signature is None or node.dims is None:
+            return False
+        regroups = layout.axis >= len(signature.output) or signature.output[layout.axis] is None
+        return regroups and not layout.follows_from(node.dims[layout.axis], self.batch)
+
+    def assumes_rank(self, node: Node) -> bool:
+        if node.dims is None or node.tensor.shape.ndims is not None:
+            return False
+        return node.assumed_rank or any(
+            operand.tensor.shape.ndims is None and operand not in self._on_path
+            for operand in node.inputs
+        )
+
+    def shared_operands(self, node: Node) -> List[int]:
+        return [
+            index
+            for index, operand in enumerate(node.inputs)
+            if isinstance(self.states.get(operand), Shared) and self.follows(node, index)
+        ]
+
+    def leading_to(self, targets: Sequence[Node]) -> Dict[Node, State]:
+        """Return the states between `targets` and the loss, in the order of the graph."""
+        between: Set[Node] = self.graph.descendants(targets, self.follows)
+        return {n: self.states[n] for n in self.graph.nodes if n in between and n in self.states}
+
+    def _vetted(self, node: Node, index: int, state: State, found: Shared) -> State:
+        operand = node.inputs[index]
+        if node.caller is not None:
+            return Unproved(f"{node} uses weights inside a function, which one pass cannot open")
+        if operand.tensor.dtype.base_dtype.is_complex:
+            return Unproved(f"{node} takes complex weights")
+        if operand.dims is None or found.use is Use.UNALIGNED:
+            return Unproved(f"{node} takes an input of unknown rank; set_shape may help")
+        if operand.holds_batch_data:
+            return mixing(found)
+        check = self._at_meeting if isinstance(state, Layout) else self._among_parameters
+        obstacle = check(node, index)
+        return found if obstacle is None else Unproved(obstacle)

@@ -1,0 +1,107 @@
+"""Sizes that may be unknown until run time, as products of symbols.
+
+Equal sizes are equal in every run. Their `likely` forms also identify symbols that models nearly
+always keep equal; that guides a choice, which is then checked at run time.
+"""
+
+from fractions import Fraction
+from typing import Any, Dict, FrozenSet, Iterable, NamedTuple, Tuple, Union
+
+from tfsafeops._tf import tensors, tf
+
+
+class Symbol:
+    """The size of one axis of one tensor."""
+
+    def __init__(self, tensor: tf.Tensor, axis: int, top_level: bool) -> None:
+        self.tensor, self.axis = tensor, axis
+        self.top_level = top_level  # outside the model's loops, conds and functions
+        self.broadcast_of: FrozenSet[Any] = frozenset()
+        self._likely = self
+
+    def likely(self) -> "Symbol":
+        found = self
+        while found._likely is not found:
+            found._likely = found._likely._likely
+            found = found._likely
+        return found
+
+
+class Product(NamedTuple):
+    coefficient: Fraction
+    powers: FrozenSet[Tuple[Symbol, int]]
+
+
+Size = Union[int, Product]
+
+
+def of_symbol(symbol: Symbol) -> Product:
+    return Product(Fraction(1), frozenset({(symbol, 1)}))
+
+
+def product(sizes: Iterable[Size], over: Iterable[Size] = ()) -> Size:
+    """Return the product of `sizes`, divided by that of `over`."""
+    numerator = denominator = 1
+    powers: Dict[Symbol, int] = {}
+    for sign, group in ((1, sizes), (-1, over)):
+        for size in group:
+            if isinstance(size, Product):
+                top, bottom = size.coefficient.numerator, size.coefficient.denominator
+                for symbol, power in size.powers:
+                    powers[symbol] = powers.get(symbol, 0) + sign * power
+            else:
+                top, bottom = size, 1
+            numerator *= top if sign > 0 else bottom
+            denominator *= bottom if sign > 0 else top
+    remaining = frozenset(item for item in powers.items() if item[1])
+    if not remaining and numerator % denominator == 0:
+        return numerator // denominator
+    return Product(Fraction(numerator, denominator), remaining)
+
+
+def symbols(size: Size) -> Dict[Symbol, int]:
+    return dict(size.powers) if isinstance(size, Product) else {}
+
+
+def likely(size: Size) -> Size:
+    if not isinstance(size, Product):
+        return size
+    factors = [Product(Fraction(1), frozenset({(s.likely(), power)})) for s, power in size.powers]
+    return product([Product(size.coefficient, frozenset()), *factors])
+
+
+def expect_equal(first: Size, second: Size) -> None:
+    """Note that two sizes are likely equal, if one symbol is all that tells them apart."""
+    ratio = likely(product([first], over=[second]))
+    if isinstance(ratio, Product) and ratio.coefficient == 1:
+        by_power = {power: symbol for symbol, power in ratio.powers}
+        if len(ratio.powers) == 2 and set(by_power) == {1, -1}:
+            by_power[1]._likely = by_power[-1]
+
+
+def is_whole(size: Size) -> bool:
+    """Say whether `size` is an integer in every run."""
+    if not isinstance(size, Product):
+        return True
+    return size.coefficient.denominator == 1 and all(power > 0 for _, power in size.powers)
+
+
+def may_be_whole(size: Size) -> bool:
+    """Say whether `size` is whole, or has a symbol that could cancel its denominator."""
+    return is_whole(size) or any(power > 0 for power in symbols(size).values())
+
+
+def is_top_level(size: Size) -> bool:
+    return all(symbol.top_level for symbol in symbols(size))
+
+
+def as_fraction(size: Size) -> Tuple[Any, Any]:
+    """Return the run-time numerator and denominator of `size`."""
+    if not isinstance(size, Product):
+        return size, 1
+    parts = [size.coefficient.numerator, size.coefficient.denominator]
+    for symbol, power in sorted(size.powers, key=lambda item: (item[0].tensor.name, item[0].axis)):
+        value = tensors.shape(symbol.tensor)[symbol.axis]
+        for _ in range(abs(power)):
+            parts[power < 0] = parts[power < 0] * value
+    return parts[0], parts[1]
