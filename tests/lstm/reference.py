@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow
 import tensorflow.compat.v1 as tf
 
-from tests.support import TF1
+from tests.support import TF1, session
 
 keras = tensorflow.keras
 BATCH, STEPS, FEATURES, UNITS = 4, 5, 3, 2
@@ -30,12 +30,16 @@ def random_weights(layer, seed=0):
     ]
 
 
-def load(session, layer, values):
-    session.run([w.initializer for w in layer.weights], _initial_values(layer, values))
+def quick_session():
+    """Without Grappler, which takes longer than these small graphs run."""
+    config = tf.ConfigProto()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return session(config)
 
 
-def _initial_values(layer, values):
-    return {w.initializer.inputs[1]: value for w, value in zip(layer.weights, values)}
+def load(opened, layer, values):
+    feed = {w.initializer.inputs[1]: value for w, value in zip(layer.weights, values)}
+    opened.run([w.initializer for w in layer.weights], feed)
 
 
 def weighted_sum(outputs):

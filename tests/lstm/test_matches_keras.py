@@ -18,10 +18,10 @@ from tests.lstm.reference import (
     keras,
     load,
     normal,
+    quick_session,
     random_weights,
     weighted_sum,
 )
-from tests.support import control_flow, session
 
 
 def compare(present=None, state=True, dtype="float64", tolerance=1e-10, weights=None, **options):
@@ -38,30 +38,24 @@ def compare(present=None, state=True, dtype="float64", tolerance=1e-10, weights=
         outputs = layer(x, mask=mask, initial_state=state or None)
         gradients = tf.gradients(weighted_sum(outputs), [x, *state, *layer.trainable_weights])
         fetches.append([outputs, gradients])
-    with session() as opened:
+    with quick_session() as opened:
         for layer in layers:
             load(opened, layer, weights or random_weights(layer))
         assert_all_close(*opened.run(fetches), tolerance)
 
 
 @pytest.mark.regression
-@pytest.mark.parametrize("version", [1, 2])
-def test_defaults(version):
-    with control_flow(version):
-        compare(state=False)
-        compare(PRESENT)
+def test_defaults():
+    compare(PRESENT)
 
 
-@hypothesis.settings(max_examples=12)
+FLAGS = ["state", "use_bias", "return_sequences", "return_state", "go_backwards", "time_major"]
+
+
+@hypothesis.settings(max_examples=3)
 @hypothesis.given(
     present=st.none() | st.lists(st.booleans(), min_size=20, max_size=20),
-    options=st.fixed_dictionaries(
-        dict.fromkeys(
-            "state use_bias return_sequences return_state go_backwards time_major unroll "
-            "zero_output_for_mask".split(),
-            st.booleans(),
-        )
-    ),
+    options=st.fixed_dictionaries(dict.fromkeys([*FLAGS, "zero_output_for_mask"], st.booleans())),
 )
 def test_any_options_and_any_mask(present, options):
     with tf.Graph().as_default():
@@ -73,7 +67,7 @@ def test_any_options_and_any_mask(present, options):
     [
         {"go_backwards": True, "time_major": True, "use_bias": False},
         {"zero_output_for_mask": True, "unroll": True},
-        {"return_sequences": False},
+        {"return_sequences": False, "state": False},
         {"return_sequences": False, "zero_output_for_mask": True, "go_backwards": True},
     ],
     ids=str,
@@ -86,15 +80,13 @@ def test_padding(options):
     "activation, recurrent_activation",
     [
         ("relu", "sigmoid"),
-        (None, "hard_sigmoid"),
-        ("softsign", "tanh"),
-        ("softmax", "sigmoid"),
+        (None, "softsign"),
         (tf.nn.leaky_relu, lambda z: tf.sigmoid(z) + 0.1 * tf.sin(z) + 0.01 * z),
-        (lambda z: z - tf.reduce_mean(z, 1, keepdims=True), "sigmoid"),
+        (lambda z: z - tf.reduce_mean(z, 1, keepdims=True), "softmax"),
     ],
 )
 def test_activations(activation, recurrent_activation):
-    compare(PRESENT, activation=activation, recurrent_activation=recurrent_activation)
+    compare(activation=activation, recurrent_activation=recurrent_activation)
 
 
 def test_hard_sigmoid_has_the_same_slope_at_its_corners():

@@ -23,9 +23,12 @@ def cut(tensor: tf.Tensor) -> tf.Tensor:
     `tf.gradients` and tapes follow `tf.stop_gradient`, and keep accounts for every loop behind
     it. They follow no integers.
     """
-    if not tensor.dtype.is_floating:
-        return tf.identity(tensor)
-    return tf.bitcast(tf.bitcast(tensor, _INTEGERS[tensor.dtype.size]), tensor.dtype)
+    if tensor.dtype.is_floating:
+        value = tf.bitcast(tf.bitcast(tensor, _INTEGERS[tensor.dtype.size]), tensor.dtype)
+    else:
+        value = tf.identity(tensor)
+    value.set_shape(tensor.shape)  # the gradient of a v2 loop forgets it
+    return value
 
 
 def register(name: str, gradient: Callable[[tf.Operation, Gradients], Gradients]) -> None:

@@ -40,7 +40,7 @@ class LSTM(_StockLSTM):
                 "per gate, or 2 for one mask."
             )
         super().__init__(int(units), *args, **kwargs)
-        self.seed = checked_seed(seed)
+        self.seed: Optional[int] = checked_seed(seed)
         self.cell.dropout, self.cell.recurrent_dropout = rates.values()
         # Keras 2 turns an explicit 2 into 1 under recurrent dropout. 0 is an old name for 1.
         self.cell.implementation = int(given.get("implementation", self.implementation)) or 1

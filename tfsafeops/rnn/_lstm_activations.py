@@ -8,15 +8,19 @@ from tfsafeops.rnn._lstm_step import Activation
 
 TimesSlope = Callable[[tf.Tensor], tf.Tensor]
 
-_ELEMENTWISE_NAMES = "elu exponential gelu hard_sigmoid linear mish relu selu sigmoid softplus \
-softsign swish tanh".split()
-_ELEMENTWISE_OPS = frozenset(
-    """Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atanh Cast Ceil ClipByValue Const Cos Cosh Elu
-    Equal Erf Erfc Exp Expm1 Floor Greater GreaterEqual Identity LeakyRelu Less LessEqual Log Log1p
-    LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul Neg NotEqual OnesLike Placeholder Pow
-    RealDiv Reciprocal Relu Relu6 Round Rsqrt Select SelectV2 Selu Sigmoid Sign Sin Sinh Softplus
-    Softsign Sqrt Square StopGradient Sub Tan Tanh ZerosLike""".split()
-)
+_ELEMENTWISE_NAMES = (
+    "elu", "exponential", "gelu", "hard_sigmoid", "linear", "mish", "relu", "selu", "sigmoid",
+    "softplus", "softsign", "swish", "tanh",
+)  # fmt: skip
+_ELEMENTWISE_OPS = {
+    "Abs", "Acos", "Acosh", "Add", "AddN", "AddV2", "Asin", "Asinh", "Atan", "Atanh", "Cast",
+    "Ceil", "ClipByValue", "Const", "Cos", "Cosh", "Elu", "Equal", "Erf", "Erfc", "Exp", "Expm1",
+    "Floor", "Greater", "GreaterEqual", "Identity", "LeakyRelu", "Less", "LessEqual", "Log",
+    "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul", "Neg",
+    "NotEqual", "OnesLike", "Placeholder", "Pow", "RealDiv", "Reciprocal", "Relu", "Relu6", "Round",
+    "Rsqrt", "Select", "SelectV2", "Selu", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign",
+    "Sqrt", "Square", "StopGradient", "Sub", "Tan", "Tanh", "ZerosLike",
+}  # fmt: skip
 
 
 def is_elementwise(activation: Activation, units: int, dtype: tf.DType) -> bool:

@@ -12,9 +12,11 @@ from tfsafeops._tf import tf
 from tfsafeops.rnn._lstm_activations import linearize
 from tfsafeops.rnn._lstm_step import (
     GATES,
-    Activation,
+    Masks,
     Operands,
     Results,
+    Settings,
+    Step,
     choose_rows,
     columns,
     gate_inputs,
@@ -25,102 +27,93 @@ from tfsafeops.rnn._lstm_step import (
     unpack,
 )
 
-Step = Tuple[List[tf.Tensor], List[tf.Tensor]]
+_SLOPES = 6
 
 
 class Record(NamedTuple):
-    """What the backward loop reads, each [time, batch, units]. The order is a stored format."""
+    """What the backward pass reads. The order is part of the fused op's stored format."""
 
-    h_before: tf.Tensor
-    c_by_input: tf.Tensor  # dc / dz for the input gate's z, and likewise below
-    c_by_forget: tf.Tensor
-    c_by_candidate: tf.Tensor
-    h_by_output: tf.Tensor
-    h_by_c: tf.Tensor
-    c_by_c: tf.Tensor
+    inputs: tf.Tensor  # [time, batch, features]
+    h_before: tf.Tensor  # [time, batch, units]
+    slopes: tf.Tensor  # a tensor list, with six [batch, units] entries a step
 
 
 def forward(
-    operands: Operands, act: Activation, gate: Activation, sequence: bool, record: bool
+    operands: Operands, settings: Settings, record: bool
 ) -> Tuple[Results, Optional[Record]]:
-    blocks, units = operands.blocks, operands.units
+    act, gate, blocks = settings.activation, settings.gate, operands.blocks
     length = tf.shape(operands.inputs)[0]
     shares = project(operands)
     kernels = columns(operands.recurrent_kernel, blocks)
     masks = unpack(operands.recurrent_masks)
 
     def step(time: tf.Tensor, state: List[tf.Tensor]) -> Step:
-        old_h, old_c = state
-        z = gate_inputs(_at(time, shares), masked(old_h, masks, blocks), kernels)
+        old_h, old_c, *notes = state
+        z = gate_inputs([_at(time, each) for each in shares], masked(old_h, masks, blocks), kernels)
         (i, by_i), (f, by_f), (g, by_g), (o, by_o) = map(linearize, (gate, gate, act, gate), z)
         c = f * old_c + i * g
         shown, by_c = linearize(act, c)
         h = o * shown
         if operands.present is not None:
-            (present,) = _at(time, [operands.present])
+            present = _at(time, operands.present)
             h, c = choose_rows(present, h, old_h), choose_rows(present, c, old_c)
-        slopes = [by_i(g), by_f(old_c), by_g(i), by_o(shown), by_c(o), f] if record else []
-        return [h, c], [h, *slopes]
+        if record:
+            # The slopes of c in the first three z and in the old c; of h in the last z and in c.
+            notes = [_push(notes[0], [by_i(g), by_f(old_c), by_g(i), f, by_o(shown), by_c(o)])]
+        return [h, c, *notes], [h]
 
-    # Every array has a spare first entry, so that h before and after the steps share memory.
-    count = len(Record._fields) if record else int(sequence)
-    arrays = [new_array(operands.h, units, length + 1).write(0, operands.h) for _ in range(count)]
-    (h, c), arrays = scan(
-        step, [operands.h, operands.c], arrays, length, write_at=lambda t: t + 1, back_prop=False
-    )
-    stacks = [array.stack() for array in arrays]
-    results = Results(stacks[0][1:] if sequence else None, h, c)
-    return results, Record(stacks[0][:-1], *(each[1:] for each in stacks[1:])) if record else None
+    state = [operands.h, operands.c, *([_new_list(operands.h, length)] if record else [])]
+    arrays = [new_array(operands.h, length)] if record or settings.sequence else []
+    (h, c, *notes), arrays = scan(step, state, arrays, length, back_prop=False)
+    if not arrays:
+        return Results(None, h, c), None
+    all_h = arrays[0].stack()
+    results = Results(all_h[1:] if settings.sequence else None, h, c)
+    return results, Record(operands.inputs, all_h[:-1], notes[0]) if record else None
 
 
 def backward(
     operands: Operands, record: Record, gradients: Results
 ) -> Tuple[List[tf.Tensor], tf.Tensor, tf.Tensor]:
     """Return the gradients of each block's z, [time, batch, columns], and of the first h and c."""
-    blocks, units = operands.blocks, operands.units
+    blocks = operands.blocks
     length = tf.shape(operands.inputs)[0]
-    last = length - 1
     # A matmul that transposes its weight at every step takes two to five times as long.
     kernels = [tf.transpose(block) for block in columns(operands.recurrent_kernel, blocks)]
     masks = unpack(operands.recurrent_masks)
-    zeros = tf.zeros_like(gradients.h)
+    zeros = tf.zeros_like(operands.h)
+    shape = tf.shape(zeros)
 
-    def step(done: tf.Tensor, state: List[tf.Tensor]) -> Step:
-        later_dh, later_dc = state
-        outputs = [] if gradients.sequence is None else [gradients.sequence]
-        skips = [] if operands.present is None else [operands.present]
-        by_i, by_f, by_g, by_o, h_by_c, c_by_c, *rest = _at(
-            last - done, [*record[1:], *outputs, *skips]
-        )
-        if outputs:
-            later_dh = later_dh + rest[0]
+    def step(time: tf.Tensor, state: List[tf.Tensor]) -> Step:
+        later_dh, later_dc, notes = state
+        notes, (by_i, by_f, by_g, c_by_c, by_o, h_by_c) = _pop(notes, zeros, shape)
+        present = None if operands.present is None else _at(time, operands.present)
+        if gradients.sequence is not None:
+            later_dh = later_dh + _at(time, gradients.sequence)
         dh, dc = later_dh, later_dc
-        if skips:
-            dh, dc = choose_rows(rest[-1], dh, zeros), choose_rows(rest[-1], dc, zeros)
+        if present is not None:
+            dh, dc = choose_rows(present, dh, zeros), choose_rows(present, dc, zeros)
         dc = dc + dh * h_by_c
-        dz = [dc * by_i, dc * by_f, dc * by_g, dh * by_o]
+        dz = [by_i * dc, by_f * dc, by_g * dc, by_o * dh]
         if blocks == 1:
             dz = [tf.concat(dz, axis=1)]
         dh = unmasked([tf.matmul(*pair) for pair in zip(dz, kernels)], masks)
-        dc = dc * c_by_c
-        if skips:
-            dh, dc = choose_rows(rest[-1], dh, later_dh), choose_rows(rest[-1], dc, later_dc)
-        return [dh, dc], dz
+        dc = c_by_c * dc
+        if present is not None:
+            dh, dc = choose_rows(present, dh, later_dh), choose_rows(present, dc, later_dc)
+        return [dh, dc, notes], dz
 
-    width = units * GATES // blocks
-    spare = tf.zeros([tf.shape(zeros)[0], width], zeros.dtype)  # an empty array cannot be stacked
-    arrays = [new_array(zeros, width, length + 1).write(0, spare) for _ in range(blocks)]
-    state = [gradients.h, gradients.c]
-    (dh, dc), arrays = scan(
-        step, state, arrays, length, write_at=lambda done: length - done, back_prop=False
-    )
+    spare = tf.tile(zeros, [1, GATES // blocks])
+    arrays = [new_array(spare, length) for _ in range(blocks)]
+    state = [gradients.h, gradients.c, record.slopes]
+    (dh, dc, _), arrays = scan(step, state, arrays, length, reverse=True, back_prop=False)
     dz = [array.stack()[1:] for array in arrays]
     for block in dz:
-        block.set_shape(operands.inputs.shape[:2].concatenate([width]))
+        block.set_shape(operands.inputs.shape[:2].concatenate(spare.shape[1:]))
     return dz, dh, dc
 
 
-def unmasked(gradients: List[tf.Tensor], masks: List[tf.Tensor]) -> tf.Tensor:
+def unmasked(gradients: List[tf.Tensor], masks: Masks) -> tf.Tensor:
     """Return the gradient of a value from those of `masked(value, masks, blocks)`."""
     if len(masks) == GATES:
         return functools.reduce(tf.add, map(tf.multiply, gradients, masks))
@@ -128,8 +121,34 @@ def unmasked(gradients: List[tf.Tensor], masks: List[tf.Tensor]) -> tf.Tensor:
     return total * masks[0] if masks else total
 
 
-def _at(time: tf.Tensor, sequences: List[tf.Tensor]) -> List[tf.Tensor]:
-    """Return one step of each sequence. The slices share their bounds, and mostly copy nothing."""
+def _at(time: tf.Tensor, sequence: tf.Tensor) -> tf.Tensor:
+    """Return `sequence[time]`, without the ops that work out an end which the kernel ignores."""
     begin = tf.expand_dims(time, 0)
-    end = begin + 1
-    return [tf.strided_slice(each, begin, end, [1], shrink_axis_mask=1) for each in sequences]
+    return tf.strided_slice(sequence, begin, begin, [1], shrink_axis_mask=1)
+
+
+# One list holds all slopes. It copies nothing, is a single loop variable, and frees each step's
+# memory as the backward loop passes it.
+
+
+def _new_list(like: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.EmptyTensorList(
+        element_shape=tf.shape(like), max_num_elements=_SLOPES * length, element_dtype=like.dtype
+    )
+
+
+def _push(notes: tf.Tensor, slopes: List[tf.Tensor]) -> tf.Tensor:
+    for slope in slopes:
+        notes = tf.raw_ops.TensorListPushBack(input_handle=notes, tensor=slope)
+    return notes
+
+
+def _pop(notes: tf.Tensor, like: tf.Tensor, shape: tf.Tensor) -> Tuple[tf.Tensor, List[tf.Tensor]]:
+    slopes: List[tf.Tensor] = []
+    for _ in range(_SLOPES):
+        notes, slope = tf.raw_ops.TensorListPopBack(
+            input_handle=notes, element_shape=shape, element_dtype=like.dtype
+        )
+        slope.set_shape(like.shape)
+        slopes.insert(0, slope)
+    return notes, slopes

@@ -1,12 +1,13 @@
 """The recurrence in ordinary ops, for `unroll=True` and for what the fused op cannot express."""
 
-from typing import Callable, List, Optional, Tuple
+from typing import Callable, List, Optional
 
 from tfsafeops._tf import tf
 from tfsafeops.rnn._lstm_step import (
-    Activation,
     Operands,
     Results,
+    Settings,
+    Step,
     choose_rows,
     columns,
     gate_inputs,
@@ -22,10 +23,10 @@ Fork = Callable[[tf.Tensor, int], List[tf.Tensor]]
 class _Cell:
     """One step. `fork(tensor, n)` gives a tensor once for each of its `n` uses."""
 
-    def __init__(self, operands: Operands, act: Activation, gate: Activation, fork: Fork) -> None:
+    def __init__(self, operands: Operands, settings: Settings, fork: Fork) -> None:
         self._kernels = columns(operands.recurrent_kernel, operands.blocks)
         self._masks = unpack(operands.recurrent_masks)
-        self._act, self._gate, self._fork = act, gate, fork
+        self._act, self._gate, self._fork = settings.activation, settings.gate, fork
 
     def __call__(
         self, shares: List[tf.Tensor], present: Optional[tf.Tensor], h: tf.Tensor, c: tf.Tensor
@@ -44,8 +45,17 @@ class _Cell:
         return [choose_rows(present, h, hs[-1]), choose_rows(present, c, cs[-1])]
 
 
-def unrolled(operands: Operands, act: Activation, gate: Activation, sequence: bool) -> Results:
-    cell = _Cell(operands, act, gate, lambda tensor, uses: [tensor] * uses)
+def plain(operands: Operands, settings: Settings, unroll: bool) -> Results:
+    def swapped(sequence: tf.Tensor) -> tf.Tensor:
+        return sequence if settings.time_major else tf.transpose(sequence, [1, 0, 2])
+
+    recurrence = _unrolled if unroll else _looped
+    sequence, h, c = recurrence(operands._replace(inputs=swapped(operands.inputs)), settings)
+    return Results(None if sequence is None else swapped(sequence), h, c)
+
+
+def _unrolled(operands: Operands, settings: Settings) -> Results:
+    cell = _Cell(operands, settings, lambda tensor, uses: [tensor] * uses)
     length = int(operands.inputs.shape[0])
     shares = zip(*[tf.unstack(share, length) for share in project(operands)])
     present = [None] * length if operands.present is None else tf.unstack(operands.present, length)
@@ -53,26 +63,26 @@ def unrolled(operands: Operands, act: Activation, gate: Activation, sequence: bo
     for shares_now, present_now in zip(shares, present):
         h, c = cell(list(shares_now), present_now, h, c)
         outputs.append(h)
-    return Results(tf.stack(outputs) if sequence else None, h, c)
+    return Results(tf.stack(outputs) if settings.sequence else None, h, c)
 
 
-def looped(operands: Operands, act: Activation, gate: Activation, sequence: bool) -> Results:
-    cell = _Cell(operands, act, gate, _copies)
+def _looped(operands: Operands, settings: Settings) -> Results:
+    cell = _Cell(operands, settings, _copies)
     length = tf.shape(operands.inputs)[0]
     shares = [
         tf.TensorArray(share.dtype, length, element_shape=share.shape[1:]).unstack(share)
         for share in project(operands)
     ]
 
-    def step(time: tf.Tensor, state: List[tf.Tensor]) -> Tuple[List[tf.Tensor], List[tf.Tensor]]:
+    def step(time: tf.Tensor, state: List[tf.Tensor]) -> Step:
         present = None if operands.present is None else operands.present[time]
         h, c = cell([share.read(time) for share in shares], present, *state)
-        h, *outputs = _copies(h, 1 + sequence)
+        h, *outputs = _copies(h, 1 + settings.sequence)
         return [h, c], outputs
 
-    arrays = [new_array(operands.h, operands.units, length)] if sequence else []
+    arrays = [new_array(operands.h, length)] if settings.sequence else []
     (h, c), arrays = scan(step, [operands.h, operands.c], arrays, length, maximum_iterations=length)
-    return Results(arrays[0].stack() if sequence else None, h, c)
+    return Results(arrays[0].stack()[1:] if settings.sequence else None, h, c)
 
 
 def _copies(tensor: tf.Tensor, uses: int) -> List[tf.Tensor]:

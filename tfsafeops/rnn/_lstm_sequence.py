@@ -7,8 +7,8 @@ from tfsafeops._tf.fixed_gradients import tracing_for_saved_model
 from tfsafeops.errors import InvalidArgumentError
 from tfsafeops.rnn._lstm_activations import is_elementwise
 from tfsafeops.rnn._lstm_fused import fused
-from tfsafeops.rnn._lstm_plain import looped, unrolled
-from tfsafeops.rnn._lstm_step import Operands
+from tfsafeops.rnn._lstm_plain import plain
+from tfsafeops.rnn._lstm_step import Operands, Results, Settings
 
 
 def run_sequence(
@@ -19,47 +19,52 @@ def run_sequence(
     masks: List[Optional[tf.Tensor]],
 ) -> List[tf.Tensor]:
     """Return `layer`'s output, last h and last c. `masks` are the input and recurrent dropout's."""
+    time = 0 if layer.time_major else 1
+    steps = None
+    if layer.go_backwards:
+        inputs = tf.reverse(inputs, [time])
     if present is not None:
         present = _checked_padding(present, inputs)
+        present = tf.reverse(present, [time]) if layer.go_backwards else present
         # Multiplying by zero would let a NaN in the padding into the gradients.
         inputs = _zero_unless(present, inputs)
-        present = _in_step_order(layer, present)
-    inputs = _in_step_order(layer, inputs)
+        steps = present if layer.time_major else tf.transpose(present, [1, 0])
     cell = layer.cell
     h, c, kernel, recurrent_kernel, bias = (
         None if each is None else tf.cast(tf.convert_to_tensor(each), inputs.dtype)
         for each in (*state, cell.kernel, cell.recurrent_kernel, cell.bias)
     )
-    operands = Operands(inputs, h, c, kernel, recurrent_kernel, bias, masks[0], masks[1], present)
-    sequence, h, c = _recurrence(layer, inputs)(
-        operands, layer.activation, layer.recurrent_activation, layer.return_sequences
-    )
+    operands = Operands(inputs, h, c, kernel, recurrent_kernel, bias, masks[0], masks[1], steps)
+    sequence, h, c = _recurrence(layer, operands)
 
     # A skipped step gives zeros or repeats the last output, which at first is zero and not h.
     if sequence is None:
-        if present is None:
+        if steps is None:
             return [h, h, c]
-        shown = tf.reduce_any(present[-1:] if layer.zero_output_for_mask else present, axis=0)
+        shown = tf.reduce_any(steps[-1:] if layer.zero_output_for_mask else steps, axis=0)
         return [_zero_unless(shown, h), h, c]
     sequence.set_shape(inputs.shape[:2].concatenate([layer.units]))
     if present is not None:
         if not layer.zero_output_for_mask:
-            present = tf.cumsum(tf.cast(present, tf.float32), axis=0) > 0
+            present = tf.cumsum(tf.cast(present, tf.float32), axis=time) > 0
         sequence = _zero_unless(present, sequence)
-    return [sequence if layer.time_major else tf.transpose(sequence, [1, 0, 2]), h, c]
+    return [sequence, h, c]
 
 
-def _recurrence(layer: Any, inputs: tf.Tensor) -> Any:
+def _recurrence(layer: Any, operands: Operands) -> Results:
+    activations = (layer.activation, layer.recurrent_activation)
+    settings = Settings(*activations, bool(layer.return_sequences), bool(layer.time_major))
     if layer.unroll:
-        if not inputs.shape.as_list()[0]:
+        if not operands.inputs.shape.as_list()[0 if layer.time_major else 1]:
             raise InvalidArgumentError(
                 f"Layer '{layer.name}' has unroll=True, but the length of its input is unknown or "
                 "zero. Give the input a fixed number of steps, or pass unroll=False."
             )
-        return unrolled
-    activations = (layer.activation, layer.recurrent_activation)
-    fusable = all(is_elementwise(each, layer.units, inputs.dtype) for each in activations)
-    return fused if fusable and not tracing_for_saved_model() else looped
+        return plain(operands, settings, unroll=True)
+    fusable = all(is_elementwise(each, layer.units, operands.h.dtype) for each in activations)
+    if fusable and not tracing_for_saved_model():
+        return fused(operands, settings)
+    return plain(operands, settings, unroll=False)
 
 
 def _checked_padding(mask: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
@@ -73,12 +78,6 @@ def _checked_padding(mask: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
         )
     mask = tf.cast(mask, tf.bool)
     return tf.ensure_shape(mask, [None, None]) if mask.shape.rank is None else mask
-
-
-def _in_step_order(layer: Any, tensor: tf.Tensor) -> tf.Tensor:
-    if not layer.time_major:
-        tensor = tf.transpose(tensor, [1, 0, *range(2, tensor.shape.rank)])
-    return tf.reverse(tensor, [0]) if layer.go_backwards else tensor
 
 
 def _zero_unless(flags: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

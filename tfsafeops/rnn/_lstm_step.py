@@ -12,6 +12,8 @@ from tfsafeops.backprop._sums import safe_sums
 GATES = 4
 
 Activation = Callable[[tf.Tensor], tf.Tensor]
+Step = Tuple[List[tf.Tensor], List[tf.Tensor]]
+Blocks = Sequence[tf.Tensor]
 Masks = Sequence[tf.Tensor]  # none, one for all gates, or one per gate
 
 
@@ -36,6 +38,13 @@ class Operands(NamedTuple):
     @property
     def units(self) -> int:
         return int(self.recurrent_kernel.shape[0])
+
+
+class Settings(NamedTuple):
+    activation: Activation
+    gate: Activation
+    sequence: bool  # whether h after each step is wanted
+    time_major: bool  # if not, `Operands.inputs` and `Results.sequence` start with the batch
 
 
 class Results(NamedTuple):
@@ -82,7 +91,7 @@ def project(operands: Operands) -> List[tf.Tensor]:
     return [as_steps(share, operands.inputs) for share in shares]
 
 
-def gate_inputs(shares: Masks, reads: Masks, recurrent_kernels: Masks) -> List[tf.Tensor]:
+def gate_inputs(shares: Blocks, reads: Blocks, recurrent_kernels: Blocks) -> List[tf.Tensor]:
     """Return what the four gates' activations get at one step."""
     sums = [
         share + tf.matmul(read, kernel)
@@ -97,30 +106,37 @@ def choose_rows(present: tf.Tensor, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor
 
 
 def scan(
-    step: Callable[[tf.Tensor, List[tf.Tensor]], Tuple[List[tf.Tensor], List[tf.Tensor]]],
+    step: Callable[[tf.Tensor, List[tf.Tensor]], Step],
     state: List[tf.Tensor],
     arrays: List[tf.TensorArray],
     length: tf.Tensor,
     *,
-    write_at: Callable[[tf.Tensor], tf.Tensor] = lambda time: time,
+    reverse: bool = False,
     **loop_options: Any,
 ) -> Tuple[List[tf.Tensor], List[tf.TensorArray]]:
-    """Loop `step(time, state)`, which returns the next state and one value for each array."""
+    """Loop `step(time, state)`, which returns the next state and one value for each array.
 
-    def body(time: tf.Tensor, old: List[tf.Tensor], filled: List[tf.TensorArray]) -> Any:
+    The values of step `time` go to entry `time + 1`. The first entry is the caller's to fill: it
+    holds the state before all steps, and lets an array be stacked even if there were none.
+    """
+
+    def body(count: tf.Tensor, old: List[tf.Tensor], filled: List[tf.TensorArray]) -> Any:
+        following = count - 1 if reverse else count + 1
+        time, entry = (following, count) if reverse else (count, following)
         new, values = step(time, list(old))
         for before, after in zip(old, new):
             after.set_shape(before.shape)
-        index = write_at(time)
-        return time + 1, new, [array.write(index, value) for array, value in zip(filled, values)]
+        return following, new, [array.write(entry, value) for array, value in zip(filled, values)]
 
+    first, last = (length, tf.constant(0)) if reverse else (tf.constant(0), length)
+    is_before = tf.greater if reverse else tf.less
     with safe_sums(tf.get_default_graph()):
         _, state, arrays = tf.while_loop(
-            lambda time, *_: time < length, body, (tf.constant(0), state, arrays), **loop_options
+            lambda count, *_: is_before(count, last), body, (first, state, arrays), **loop_options
         )
     return list(state), list(arrays)
 
 
-def new_array(like: tf.Tensor, width: int, size: tf.Tensor) -> tf.TensorArray:
-    """Return an array for `size` tensors of `like`'s type and batch, each of `width` columns."""
-    return tf.TensorArray(like.dtype, size, element_shape=like.shape[:1].concatenate([width]))
+def new_array(first: tf.Tensor, length: tf.Tensor) -> tf.TensorArray:
+    """Return an array for `scan` that holds `first`, with room for `length` more like it."""
+    return tf.TensorArray(first.dtype, length + 1, element_shape=first.shape).write(0, first)

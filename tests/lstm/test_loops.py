@@ -1,0 +1,136 @@
+"""What the layer's loops hold: no sum that can collide, and memory linear in the length."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import tfsafeops as tso
+from tests.hazards import temporaries_at_run_time, wide_sums_in_loops
+from tests.lstm.reference import (
+    BATCH,
+    FEATURES,
+    PRESENT,
+    STEPS,
+    UNITS,
+    assert_all_close,
+    fed,
+    keras,
+    normal,
+    numpy_lstm,
+    quick_session,
+    weighted_sum,
+)
+from tests.support import TF_VERSION, control_flow, session, under_memory_pressure
+
+X = normal(BATCH, STEPS, FEATURES)
+
+
+def reported_model(make_layer, head):
+    layer = make_layer(32, recurrent_dropout=0.3, return_sequences=True)
+    x = tf.placeholder_with_default(np.ones([256, 20, 4], "float32"), [None, None, 4])
+    loss = tf.reduce_mean(tf.square(head(layer(x, training=True))))
+    return under_memory_pressure([loss, *tf.gradients(loss, tf.trainable_variables())])
+
+
+def message_passing(nodes):
+    """Each step of each sequence is a node that hears from its neighbours, three times over."""
+    weight = tf.get_variable("message", [32, 32])
+    for _ in range(3):
+        heard = tf.roll(nodes, 1, axis=1) + tf.roll(nodes, -1, axis=1)
+        nodes = tf.tanh(nodes + tf.tensordot(heard, weight, 1))
+    return nodes
+
+
+def assert_stock_is_at_risk(fetch):
+    """It is a race, so a run that survives must still hold the variable that iterations share."""
+    try:
+        assert temporaries_at_run_time(fetch)
+    except tf.errors.AlreadyExistsError as error:
+        assert "tmp_var" in error.message
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize("head", [tf.identity, message_passing])
+def test_recurrent_dropout_under_memory_pressure(head):
+    if TF_VERSION <= (2, 1):  # later versions do not collide
+        with tf.Graph().as_default():
+            assert_stock_is_at_risk(reported_model(keras.layers.LSTM, head))
+    fetch = reported_model(tso.lstm_layer, head)
+    assert temporaries_at_run_time(fetch) == []
+    with session() as opened:
+        assert all(0 < opened.run(fetch) < np.inf for _ in range(3))
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize(
+    "version, options",
+    [(1, {}), (2, {}), (1, {"implementation": 2}), (1, {"activation": "softmax"})],
+    ids=str,
+)
+def test_stock_gradients_leave_no_wide_sum_in_a_loop(version, options):
+    with control_flow(version):
+        layer = tso.lstm_layer(
+            UNITS, dropout=0.1, recurrent_dropout=0.1, return_sequences=True, **options
+        )
+        x = tf.placeholder(tf.float32, X.shape)
+        output = layer(x, mask=tf.placeholder(tf.bool, PRESENT.shape), training=True)
+        assert wide_sums_in_loops(tf.gradients(output**2, [x, *layer.weights])) == []
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_inside_the_users_loop_and_cond(version):
+    layer, x = tso.lstm_layer(UNITS, return_sequences=True, dtype="float64"), fed(X)
+    outside = layer(x)
+    with control_flow(version):
+        in_loop = tf.map_fn(layer, tf.stack([x[:2], x[2:]]))
+        in_cond = tf.cond(fed(np.array(True), 0), lambda: layer(x), lambda: tf.zeros_like(outside))
+        outputs = [outside, tf.reshape(in_loop, tf.shape(outside)), in_cond]
+        gradients = [tf.gradients(weighted_sum(each), [x, *layer.weights]) for each in outputs]
+    with session() as opened:
+        outputs, gradients, weights = opened.run([outputs, gradients, layer.weights])
+    assert_all_close(outputs, [numpy_lstm(X, *weights, {})] * 3)
+    assert_all_close(gradients[1:], [gradients[0]] * 2)
+
+
+def test_second_derivatives_need_unroll():
+    def curvature(layer, x):
+        (slope,) = tf.gradients(weighted_sum(layer(x)), x)
+        return tf.gradients(slope**2, [x, *layer.weights])
+
+    x = tf.constant(X[:, :2])
+    with pytest.raises(tso.UnsupportedGraphError, match="unroll=True"):
+        curvature(tso.lstm_layer(UNITS, dtype="float64"), x)
+    options = {"kernel_initializer": "ones", "recurrent_initializer": "ones", "dtype": "float64"}
+    layers = [make(UNITS, unroll=True, **options) for make in (tso.lstm_layer, keras.layers.LSTM)]
+    fetches = [curvature(layer, x / 9) for layer in layers]
+    with quick_session() as opened:
+        assert_all_close(*opened.run(fetches))
+
+
+def peak_bytes(opened, fetch, feed):
+    """Replay the allocator's log of a run."""
+    metadata = tf.RunMetadata()
+    opened.run(fetch, feed, tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE), metadata)
+    nodes = [node for device in metadata.step_stats.dev_stats for node in device.node_stats]
+    log = [each for node in nodes for used in node.memory for each in used.allocation_records]
+    log.sort(key=lambda each: each.alloc_micros)
+    return np.cumsum([each.alloc_bytes for each in log]).max()
+
+
+def test_memory_is_linear_and_inference_keeps_no_record():
+    batch, units = 8, 32
+    layer = tso.lstm_layer(units, recurrent_activation="sigmoid")
+    x = tf.placeholder(tf.float32, [batch, None, 1])
+    output = layer(x)
+    gradients = tf.gradients(output, layer.weights)
+
+    with session() as opened:
+
+        def states_a_step(fetch, steps):
+            feed = {x: np.ones([batch, steps, 1])}
+            return peak_bytes(opened, fetch, feed) / (steps * batch * units * 4)
+
+        short, long = states_a_step(gradients, 100), states_a_step(gradients, 1000)
+        inference = states_a_step(output, 100)
+    assert 6 < long < 1.1 * short < 14
+    assert inference < 4.5  # the inputs' share of the four gates, and nothing else
