@@ -50,6 +50,14 @@ def temporaries_at_run_time(fetches, feed=None, config=None):
     return sorted(node.name for node in nodes if node.op == "TemporaryVariable")
 
 
+def assert_collides(fetch):
+    """The crash is a race, so a run that survives must still show the variables that race."""
+    try:
+        assert temporaries_at_run_time(fetch)
+    except tf.errors.AlreadyExistsError as error:
+        assert "tmp_var" in error.message
+
+
 def partition_graphs(fetches, feed=None, config=None):
     metadata = tf.RunMetadata()
     with session(config) as opened:

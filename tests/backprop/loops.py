@@ -84,6 +84,23 @@ def raw_rnn():
     return tf.reduce_sum(tf.square(outputs)), tf.trainable_variables()
 
 
+def trajectory_predictor(gradients):
+    """A ConvLSTM encoder and a feedback decoder, trained on inputs that `gradients` perturbs."""
+    encoder = tf.keras.layers.ConvLSTM2D(2, 3, padding="same")
+    decoder = tf.nn.rnn_cell.GRUCell(8)
+    w = weight("w", 8, 4)
+
+    def loss_of(frames):
+        state = tf.reshape(encoder(frames), [3, 8])
+        path = feedback_decoder(decoder, data(3, 4), state, 3, lambda h: fan_out(h @ w))
+        return tf.reduce_mean(tf.square(path - 1))
+
+    frames = data(3, 3, 2, 2, 1)
+    (direction,) = gradients(loss_of(frames), [frames])
+    loss = loss_of(frames + tf.stop_gradient(0.1 * tf.nn.l2_normalize(direction)))
+    return [direction] + gradients(loss, tf.trainable_variables())
+
+
 MODELS = [
     simple_loop,
     nested_loops,

@@ -48,6 +48,13 @@ def device_wrapper_stack():
     return tf.reduce_sum(tf.square(outputs)), tf.trainable_variables()
 
 
+def two_layer_device_wrapper_stack():
+    cells = tf.nn.rnn_cell
+    stack = [cells.DeviceWrapper(cells.GRUCell(4), device) for device in (FIRST, SECOND)]
+    outputs, _ = tf.nn.dynamic_rnn(cells.MultiRNNCell(stack), data(2, 5, 3), dtype=tf.float32)
+    return tf.reduce_sum(tf.square(outputs)), tf.trainable_variables()
+
+
 def _lookup_in_a_loop(lookup):
     with tf.device(FIRST):
         table = weight("table", 7, 4)
@@ -114,6 +121,7 @@ MODELS = [
     loop_body_on_two_devices,
     rnn_on_the_second_device,
     device_wrapper_stack,
+    two_layer_device_wrapper_stack,
     embedding_lookup_in_a_loop,
     gather_away_from_its_table,
     py_func_gradient,

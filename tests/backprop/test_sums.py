@@ -1,0 +1,171 @@
+"""No backward loop holds a temporary variable, whatever the session's config."""
+
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import tfsafeops as tso
+from tests.backprop import loops
+from tests.backprop.checks import assert_close, without_rewrites
+from tests.backprop.placements import data
+from tests.hazards import (
+    assert_collides,
+    temporaries_at_run_time,
+    temporaries_in_loops,
+    wide_sums_in_loops,
+)
+from tests.support import control_flow, session, under_memory_pressure
+
+both_control_flows = pytest.mark.parametrize("version", [1, 2], ids=["v1", "v2"])
+METHODS = {name: value for name, value in vars(tf.AggregationMethod).items() if name.isupper()}
+
+
+def assert_cured(stock, safe):
+    """Stock has the hazard, the safe gradients have none, and one run gives equal values."""
+    assert temporaries_in_loops(stock)
+    assert not wide_sums_in_loops(safe)
+    with session(without_rewrites()) as opened:
+        assert_close(*opened.run([safe, stock]))
+
+
+def assert_cured_under_pressure(build):
+    """`build(gradients)` returns a fetch for which a real session rewrites stock's sums."""
+    with tf.Graph().as_default():
+        tf.set_random_seed(0)
+        fetch = build(tf.gradients)
+        with session(without_rewrites()) as opened:
+            expected = opened.run(fetch)
+        assert_collides(fetch)
+    with tf.Graph().as_default():
+        tf.set_random_seed(0)
+        fetch = build(tso.gradients)
+        assert not temporaries_at_run_time(fetch)
+        with session() as opened:
+            np.testing.assert_allclose(opened.run(fetch), expected, rtol=1e-4)
+
+
+@both_control_flows
+@pytest.mark.parametrize("model", loops.MODELS, ids=lambda model: model.__name__)
+def test_loops(model, version):
+    with control_flow(version):
+        loss, xs = model()
+        assert_cured(tf.gradients(loss, xs), tso.gradients(loss, xs))
+
+
+@both_control_flows
+@pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+def test_aggregation_methods(method, version):
+    with control_flow(version):
+        loss, xs = loops.simple_loop()
+        stock = tf.gradients(loss, xs, aggregation_method=method)
+        assert_cured(stock, tso.gradients(loss, xs, aggregation_method=method))
+
+
+def inside_a_loop(gradients):
+    def step(h):
+        return h - 0.1 * gradients(tf.reduce_sum(loops.fan_out(h)), h)[0]
+
+    return [loops.repeat(step, data(4, 8))]
+
+
+def through_a_loop_inside_a_cond(gradients):
+    x = data(4, 8)
+
+    def differentiate():
+        h = tf.identity(x)
+        return gradients(loops.repeat(loops.fan_out, h), h)[0]
+
+    return [tf.cond(x[0, 0] > -9, differentiate, lambda: x)]
+
+
+def inside_a_cond_inside_a_loop(gradients):
+    def step(h):
+        def descend():
+            g = tf.identity(h)
+            return g - 0.1 * gradients(loops.fan_out(g), g)[0]
+
+        return tf.cond(h[0, 0] > -9, descend, lambda: h)
+
+    return [loops.repeat(step, data(4, 8))]
+
+
+def through_a_loop_inside_a_loop(gradients):
+    def step(h):
+        return h - 0.1 * gradients(loops.repeat(loops.fan_out, h, times=2), h)[0]
+
+    return [loops.repeat(step, data(4, 8))]
+
+
+@both_control_flows
+@pytest.mark.parametrize(
+    "build",
+    [
+        inside_a_loop,
+        through_a_loop_inside_a_cond,
+        inside_a_cond_inside_a_loop,
+        through_a_loop_inside_a_loop,
+    ],
+    ids=lambda build: build.__name__,
+)
+def test_gradients_taken_inside_control_flow(build, version):
+    with control_flow(version):
+        assert_cured(build(tf.gradients), build(tso.gradients))
+
+
+def test_second_derivatives_through_a_v2_loop():
+    def curvature(gradients):
+        return gradients(tf.reduce_sum(tf.square(gradients(loss, xs)[0])), xs)
+
+    with control_flow(2):
+        loss, xs = loops.simple_loop()
+        assert_cured(curvature(tf.gradients), curvature(tso.gradients))
+
+
+def test_sums_outside_loops_are_left_alone(graph):
+    x = data(4, 8)
+    (gradient,) = tso.gradients(loops.fan_out(x), x)
+    assert (gradient.op.type, len(gradient.op.inputs)) == ("AddN", 4)
+
+
+@both_control_flows
+def test_nested_loops_under_memory_pressure(version):
+    with control_flow(version):
+        assert_cured_under_pressure(lambda g: under_memory_pressure(g(*loops.nested_loops())))
+
+
+def test_trajectory_predictor():
+    with control_flow(1):
+        assert_cured_under_pressure(lambda g: under_memory_pressure(loops.trajectory_predictor(g)))
+
+
+@pytest.mark.regression
+def test_keras_recurrent_dropout():
+    def build(gradients):
+        # Seeded by hand: Keras' own seeds differ from one graph to the next.
+        np.random.seed(0)
+        layer = tf.keras.layers.LSTM(32, recurrent_dropout=0.3, return_sequences=True)
+        x = tf.placeholder_with_default(np.ones([256, 20, 4], "float32"), [None, None, 4])
+        loss = tf.reduce_mean(tf.square(layer(x, training=True)))
+        return under_memory_pressure([loss] + gradients(loss, layer.trainable_weights))
+
+    with control_flow(1):
+        assert_cured_under_pressure(build)
+
+
+@pytest.mark.regression
+def test_large_loop_state():
+    """No ballast and no dropout: tensors of 16 MiB are enough."""
+
+    def build(gradients):
+        x = tf.get_variable("x", [2048, 2048], initializer=tf.constant_initializer(0.1))
+
+        def step(i, h, total):
+            terms = [tf.reduce_sum(h[j::12]) * float(j + 1) for j in range(12)]
+            return i + 1, tf.tanh(h), total + tf.reduce_sum(tf.stack(terms))
+
+        _, h, total = tf.while_loop(lambda i, *_: i < 4, step, [0, tf.identity(x), 0.0])
+        return tf.reduce_mean(tf.abs(gradients(total + tf.reduce_sum(h), [x])[0]), 0)
+
+    with control_flow(1):
+        assert_cured_under_pressure(build)
