@@ -33,6 +33,13 @@ _EXPORTS = {
     "adoption._audit": ["audit"],
 }
 
+__all__ = [
+    name
+    for module, names in _EXPORTS.items()
+    if os.path.exists(os.path.join(os.path.dirname(__file__), *module.split(".")) + ".py")
+    for name in names
+]
+
 if "tensorflow" in sys.modules or not started_as_command():
     for _module, _names in _EXPORTS.items():
         if os.path.exists(os.path.join(os.path.dirname(__file__), *_module.split(".")) + ".py"):

@@ -138,4 +138,4 @@ def test_the_patch_is_on_whatever_is_imported_first(tmp_path, start):
         "    print(session.run(tf.map_fn(lambda y: tf.gradients(y, w)[0], w * [1.0, 2.0])))\n"
     )
     result = tfsafeops("run", "train.py", cwd=tmp_path, env=environment(ROOT))
-    assert result.stdout == "[1. 2.]\n", result.stderr
+    assert result.stdout == "[1. 2.]\n" and "Traceback" not in result.stderr, result.stderr

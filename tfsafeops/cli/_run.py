@@ -1,5 +1,6 @@
 """`tfsafeops run`: starts a program as Python would, with the patch on."""
 
+import atexit
 import builtins
 import contextlib
 import importlib.machinery
@@ -15,7 +16,7 @@ import wrapt
 
 import tfsafeops
 
-# Never closed: the program's threads and exit handlers outlive its main module.
+# The program's threads and exit handlers outlive its main module.
 _for_the_process = contextlib.ExitStack()
 
 
@@ -30,12 +31,12 @@ def main(arguments: List[str]) -> int:
         return 0
 
     script = arguments[0]
+    path = os.path.abspath(script) if sys.version_info >= (3, 9) else script  # as Python does
     if pkgutil.get_importer(script) is not None:  # a directory or a zip file
-        _prepare(arguments, os.path.abspath(script))
+        _prepare(arguments, path)
         _run_module("__main__", alter_argv=False)
         return 0
 
-    path = os.path.abspath(script) if sys.version_info >= (3, 9) else script
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     try:
         source = loader.get_data(path)
@@ -59,6 +60,7 @@ def _run_module(name: str, alter_argv: bool) -> None:
 
 def _prepare(argv: List[str], directory: str) -> types.ModuleType:
     """Give the program its arguments, its import path, the patch and an empty `__main__`."""
+    atexit.register(_for_the_process.close)  # registered first, so it runs last
     sys.argv = argv
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = directory
