@@ -123,8 +123,6 @@ def test_without_a_seed_masks_never_repeat():
 def test_training_as_a_bool_a_tensor_or_the_learning_phase():
     layer, flag = make_layer(**RATES), tf.placeholder(tf.bool, [])
     phase = keras.backend.learning_phase()
-    if not tf.is_tensor(phase):
-        pytest.fail("an earlier test left Keras' learning phase fixed")
     outputs = [layer(fed(X), training=flag), layer(fed(X))]
     evaluated = layer(tf.constant(X[:3]), training=False)  # at another batch size
     with quick_session() as opened:

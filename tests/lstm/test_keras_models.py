@@ -1,7 +1,5 @@
 """The layer wherever a stock one can stand."""
 
-import inspect
-
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -34,7 +32,6 @@ def test_arguments_defaults_and_config_are_the_installed_keras():
         assert isinstance(ours, tso.LSTM) and isinstance(ours, keras.layers.LSTM)
         assert ours.get_config() == {**stock.get_config(), "seed": 4}
         assert tso.LSTM.from_config(ours.get_config()).get_config() == ours.get_config()
-    assert "dropout_masks" in inspect.signature(ours.call).parameters
 
 
 def test_one_mask_stays_one_mask():

@@ -5,7 +5,14 @@ import numbers
 from typing import Any, Dict, List, Mapping, Optional
 
 from tfsafeops._tf import tf
-from tfsafeops._tf.keras import base_class, keras, require_keras, sequence_and_state, serializable
+from tfsafeops._tf.keras import (
+    base_class,
+    keras,
+    require_keras,
+    sequence_and_state,
+    serializable,
+    without_autograph,
+)
 from tfsafeops.errors import InvalidArgumentError
 from tfsafeops.rnn._lstm_sequence import run_sequence
 from tfsafeops.rnn._lstm_step import GATES
@@ -45,7 +52,7 @@ class LSTM(_StockLSTM):
         # Keras 2 turns an explicit 2 into 1 under recurrent dropout. 0 is an old name for 1.
         self.cell.implementation = int(given.get("implementation", self.implementation)) or 1
 
-    @tf.autograph.experimental.do_not_convert
+    @without_autograph
     def draw_masks(self, batch_size: Any, input_dim: Optional[int] = None) -> Dict[str, tf.Tensor]:
         """Return dropout masks for the call argument `dropout_masks`, new in each run.
 
@@ -80,7 +87,7 @@ class LSTM(_StockLSTM):
             if rate and training is not False
         }
 
-    @tf.autograph.experimental.do_not_convert
+    @without_autograph
     def call(
         self,
         inputs: Any,

@@ -2,8 +2,8 @@
 
 Graphs that users have exported hold this layout, so a change needs a new name:
 
-- An `IdentityN` with one of the gradients `NAMES`. Its inputs are the three `Results` and then the nine
-  `Operands`, with an empty vector for each that is absent.
+- An `IdentityN` with one of the gradients `NAMES`. Its inputs are the three `Results` and then
+  the nine `Operands`, with an empty vector for each that is absent.
 - Beside it, a plain `IdentityN` of the last h, the `_sizes` and the `Record`. Nothing reads it,
   so a run that takes no gradient computes no record.
 """
@@ -86,7 +86,7 @@ def _with_one_batch_size(operands: Operands) -> Operands:
 
 
 def _sizes(operands: Operands) -> tf.Tensor:
-    """Hold the static sizes in an empty constant's shape. Imports and v2 loops lose other shapes."""
+    """Hold the static sizes in an empty constant's shape. Imports and v2 loops lose others."""
     masks = (operands.input_masks, operands.recurrent_masks)
     gates = [1 if each is None else int(each.shape[1]) for each in masks]
     shape = [0, int(operands.kernel.shape[0]), operands.units, *gates]
