@@ -386,3 +386,22 @@ def test_bad_arguments(name, value):
     arguments[name] = value() if callable(value) else value
     with pytest.raises(tso.InvalidArgumentError, match=f"^{name}="):
         Wrapper(**arguments)
+
+
+@pytest.mark.parametrize("method", ["one_pass", "loop"])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: rnn_cell.GRUCell(UNITS), lambda: rnn_cell.LSTMCell(UNITS, state_is_tuple=False)],
+    ids=["gru", "joined_lstm"],
+)
+def test_per_example_gradients(make, method):
+    x = tf.placeholder_with_default(sequences(), [None, None, UNITS])
+    training = tf.placeholder_with_default(True, [])
+    with control_flow(1):
+        stack = tso.multi_rnn_cell(Wrapper(make(), 0.5, input_rate=0.2, training=training), 2)
+        losses = tf.reduce_sum(unroll(stack, x, sequence_length=[3, 2])[0] ** 2, [1, 2])
+        weights = tf.trainable_variables()
+        rows = tso.per_example_gradients(losses, weights, method=method)
+        got, expected = run([rows, [tf.gradients(losses[i], weights) for i in range(2)]])
+    for ours, *theirs in zip(got, *expected):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

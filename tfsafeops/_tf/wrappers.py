@@ -10,6 +10,8 @@ from tfsafeops._tf import tf
 from tfsafeops._tf.cells import is_stock, unwrapped
 from tfsafeops._tf.keras import RNNCell
 
+SHARED_MARK = "_tfsafeops_shared_weights"  # tells the audit that a stack's tie is meant
+
 
 def _of_the_cell(name: str) -> property:
     return property(lambda wrapper: getattr(wrapper.cell, name))
@@ -62,13 +64,20 @@ def with_inner_cells(cell: Any, replace: Callable[[Any], Any]) -> Optional[Any]:
     return twin
 
 
-def stock_stack(cells: Sequence[Any], state_is_tuple: bool) -> Any:
+def stock_stack(cells: Sequence[Any], state_is_tuple: bool, tied_on_purpose: bool) -> Any:
     with _without_deprecation_notices():
         stack = tf.nn.rnn_cell.MultiRNNCell(list(cells), state_is_tuple=state_is_tuple)
     if state_is_tuple and any(_keras_core(cell) is not None for cell in cells):
         # The stock method calls zero_state on each layer, which Keras cells do not have.
         stack.zero_state = types.MethodType(_stack_zero_state, stack)
+    if tied_on_purpose:
+        stack.call = types.MethodType(_marked_call, stack)
     return stack
+
+
+def _marked_call(stack: Any, inputs: Any, state: Any) -> Any:
+    with tf.get_default_graph()._attr_scope({SHARED_MARK: tf.AttrValue(b=True)}):
+        return type(stack).call(stack, inputs, state)
 
 
 def _keras_core(cell: Any) -> Optional[Any]:

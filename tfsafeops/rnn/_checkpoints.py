@@ -119,8 +119,8 @@ def _sources(variables: _Partitions, checkpoint: CheckpointFile, untie: bool) ->
     ]
     if misfits:
         raise CheckpointError(
-            f"The checkpoint {checkpoint.prefix} does not fit the model: {_listing(misfits, '; ')}. "
-            "Build the model with the sizes that it was saved with."
+            f"The checkpoint {checkpoint.prefix} does not fit the model: "
+            f"{_listing(misfits, '; ')}. Build the model with the sizes that it was saved with."
         )
     return sources
 

@@ -130,7 +130,7 @@ class _Cloner:
 
     def _check_constructed(self, owner: Any, value: Any, path: str) -> None:
         """Refuse variables and noise from a constructor, which only running it again renews."""
-        construction = lifecycle(type(owner)).construction
+        construction = lifecycle(owner).construction
         if not (construction.makes_variables or construction.makes_noise):
             return
         for item in _leaves(value):
@@ -153,7 +153,7 @@ class _Cloner:
 
 def _state_before_use(source: Any, blank: Any) -> Dict[str, Any]:
     """Return the attributes that `source` had before its first call."""
-    life = lifecycle(type(source))
+    life = lifecycle(source)
     state = internals.settings(source, blank)
     # A subclass may keep a setting of its own under a name that its base class uses too.
     own = {name for name in ("_name", "_scope") if name in life.construction.stores}

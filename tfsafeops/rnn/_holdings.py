@@ -39,7 +39,7 @@ def owns_weights(value: Any) -> bool:
         return True
     if isinstance(value, tf.Module):
         return True
-    return not internals.is_stock(type(value)) and lifecycle(type(value)).use.makes_variables
+    return not internals.is_stock(type(value)) and lifecycle(value).use.makes_variables
 
 
 def holdings(root: Any) -> Iterator[Any]:

@@ -63,8 +63,13 @@ class Lifecycle(NamedTuple):
         return makers[0] if name in self.use.stores else None
 
 
+def lifecycle(value: Any) -> Lifecycle:
+    """Return the lifecycle of `value`'s class."""
+    return _lifecycle_of_class(value.__class__)
+
+
 @functools.lru_cache(maxsize=256)
-def lifecycle(cls: type) -> Lifecycle:
+def _lifecycle_of_class(cls: type) -> Lifecycle:
     return Lifecycle(_phase(cls, ["__init__"]), _phase(cls, ["__call__", "build", "call"]))
 
 

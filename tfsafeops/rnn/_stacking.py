@@ -55,7 +55,7 @@ def multi_rnn_cell(
             SafetyWarning,
             stacklevel=2,
         )
-    return stock_stack(layers, state_is_tuple)
+    return stock_stack(layers, state_is_tuple, tied_on_purpose=share_weights)
 
 
 def _check_num_layers(num_layers: Any) -> None:
@@ -64,7 +64,8 @@ def _check_num_layers(num_layers: Any) -> None:
             f"num_layers={num_layers} is a bool. The second argument is the number of layers; "
             f"write state_is_tuple={num_layers} to choose the form of the state."
         )
-    if num_layers is not None and not (isinstance(num_layers, numbers.Integral) and num_layers > 0):
+    is_count = isinstance(num_layers, numbers.Integral) and int(num_layers) > 0
+    if num_layers is not None and not is_count:
         raise InvalidArgumentError(
             f"num_layers={num_layers!r} is not a number of layers. Pass an integer of at least 1."
         )

@@ -1,0 +1,43 @@
+"""What the installed build knows about ops and devices, for graphs that it does not run."""
+
+from tfsafeops._tf import autodiff, internal, tf
+
+
+def lists_kernels(device_type: str) -> bool:
+    """Whether this build lists the kernels of that type of device."""
+    if device_type.startswith("XLA") and not autodiff.knows_device(device_type):
+        # XLA registers its kernels when its devices are first made.
+        config = tf.ConfigProto(device_count={"GPU": 0, "XLA_GPU": 0})
+        internal("client.device_lib:list_local_devices")(config)
+    return autodiff.knows_device(device_type)
+
+
+def needs_the_host(op_type: str) -> bool:
+    """Whether an op calls Python or works on text, which no accelerator does in any build."""
+    if op_type in ("PyFunc", "PyFuncStateless"):
+        return True
+    if op_type.startswith(("TensorArray", "Stack", "GetSession", "DeleteSession")):
+        return False  # their strings are handles
+    definition = tf.Graph()._get_op_def(op_type)
+    arguments = [*definition.input_arg, *definition.output_arg]
+    return any(argument.type == tf.string.as_datatype_enum for argument in arguments)
+
+
+def with_inferred_shapes(graph_def: tf.GraphDef) -> tf.GraphDef:
+    """Return a copy with the shapes that Grappler infers, or `graph_def` if it cannot load.
+
+    Importing alone loses the shapes in loops, but it rejects the graphs that would crash Grappler.
+    """
+    meta_graph = tf.MetaGraphDef(graph_def=graph_def)
+    nodes = meta_graph.graph_def.node
+    meta_graph.collection_def["train_op"].node_list.value.extend(node.name for node in nodes)
+    try:
+        with tf.Graph().as_default():
+            tf.import_graph_def(graph_def, name="")
+        properties = internal("grappler.item:Item")(meta_graph).GetOpProperties()
+    except (ValueError, tf.errors.OpError):  # such as an op that this build does not have
+        return graph_def
+    for node in nodes:
+        outputs = properties.get(node.name, [])
+        node.attr["_output_shapes"].list.shape.extend(output.shape for output in outputs)
+    return meta_graph.graph_def
