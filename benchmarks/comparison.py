@@ -1,6 +1,7 @@
 """Checks candidates against a reference, then times them in turns."""
 
 import contextlib
+import textwrap
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
@@ -101,4 +102,6 @@ def _failure_recorded(row: Row) -> Any:
 
 def describe(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [""]
-    return f"raises {type(error).__name__}: {lines[0][:200]}"
+    # AutoGraph puts a traceback before the message.
+    line = lines[-1].strip() if lines[0] == "in user code:" else lines[0]
+    return f"raises {type(error).__name__}: {textwrap.shorten(line, 160, placeholder='...')}"

@@ -65,7 +65,7 @@ def test_demo_learns_and_finds_the_odd_passage_without_noise(tmp_path):
     usual = "the quick brown fox jumps over the lazy old dog."
     odd = "Zqé7Xé9Kw#Jé4Vy%Qé2Zx&Wé8Kq@Xé5Jz!Vé3Qw?Yé6Zk+Ké"
     path = tmp_path / "text.txt"
-    path.write_bytes((usual * 900 + odd + usual * 900).encode("utf-16"))
+    path.write_bytes((usual * 200 + odd + usual * 200).encode("utf-16"))
     ascii_only = environment(PYTHONIOENCODING="ascii")
     result = tfsafeops("demo", "--text", path, "--seconds", 3, env=ascii_only)
 
@@ -75,4 +75,5 @@ def test_demo_learns_and_finds_the_odd_passage_without_noise(tmp_path):
     first, last = re.search(r"from (\S+) to (\S+) bits", result.stdout).groups()
     assert float(last) < float(first)
     assert "match tf.gradients" in result.stdout
-    assert result.stdout.splitlines()[-5].endswith(ascii(odd))
+    first, second = result.stdout.splitlines()[-2:]
+    assert first.endswith(ascii(odd)) and second.endswith(ascii(usual))

@@ -30,7 +30,9 @@ def load_corpus(path: Optional[str]) -> Corpus:
     if path is None:
         from pydoc_data.topics import topics
 
-        source, text = "Python's help topics", "\n".join(topics.values())
+        lines = "\n".join(topics.values()).splitlines()
+        prose = (line for line in lines if any(map(str.isalpha, line)))  # no rules of tables
+        source, text = "Python's help topics", "\n".join(prose)
     else:
         source, text = path, _read(path)
     # Passages of indentation teach nothing, and line ends differ between systems.

@@ -71,15 +71,19 @@ def main(corpus: Corpus, seconds: float) -> int:
 
 def _train(session: tf.Session, model: _Model, corpus: Corpus, seconds: float) -> None:
     random = np.random.RandomState(0)
-    losses: List[float] = []
+
+    def step() -> float:
+        batch = corpus.ids[random.randint(len(corpus.ids), size=_BATCH)]
+        feed = {model.ids: batch, model.training: True}
+        return session.run([model.losses, model.train], feed)[0].mean()
+
+    losses = [step()]  # before the clock starts, since it also optimises the graph
     start = time.monotonic()
     layout = "Training {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
     redraw = 0.1 if sys.stderr.isatty() else 2.0
     with tqdm(total=seconds, bar_format=layout, mininterval=redraw) as bar:
         while bar.n < seconds:
-            batch = corpus.ids[random.randint(len(corpus.ids), size=_BATCH)]
-            feed = {model.ids: batch, model.training: True}
-            losses.append(session.run([model.losses, model.train], feed)[0].mean())
+            losses.append(step())
             bar.set_postfix_str(f"step {len(losses)}, loss {losses[-1]:.2f}", refresh=False)
             bar.n = min(time.monotonic() - start, seconds)
             bar.update(0)
@@ -124,5 +128,6 @@ def _rank(session: tf.Session, model: _Model, corpus: Corpus) -> None:
     print(
         f"\nThe largest gradient norms of {len(chosen):,} passages (median {np.median(norms):.2f}):"
     )
-    for index in np.argsort(-norms)[:_SHOWN]:
-        print(f"  {norms[index]:6.2f}  {corpus.passages[chosen[index]]!r}")
+    distinct = {corpus.passages[chosen[index]]: norms[index] for index in np.argsort(-norms)}
+    for passage in list(distinct)[:_SHOWN]:
+        print(f"  {distinct[passage]:6.2f}  {passage!r}")
