@@ -46,15 +46,17 @@ def per_example(tensor):
     return tf.sin(tensor + 0.3)
 
 
-def definition(ys, xs, batch):
-    """Return `tf.gradients(ys[i], xs)` for each example, built once if a run can repeat."""
-    return [[_dense(g, x) for g, x in zip(tf.gradients(ys[i], xs), xs)] for i in range(batch)]
-
-
-def _dense(gradient, x):
+def definition(ys, xs, example):
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return tf.zeros_like(x) if gradient is None else tf.convert_to_tensor(gradient)
+        warnings.simplefilter("ignore")  # of IndexedSlices made dense
+        pairs = zip(tf.gradients(ys[example], xs), xs)
+        return [tf.zeros_like(x) if g is None else tf.convert_to_tensor(g) for g, x in pairs]
+
+
+def _draws_masks(graph):
+    graph_def = graph.as_graph_def()
+    nodes = [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
+    return any("Random" in node.op and "Initializer" not in node.name for node in nodes)
 
 
 def assert_close(actual, expected, tolerance, what):
@@ -64,11 +66,14 @@ def assert_close(actual, expected, tolerance, what):
     np.testing.assert_allclose(actual, expected, 0, tolerance * scale, err_msg=what)
 
 
-def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False):
+def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, optimised=False):
     """Compare all five functions with the definition, in one run."""
     xs = tf.trainable_variables() if xs is None else xs
     options = {"method": method, "unconnected_gradients": "zero"}
-    fetches = {"rows": definition(ys, xs, data.batch), "xs": xs}
+    # One backward graph serves all examples, unless each run draws other masks.
+    example = None if _draws_masks(ys.graph) else tf.placeholder(tf.int32, [])
+    examples = range(data.batch) if example is None else [example][: data.batch]
+    fetches = {"rows": [definition(ys, xs, each) for each in examples], "xs": xs}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tso.FallbackWarning)
         fetches["gradients"] = tso.per_example_gradients(ys, xs, **options)
@@ -81,8 +86,12 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False):
             )
             fetches["squares"] = tso.squared_gradient_sum(ys, xs, **options)
             fetches["dots"] = tso.per_example_gradient_dots(ys, xs, xs, **options)
-    with session(_unoptimised()) as opened:
-        found = opened.run(fetches, data.feed)
+    with session(None if optimised else _unoptimised()) as opened:
+        if example is None or not data.batch:
+            found = opened.run(fetches, data.feed)
+        else:
+            runs = [opened.run(fetches, {**data.feed, example: i}) for i in range(data.batch)]
+            found = {**runs[0], "rows": [run["rows"][0] for run in runs]}
 
     tolerance = max(TOLERANCES[t.dtype.real_dtype.base_dtype.name] for t in [ys, *xs])
     wide = [np.result_type(x, np.float64) for x in found["xs"]]
@@ -112,7 +121,7 @@ def _check_reductions(found, stacks, tolerance):
 
 
 def _unoptimised():
-    """Grappler takes longer than these runs do. The model tests leave it on."""
+    """Grappler takes longer than these runs do, so only some tests leave it on."""
     config = tf.ConfigProto(device_count={"CPU": 2}, inter_op_parallelism_threads=8)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     return config

@@ -1,6 +1,6 @@
 """What stands behind a tensor: a variable, a captured value or the body of a function."""
 
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Sequence, Tuple
 
 from tfsafeops._tf import internal, tf
 
@@ -72,6 +72,6 @@ def private_store(graph: tf.Graph, name: str) -> Dict[Any, Any]:
     return vars(graph).setdefault(f"_tfsafeops_{name}", {})
 
 
-def constant(op: tf.Operation) -> Optional[Any]:
+def constant(op: tf.Operation) -> Any:
     """Return a `Const` op's array. Unlike `tf.get_static_value`, this leaves it feedable."""
     return tf.make_ndarray(op.get_attr("value"))

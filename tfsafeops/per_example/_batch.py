@@ -24,7 +24,7 @@ ByTarget = Dict[int, tf.Tensor]  # by position in xs; an x without a gradient ha
 
 @contextlib.contextmanager
 def building(ys: tf.Tensor, name: str) -> Iterator[None]:
-    """Build ops beside the loss: in its graph, and on its device even if a variable is elsewhere."""
+    """Build ops beside the loss: in its graph, and on its device, wherever the variables are."""
     current = tf.get_default_graph()
     graph = current if ys.graph in tensors.enclosing_graphs(current) else ys.graph
     with contextlib.ExitStack() as scopes:

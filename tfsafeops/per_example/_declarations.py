@@ -33,7 +33,7 @@ def declare_separable(
             are shared anyway.
         elementwise: the op is separate along every axis, so the examples may lie on any of them.
     """
-    positions = list(shared_inputs) if isinstance(shared_inputs, Iterable) else [None]
+    positions = list(shared_inputs) if isinstance(shared_inputs, Iterable) else [-1]
     if not all(isinstance(position, int) and position >= 0 for position in positions):
         raise InvalidArgumentError(
             f"shared_inputs is {shared_inputs!r}. Pass the positions of inputs, such as [1]."

@@ -68,8 +68,8 @@ class Plan:
         """Raise or warn if `method` promised more than the plan gives."""
         if not self.chosen(Method.ONE_PASS) and not self.chosen(Method.LOOP):
             warnings.warn(
-                f"ys ('{self.ys.name}') depends on none of xs ({_names(self.choices)}), so there is "
-                "no gradient. A slice, a cast or a read that is made after the loss is a new "
+                f"ys ('{self.ys.name}') depends on none of xs ({_names(self.choices)}), so there "
+                "is no gradient. A slice, a cast or a read that is made after the loss is a new "
                 "tensor: pass the variable itself, or the very tensor that the model uses.",
                 SafetyWarning,
                 stacklevel=_CALLER,

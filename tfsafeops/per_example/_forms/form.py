@@ -1,6 +1,6 @@
 """What every form can do, and the forms that have no structure to exploit."""
 
-from typing import Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
 
 from tfsafeops._tf import tf
 from tfsafeops.per_example._forms.chunks import Chunks, Select, everything
@@ -17,7 +17,7 @@ _TYPICAL_SIZE = 128  # stands in for an unknown size when a chunk is chosen
 
 
 class Norms(NamedTuple):
-    """Each example's squared norm. Its rounding error is relative to `magnitude`, if that is set."""
+    """Each example's squared norm. Its rounding error is relative to any `magnitude`."""
 
     squared: tf.Tensor
     magnitude: Optional[tf.Tensor] = None
@@ -46,7 +46,7 @@ class Form:
     key: Hashable = None  # forms of one class and key merge into one
 
     def __init__(self, shape: Shape, sample: tf.Tensor, children: Sequence["Form"] = ()) -> None:
-        self.shape = tuple(shape)
+        self.shape: Tuple[Any, ...] = tuple(shape)
         self.sample = sample  # any tensor that has the examples on axis 0
         self.dtype: tf.DType = children[0].dtype if children else sample.dtype
         self.children = list(children)

@@ -121,7 +121,8 @@ def reshape(form: Form, shape: Sequence[Optional[int]]) -> Form:
 
 def transpose(form: Form, order: Sequence[int]) -> Form:
     if isinstance(form, Transposed):
-        form, order = form.children[0], [form.order[axis] for axis in order]
+        order = [form.order[axis] for axis in order]
+        form = form.children[0]
     if list(order) == sorted(order):
         return form
     if isinstance(form, Outer):

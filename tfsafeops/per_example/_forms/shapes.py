@@ -34,10 +34,8 @@ def times(sizes: Iterable[Any]) -> Any:
 def reshaped(tensor: tf.Tensor, sizes: Sequence[Any]) -> tf.Tensor:
     """Like `tf.reshape`, but free if only the leading size is open and the rest is unchanged."""
     wanted = static_shape(sizes[1:])
-    if None not in wanted and tensor.shape.ndims == len(sizes):
-        if tuple(tensor.shape.as_list()[1:]) == wanted and 0 not in wanted:
-            return tensor
-    return tf.reshape(tensor, list(sizes))
+    unchanged = all(wanted) and tensor.shape.ndims and tuple(tensor.shape.as_list()[1:]) == wanted
+    return tensor if unchanged else tf.reshape(tensor, list(sizes))
 
 
 def transposed(tensor: tf.Tensor, order: Sequence[int]) -> tf.Tensor:

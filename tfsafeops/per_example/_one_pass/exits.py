@@ -28,9 +28,12 @@ class Exit:
         return transforms.map_terms(form, self._of_term, self._outside)
 
     def _of_term(self, term: Form) -> Form:
-        if isinstance(term, Factored) and term.is_stackable:
-            if not term.is_compact_when_formed(term.terms or 1):
-                return term.with_parts(*map(self._stacked, term.parts))
+        if (
+            isinstance(term, Factored)
+            and term.is_stackable
+            and not term.is_compact_when_formed(term.terms or 1)
+        ):
+            return term.with_parts(*map(self._stacked, term.parts))
         return Dense(self._summed(term.dense(), lambda: list(term.shape)))
 
     def _outside(self) -> ContextManager[None]:

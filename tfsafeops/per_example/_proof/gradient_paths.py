@@ -48,9 +48,8 @@ class GradientPaths(Trace):
         found = super().operand_state(node, index, state)
         if isinstance(found, Shared):
             return self._vetted(node, index, state, found)
-        if isinstance(state, Layout) and isinstance(found, Layout) and node.caller is not None:
-            if self.is_assumed(node, state):
-                return Unproved(f"the shapes at {node} cannot be checked inside a function")
+        if node.caller is not None and isinstance(state, Layout) and self.is_assumed(node, state):
+            return Unproved(f"the shapes at {node} cannot be checked inside a function")
         return found
 
     def is_assumed(self, node: Node, layout: Layout) -> bool:

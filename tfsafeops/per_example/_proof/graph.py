@@ -54,7 +54,7 @@ class Node:
         return None if self.dims is None else len(self.dims)
 
     @property
-    def static_shape(self) -> Tuple[Optional[int], ...]:
+    def static_shape(self) -> Tuple[Any, ...]:
         assert self.dims is not None
         return tuple(size if isinstance(size, int) else None for size in self.dims)
 
@@ -66,7 +66,9 @@ class Node:
         return value.decode() if isinstance(value, bytes) else value
 
     def __str__(self) -> str:
-        place = "" if self.caller in (None, self.op) else f" inside '{self.caller.name}'"
+        place = (
+            "" if self.caller is None or self.caller is self.op else f" inside '{self.caller.name}'"
+        )
         return f"'{self.op.name}' ({self.op.type}){place}"
 
 

@@ -105,10 +105,7 @@ class _Sizes:
 
     def infer(self, node: Node) -> Dims:
         tensor = node.tensor
-        if tensor.dtype == tf.resource:
-            shape = tensors.stored_shape(tensor)
-        else:
-            shape = tensor.shape
+        shape = tensors.stored_shape(tensor) if tensor.dtype == tf.resource else tensor.shape
         static = None if shape.ndims is None else shape.as_list()
         if static is not None and all(static):
             return tuple(static)
@@ -118,14 +115,13 @@ class _Sizes:
             derived = static
         if derived is None:
             return None
-        if static is None or len(static) != len(derived):
-            derived, static = (
-                (derived, [None] * len(derived)) if static is None else (static, static)
-            )
+        known_sizes: Partial = [None] * len(derived) if static is None else static
+        if len(known_sizes) != len(derived):
+            derived = known_sizes
         # A size of zero becomes a symbol too, so that sizes can always be divided.
         return tuple(
             known or size or self._fresh(node, axis)
-            for axis, (known, size) in enumerate(zip(static, derived))
+            for axis, (known, size) in enumerate(zip(known_sizes, derived))
         )
 
     def rank_operands(self, node: Node, assume_matrices: bool) -> None:

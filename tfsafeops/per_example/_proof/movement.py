@@ -13,6 +13,7 @@ from tfsafeops.per_example._proof.signature import (
     dims,
     entries,
     integers,
+    kinds,
     labels,
     output_rank,
     unchanged,
@@ -24,8 +25,10 @@ IDENTITIES = frozenset(
 )
 JOINS = frozenset({JOIN, "Merge", "Exit"})
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank", "VariableShape"})
-RANDOM = frozenset(
-    ["RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "StatelessRandomUniform", "StatelessRandomUniformV2", "StatelessRandomNormal", "StatelessRandomNormalV2", "StatelessTruncatedNormal", "StatelessTruncatedNormalV2"]
+RANDOM = kinds(
+    """RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal StatelessRandomUniform
+    StatelessRandomUniformV2 StatelessRandomNormal StatelessRandomNormalV2
+    StatelessTruncatedNormal StatelessTruncatedNormalV2"""
 )
 _STACKED: Labels = (None, *LEADING)
 
@@ -220,6 +223,7 @@ SIGNATURES: Dict[str, Callable[[Node], Signature]] = {
     **dict.fromkeys(IDENTITIES | {"PlaceholderWithDefault"}, lambda node: unchanged(0)),
     **dict.fromkeys(JOINS, _join),
     **dict.fromkeys(SHAPE_READERS | {"ZerosLike", "OnesLike"}, _like),
+    **dict.fromkeys(("TensorArraySizeV3", "TensorListLength", "TensorListElementShape"), _like),
     **dict.fromkeys(RANDOM, _shaped_by(0)),
     **dict.fromkeys(("Pad", "PadV2", "MirrorPad"), _pad),
     **dict.fromkeys(
@@ -227,7 +231,7 @@ SIGNATURES: Dict[str, Callable[[Node], Signature]] = {
         lambda node: Signature((None,), {0: None}, any_rank=True),
     ),
     **dict.fromkeys(
-        ("Range", "TensorArrayV3", "TensorListReserve", "EmptyTensorList", "TensorArraySizeV3"),
+        ("Range", "TensorArrayV3", "TensorListReserve", "EmptyTensorList"),
         lambda node: unchanged(),
     ),
     "BroadcastTo": _shaped_by(1, value=0),

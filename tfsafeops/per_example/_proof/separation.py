@@ -63,12 +63,12 @@ class Separation(Trace):
         state = self.states.get(node)
         if isinstance(state, Unproved) and is_source(node):
             return state.reason
-        if isinstance(state, Shared) and state.use is not Use.UNALIGNED:
-            if node in self.graph.batch_sources:
-                return (
-                    f"{mixing(state).reason}; if {node} holds no example's data, say so with "
-                    "tso.declare_separable"
-                )
+        is_batch = node in self.graph.batch_sources
+        if is_batch and isinstance(state, Shared) and state.use is not Use.UNALIGNED:
+            return (
+                f"{mixing(state).reason}; if {node} holds no example's data, say so with "
+                "tso.declare_separable"
+            )
         return None
 
 

@@ -30,6 +30,10 @@ class UnknownAxes(Exception):
 LEADING: Labels = tuple(range(16))
 
 
+def kinds(names: str) -> FrozenSet[str]:
+    return frozenset(names.split())
+
+
 def unchanged(*indices: int) -> Signature:
     """The signature of an op whose output has the axes of these inputs, whatever they are."""
     return Signature(LEADING, dict.fromkeys(indices, LEADING), any_rank=True)

@@ -81,9 +81,9 @@ class Trace:
 
     def assign(self, node: Node, state: State) -> None:
         before = self.states.get(node)
-        if isinstance(state, Layout) and node.dims and state.axis < len(node.dims):
-            if state[1:] == (1, 1):
-                expect_equal(node.dims[state.axis], self.batch)
+        if isinstance(state, Layout) and state[1:] == (1, 1):
+            for size in (node.dims or ())[state.axis : state.axis + 1]:
+                expect_equal(size, self.batch)
         after = state if before is None else _combined(node, before, state)
         if after is not before:
             self.states[node] = after

@@ -19,17 +19,17 @@ from tfsafeops.per_example._rules.examples import Examples, Unfolding
 
 
 class Meeting(NamedTuple):
-    """`node`'s input `index` is shared, and its cotangent unfolds into the examples'."""
+    """`node`'s input at `position` is shared, and its cotangent unfolds into the examples'."""
 
     node: Node
-    index: int
+    position: int
     cotangent: tf.Tensor
     unfolding: Unfolding
     examples: Examples
 
     @property
     def operand(self) -> Node:
-        return self.node.inputs[self.index]
+        return self.node.inputs[self.position]
 
     def unfolding_of(self, index: int) -> Unfolding:
         label = output_labels(self.node)[self.unfolding.axis]
@@ -51,7 +51,7 @@ def _elementwise(meeting: Meeting) -> Form:
 
 def _batch_norm(meeting: Meeting) -> Form:
     node, gradient = meeting.node, widened(meeting.cotangent)
-    if meeting.index == 1:
+    if meeting.position == 1:
         channel = input_labels(node, 1)
         shape = [-1 if label in channel else 1 for label in output_labels(node)]
         mean, variance = (tf.reshape(each.tensor, shape) for each in node.inputs[3:5])
@@ -205,15 +205,15 @@ def obstacle(node: Node, index: int) -> Optional[str]:
     """Say why no rule gives the per-example gradients of `node`'s shared input, if none does."""
     if node.override in FUSED_OPS:
         return None
-    if node.override is None and node.kind in RULES and node.dims is not None:
-        if node.signature is not None and index in node.signature.inputs and _fits(node, index):
-            return None
+    is_value = node.signature is not None and index in node.signature.inputs
+    if is_value and node.override is None and node.kind in RULES and _fits(node, index):
+        return None
     return f"no rule splits the gradient of input {index} of {node} by example"
 
 
 def _fits(node: Node, index: int) -> bool:
     operand, rule = node.inputs[index], RULES[node.kind]
-    if node.tensor.dtype.is_complex:
+    if node.dims is None or node.tensor.dtype.is_complex:
         return False
     if rule is _product:
         if len(node.inputs) != 2 or node.inputs[1 - index].dims is None:

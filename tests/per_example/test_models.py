@@ -1,0 +1,18 @@
+import pytest
+
+from tests.per_example.checker import Data, check
+from tests.per_example.models import CONTRIB, FEED_FORWARD, LOOPS
+from tests.support import control_flow, needs_contrib
+
+
+@pytest.mark.parametrize("name", FEED_FORWARD)
+def test_a_model_takes_one_pass(name):
+    data = Data()
+    check(FEED_FORWARD[name](data), data)
+
+
+@pytest.mark.parametrize("name", [*LOOPS, *(pytest.param(n, marks=needs_contrib) for n in CONTRIB)])
+def test_a_model_with_v1_control_flow_takes_one_pass(name):
+    data = Data(batch=2)
+    with control_flow(1):
+        check({**LOOPS, **CONTRIB}[name](data), data, optimised=name.startswith("weights"))

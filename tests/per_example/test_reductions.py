@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import tfsafeops as tso
+from tests.per_example.checker import Data, check, per_example
+from tests.per_example.models import cross_entropy, dense
+from tests.support import run, session
+
+METHODS = pytest.mark.parametrize("method", ["one_pass", "loop"])
+
+
+@METHODS
+@pytest.mark.regression
+def test_an_id_that_repeats_nine_times(method):
+    table = tf.Variable(tf.zeros([5, 1]))
+    ys = tf.reduce_sum(tf.gather(table, [[2] * 9, [1] * 9]), [1, 2])
+    (stock,) = tf.gradients(ys[0], table)
+    norms = tso.per_example_gradient_norms(ys, table, method=method)
+    (clipped,) = tso.clipped_gradient_sum(ys, table, 1.0, method=method)
+    stock_norm, norms, clipped = run([tf.global_norm([stock]), norms, clipped])
+    assert stock_norm == pytest.approx(3)
+    np.testing.assert_allclose(norms, [9, 9])
+    np.testing.assert_allclose(clipped[:, 0], [0, 1, 1, 0, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("length", [8, None])
+def test_steps_that_cancel_to_a_sum_30000_times_smaller(length):
+    random = np.random.RandomState(0)
+    inputs, signs = random.randn(3, 4, 64), random.randn(3, 4, 48)
+    inputs = np.float32(np.concatenate([inputs, inputs], 1))
+    signs = np.float32(np.concatenate([signs, -signs + random.randn(3, 4, 48) / 30000], 1))
+    exact = np.einsum("btm,btn->bmn", np.float64(inputs), np.float64(signs))
+    exact_norms = np.sqrt(np.sum(exact**2, (1, 2)))
+
+    x, kernel = tf.placeholder(tf.float32, [None, length, 64]), tf.Variable(tf.zeros([64, 48]))
+    cotangents = tf.placeholder(tf.float32, [None, length, 48])
+    ys, bound = tf.tensordot(x, kernel, 1) * cotangents, exact_norms[0] / 10
+    fetches = (
+        tso.per_example_gradient_norms(ys, kernel),
+        tso.clipped_gradient_sum(ys, kernel, bound),
+    )
+    norms, _ = run(fetches, {x: inputs, cotangents: signs})
+    np.testing.assert_allclose(norms, exact_norms, rtol=0.02)
+    _, (clipped,) = run(fetches, {x: inputs[:1], cotangents: signs[:1]})
+    assert np.linalg.norm(clipped) == pytest.approx(bound, rel=0.02)
+
+
+@METHODS
+def test_a_zero_gradient_gives_no_nan(method):
+    data = Data()
+    ys = dense(data, data.floats(2, 20), 20) * np.array([0.0, 1.0, 0.0])[:, None, None]
+    check(ys, data, method=method)
+
+
+@METHODS
+def test_an_infinite_bound_clips_nothing(method):
+    data = Data(dtype=tf.float32)
+    ys, xs = per_example(dense(data, data.floats(3), 2)), tf.trainable_variables()
+    clipped = tso.clipped_gradient_sum(ys, xs, np.inf, method=method)
+    for actual, expected in zip(*run([clipped, tf.gradients(ys, xs)], data.feed)):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+@pytest.mark.regression
+def test_an_infinite_loss_spoils_only_its_own_row():
+    x, kernel = tf.constant([[1.0, 2.0], [0.0, 0.0], [3.0, 1.0]]), tf.Variable([[1.0], [1.0]])
+    ys = tf.log(x @ kernel)[:, 0]
+    stock, (rows,) = run([tf.gradients(ys[0], kernel), tso.per_example_gradients(ys, kernel)])
+    assert np.isnan(stock).all()
+    np.testing.assert_allclose(rows[[0, 2], :, 0], [[1 / 3, 2 / 3], [3 / 4, 1 / 4]], rtol=1e-6)
+    assert not np.isfinite(rows[1]).any()
+
+
+def test_reductions_of_one_loss_share_the_backward_pass(graph):
+    data = Data()
+    ys, xs = tf.tanh(dense(data, data.floats(3), 2)), tf.trainable_variables()
+    tso.per_example_gradient_norms(ys, xs)
+    tso.clipped_gradient_sum(ys, xs, 1.0)
+    tso.squared_gradient_sum(ys, xs[:1])
+    tso.per_example_gradient_dots(ys, xs, xs)
+    assert [op.type for op in graph.get_operations()].count("TanhGrad") == 1
+
+
+def largest_tensor(fetches, feed):
+    """Return the most elements that any op's output had in a run."""
+    trace = tf.RunMetadata()
+    with session() as opened:
+        opened.run(fetches, feed, tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE), trace)
+    nodes = [node for device in trace.step_stats.dev_stats for node in device.node_stats]
+    shapes = [output.tensor_description.shape for node in nodes for output in node.output]
+    return max(np.prod([axis.size for axis in shape.dim]) for shape in shapes)
+
+
+@METHODS
+def test_no_reduction_forms_a_whole_batch_of_a_large_gradient(method):
+    data = Data(batch=8, dtype=tf.float32)
+    table, kernel = data.weight(10000, 64), data.weight(64, 64)
+    hidden = tf.tensordot(tf.gather(table, data.ids(10000, 3)), tf.nn.l2_normalize(kernel, 0), 1)
+    ys = cross_entropy(tf.tensordot(hidden, table, [[2], [1]]), data.ids(10000, 3))
+    ys, xs = ys + 1e-3 * tf.nn.l2_loss(table), [table, kernel]
+    fetches = [
+        tso.clipped_gradient_sum(ys, xs, 1.0, method=method),
+        tso.squared_gradient_sum(ys, xs, method=method),
+        tso.per_example_gradient_dots(ys, xs, xs, method=method),
+    ]
+    assert largest_tensor(fetches, data.feed) == 10000 * 64
+
+
+def test_a_convolution_takes_memory_linear_in_the_batch():
+    def largest(batch):
+        data = Data(batch, dtype=tf.float32)
+        window = data.weight(3, 3, 2, 4)
+        ys = tf.nn.conv2d(data.floats(8, 8, 2), window, 1, "SAME")
+        return largest_tensor(tso.per_example_gradients(ys, window), data.feed)
+
+    assert largest(128) <= 4 * largest(32)
+
+
+@METHODS
+def test_the_graph_does_not_grow_with_the_batch(method):
+    def size(batch):
+        with tf.Graph().as_default() as graph:
+            data = Data(batch, static=True)
+            ys = dense(data, tf.gather(data.weight(5, 3), data.ids(5)), 2)
+            tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0, method=method)
+            return len(graph.get_operations())
+
+    assert size(200) == size(2)
+
+
+def test_a_long_chain_of_ops_on_a_weight_needs_no_recursion():
+    data = Data()
+    kernel = data.weight(20, 20)
+    for _ in range(350):
+        kernel = tf.transpose(tf.sin(kernel))
+    ys = data.floats(20) @ kernel
+    assert tso.per_example_gradients(ys, tf.trainable_variables())[0].shape[1:] == [20, 20]
