@@ -139,4 +139,8 @@ def scan(
 
 def new_array(first: tf.Tensor, length: tf.Tensor) -> tf.TensorArray:
     """Return an array for `scan` that holds `first`, with room for `length` more like it."""
-    return tf.TensorArray(first.dtype, length + 1, element_shape=first.shape).write(0, first)
+    # Placed like the loop's other ops. Safe colocation would drop its tie to the first write.
+    array = tf.TensorArray(
+        first.dtype, length + 1, element_shape=first.shape, colocate_with_first_write_call=False
+    )
+    return array.write(0, first)
