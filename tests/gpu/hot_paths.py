@@ -43,6 +43,11 @@ def layer(make, implementation, stage, steps=STEPS):
     return lstm.forward_and_backward(lstm.with_dropout(make, implementation, 0.25), problem, stage)
 
 
+def _language_model(stage):
+    model = _model("language_model", stage)
+    return graphs.dense(tso.gradients(model.losses(), model.weights))
+
+
 def _stack(stage):
     cell = tso.multi_rnn_cell(tf.nn.rnn_cell.GRUCell(18), num_layers=2)
     inputs = tf.convert_to_tensor(stage.hold(np.ones([BATCH, STEPS, 14], np.float32)))
@@ -57,6 +62,7 @@ HOT_PATHS = {
     "the loop method": _loop,
     "lstm_layer, a mask per gate": functools.partial(layer, tso.lstm_layer, 1),
     "lstm_layer, one mask": functools.partial(layer, tso.lstm_layer, 2),
+    "gradients of lstm_layer": _language_model,
     "gradients of multi_rnn_cell": _stack,
 }
 
@@ -89,6 +95,6 @@ def observed(name):
     return observe(HOT_PATHS[name])
 
 
-def is_large(run, tensor):
+def is_large(run, tensor, limit=graphs.LARGE_ELEMENTS):
     node, _, slot = tensor.partition(":")
-    return run.sizes[node].get(int(slot or 0), 0) > graphs.LARGE_ELEMENTS
+    return run.sizes[node].get(int(slot or 0), 0) > limit

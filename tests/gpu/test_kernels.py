@@ -71,7 +71,8 @@ def obstacles(run):
             yield f"{node.op} {node.name} has no GPU kernel"
             continue
         for tensor in in_host_memory(node, kernel):
-            if hot_paths.is_large(run, tensor):
+            # One index for each token is allowed: `Unique` and int32 arithmetic are host work.
+            if hot_paths.is_large(run, tensor, limit=hot_paths.BATCH * hot_paths.STEPS):
                 yield f"{node.op} holds {tensor} in host memory"
 
 
@@ -88,5 +89,5 @@ def test_every_op_runs_on_a_gpu_with_its_large_tensors_there(name):
     ],
 )
 def test_the_check_notices_an_obstacle(operation, dtype, obstacle):
-    run = hot_paths.observe(lambda stage: [operation(stage.hold(np.ones([13, 7], dtype)))])
+    run = hot_paths.observe(lambda stage: [operation(stage.hold(np.ones([13, 8], dtype)))])
     assert obstacle in " ".join(obstacles(run))
