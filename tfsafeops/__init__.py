@@ -1,56 +1,81 @@
 """Drop-in replacements for the TensorFlow graph operations that crash or silently mislead."""
 
 import importlib
-import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfsafeops._startup import started_as_command
-from tfsafeops.errors import *  # noqa: F403
+from tfsafeops.errors import (
+    CheckpointError,
+    Error,
+    ExamplesMixError,
+    FallbackWarning,
+    InvalidArgumentError,
+    SafetyWarning,
+    UnsupportedGraphError,
+    UnsupportedTensorFlowError,
+)
 
 __version__ = "0.1.0"
 
-_EXPORTS = {
-    "backprop._gradients": ["gradients"],
-    "rnn._stacking": ["multi_rnn_cell"],
-    "rnn._cloning": ["clone_cell"],
-    "rnn._dropout_wrapper": ["RecurrentDropoutWrapper"],
-    "rnn._checkpoints": ["restore_checkpoint"],
-    "rnn._layer": ["LSTM", "lstm_layer", "custom_objects"],
-    "per_example._api": [
-        "per_example_gradients",
-        "per_example_gradient_norms",
-        "clipped_gradient_sum",
-        "squared_gradient_sum",
-        "per_example_gradient_dots",
-        "explain",
-    ],
-    "per_example._declarations": ["declare_separable"],
-    "per_example._functional": ["map_fn", "scan"],
-    "adoption._session_config": ["session_config"],
-    "adoption._optimizer": ["safe_optimizer"],
-    "adoption._patch": ["patch"],
-    "adoption._audit": ["audit"],
-}
-
 __all__ = [
-    name
-    for module, names in _EXPORTS.items()
-    if os.path.exists(os.path.join(os.path.dirname(__file__), *module.split(".")) + ".py")
-    for name in names
+    "LSTM",
+    "CheckpointError",
+    "Error",
+    "ExamplesMixError",
+    "FallbackWarning",
+    "InvalidArgumentError",
+    "RecurrentDropoutWrapper",
+    "SafetyWarning",
+    "UnsupportedGraphError",
+    "UnsupportedTensorFlowError",
+    "audit",
+    "clipped_gradient_sum",
+    "clone_cell",
+    "custom_objects",
+    "declare_separable",
+    "explain",
+    "gradients",
+    "lstm_layer",
+    "map_fn",
+    "multi_rnn_cell",
+    "patch",
+    "per_example_gradient_dots",
+    "per_example_gradient_norms",
+    "per_example_gradients",
+    "restore_checkpoint",
+    "safe_optimizer",
+    "scan",
+    "session_config",
+    "squared_gradient_sum",
 ]
 
-if "tensorflow" in sys.modules or not started_as_command():
-    for _module, _names in _EXPORTS.items():
-        if os.path.exists(os.path.join(os.path.dirname(__file__), *_module.split(".")) + ".py"):
-            _loaded = importlib.import_module(f"tfsafeops.{_module}")
-            globals().update({_name: getattr(_loaded, _name) for _name in _names})
+if TYPE_CHECKING or "tensorflow" in sys.modules or not started_as_command():
+    from tfsafeops.adoption._audit import audit
+    from tfsafeops.adoption._optimizer import safe_optimizer
+    from tfsafeops.adoption._patch import patch
+    from tfsafeops.adoption._session_config import session_config
+    from tfsafeops.backprop._gradients import gradients
+    from tfsafeops.per_example._api import (
+        clipped_gradient_sum,
+        explain,
+        per_example_gradient_dots,
+        per_example_gradient_norms,
+        per_example_gradients,
+        squared_gradient_sum,
+    )
+    from tfsafeops.per_example._declarations import declare_separable
+    from tfsafeops.per_example._functional import map_fn, scan
+    from tfsafeops.rnn._checkpoints import restore_checkpoint
+    from tfsafeops.rnn._cloning import clone_cell
+    from tfsafeops.rnn._dropout_wrapper import RecurrentDropoutWrapper
+    from tfsafeops.rnn._layer import LSTM, custom_objects, lstm_layer
+    from tfsafeops.rnn._stacking import multi_rnn_cell
 else:
-
+    # The command line puts those imports off until a name is used: `doctor` must work without
+    # TensorFlow, `demo` silences it first, and under `run` the program configures it.
     def __getattr__(name: str) -> Any:
-        if any(name in names for names in _EXPORTS.values()):
-            importlib.import_module("tensorflow")
-            __spec__.loader.exec_module(sys.modules[__name__])  # type: ignore
-        if name not in globals():
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals()[name]
+        importlib.import_module("tensorflow")
+        return vars(importlib.reload(sys.modules[__name__]))[name]
