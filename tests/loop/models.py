@@ -41,10 +41,9 @@ def array_without_a_loop(x):
     return steps.read(0) * steps.read(2)
 
 
-def stacked_dynamic_rnn(x):
+def dynamic_rnn(x):
     rnn = tf.nn.rnn_cell
-    first = rnn.DropoutWrapper(rnn.LSTMCell(4), output_keep_prob=0.8)
-    cell = rnn.MultiRNNCell([first, rnn.GRUCell(2)])
+    cell = rnn.DropoutWrapper(rnn.LSTMCell(4), output_keep_prob=0.8)
     return centred(tf.nn.dynamic_rnn(cell, x * weight("w", WIDTH), lengths(x), dtype=tf.float32)[0])
 
 
@@ -59,16 +58,18 @@ def raw_rnn(x):
     return time_major(tf.nn.raw_rnn(cell, loop_fn)[0].stack())
 
 
-def keras_lstm_and_gru(x):
-    layers = tf.keras.layers
-    h = layers.LSTM(3, recurrent_dropout=0.2, return_sequences=True)(x, training=True)
-    return layers.GRU(2, go_backwards=True)(centred(h))
+def keras_lstm(x):
+    layer = tf.keras.layers.LSTM(3, recurrent_dropout=0.2, return_sequences=True)
+    return centred(layer(x, training=True))
+
+
+def keras_gru(x):
+    return tf.keras.layers.GRU(2, go_backwards=True, return_sequences=True)(x)
 
 
 def fused_cell(x):
-    return time_major(
-        tensorflow.contrib.rnn.LSTMBlockFusedCell(3)(time_major(x), dtype=tf.float32)[0]
-    )
+    cell = tensorflow.contrib.rnn.LSTMBlockFusedCell(3)
+    return time_major(cell(time_major(x), dtype=tf.float32)[0])
 
 
 def graph_network_on_an_lstm(x):

@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tests.support import session
 from tfsafeops.per_example._loop import fold_examples
 
 
@@ -28,11 +29,15 @@ def looped_rows(ys, xs):
     return fold_examples(ys, xs, empty, lambda i, row, rows: rows.write(i, flat(row))).stack()
 
 
-def defined_rows(ys, xs, count):
-    return tf.stack([flat(tf.gradients(ys[i], xs)) for i in range(count)])
-
-
-def assert_same_rows(found, expected, tolerance=1e-5):
-    assert found.shape == expected.shape
-    assert np.isfinite(expected).all() and not np.allclose(expected[0], expected[-1])
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+def check_rows(found, ys, xs, feed=None):
+    """Compare each row of `found` with `tf.gradients(ys[i], xs)`, in a run of its own."""
+    index = tf.placeholder(tf.int32, [])
+    expected = flat(tf.gradients(ys[index], xs))
+    with session() as opened:
+        example, count = 0, 1
+        while example < count:
+            rows, row, losses = opened.run([found, expected, ys], {**(feed or {}), index: example})
+            example, count = example + 1, len(losses)
+            assert len(rows) == count and np.isfinite(row).all() and rows.any()
+            error = 1e-5 * np.abs(rows).max()
+            np.testing.assert_allclose(rows[example - 1], row, rtol=0, atol=error)

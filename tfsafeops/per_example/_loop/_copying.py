@@ -24,7 +24,8 @@ def copy_into_loop(
     """
     graph = tf.get_default_graph()
     loop = contexts.current_context(graph)
-    with tf.name_scope("backward"), contexts.inside(graph, loops.Verbatim(loop)):
+    verbatim = loops.Verbatim(loop)
+    with tf.name_scope("backward"), contexts.inside(graph, verbatim), loops.only_on(""):
         copier = _Copier(loop, given, substitutes, frame)
         for op in ops:
             copier.copy(op)
@@ -51,14 +52,15 @@ class _Copier:
         inputs = [self.tensor(op.inputs[0] if is_back_edge(t.op) else t) for t in op.inputs]
         awaited = [self._control(source) for source in op.control_inputs]
         attrs = dict(op.node_def.attr)
-        groups = attrs.pop("_class", tf.AttrValue()).list.s
+        groups = attrs.pop("_class").list.s if "_class" in attrs else []
         if "frame_name" in attrs:
             attrs["frame_name"] = tf.AttrValue(s=self._frame_prefix + attrs["frame_name"].s)
         dtypes = [output.dtype for output in op.outputs]
         name = op.name.rpartition("/template/")[2]
         copy = self._graph.create_op(op.type, inputs, dtypes, name=name, attrs=attrs)
         loops.add_control_inputs(copy, awaited if inputs or awaited else [self._pivot])
-        autodiff.place(copy, op.device, [self._groups.get(group, group) for group in groups])
+        if op.device or groups:
+            autodiff.place(copy, op.device, [self._groups.get(group, group) for group in groups])
         for output, original in zip(copy.outputs, op.outputs):
             output.set_shape(original.shape)
         self._copies[op] = copy
@@ -91,6 +93,6 @@ class _Copier:
             is_reference = tensor.dtype != tensor.dtype.base_dtype
             identity = tf.raw_ops.RefIdentity if is_reference else tf.raw_ops.Identity
             # The loop makes an op with nothing but captured inputs wait for the pivot.
-            with contexts.inside(self._graph, self._loop), loops.only_on(tensor.device):
+            with contexts.inside(self._graph, self._loop), tf.device(tensor.device):
                 self._captured[tensor.name] = identity(input=tensor, name="captured")
         return self._captured[tensor.name]
