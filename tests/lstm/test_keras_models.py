@@ -6,7 +6,10 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.lstm.reference import UNITS, assert_all_close, keras, normal
-from tests.support import TF_VERSION
+from tests.support import TF1, TF_VERSION
+
+# Models run as users of each version run them: in a graph on 1.15, and eagerly later.
+pytestmark = [] if TF1 else [pytest.mark.eager]
 
 X = normal(4, 5, 3, dtype="float32")
 TOKENS = np.array([[1, 2, 3, 0], [0, 2, 0, 1]])
@@ -80,7 +83,7 @@ def test_stateful():
 
 def test_fit_drops_and_predict_does_not():
     model = keras.Sequential([tso.lstm_layer(8, dropout=0.5, input_shape=X.shape[1:])])
-    model.compile(keras.optimizers.get({"class_name": "sgd", "config": {"lr": 0.0}}), "mse")
+    model.compile(keras.optimizers.SGD(0.0), "mse")
     undropped = model.predict_on_batch(X)
     assert model.test_on_batch(X, undropped) == 0
     assert model.train_on_batch(X, undropped) > 1e-4

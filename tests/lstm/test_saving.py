@@ -56,9 +56,10 @@ def test_a_fresh_process_differentiates_and_trains_the_golden_meta_graph(tmp_pat
 
 
 def test_the_golden_checkpoint():
-    loss, _ = two_layers(tso.lstm_layer)
+    loss, weights = two_layers(tso.lstm_layer)
+    by_name = {w.op.name.replace("lstm_cell/", ""): w for w in weights}  # tf-keras adds a scope
     with quick_session() as opened:
-        tf.train.Saver().restore(opened, str(GOLDEN / "graph"))
+        tf.train.Saver(by_name).restore(opened, str(GOLDEN / "graph"))
         assert_all_close(opened.run(loss), arrays(GOLDEN / "stock.npz")[0], 1e-5)
 
 
