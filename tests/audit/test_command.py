@@ -3,6 +3,7 @@ import json
 import pytest
 import tensorflow.compat.v1 as tf
 
+import tfsafeops as tso
 from tests.audit.test_audit import loop, three_terms
 from tests.cells.zoo import UNITS, rnn_cell, unroll
 from tests.support import session
@@ -41,12 +42,14 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_every_format(name, tmp_path, capsys):
+def test_every_format(name, tmp_path, capfd):
     loop(three_terms)
     unroll(rnn_cell.MultiRNNCell([rnn_cell.BasicRNNCell(UNITS)] * 2))
     WRITERS[name](tmp_path / name)
     assert main(["audit", str(tmp_path / name), "--json"]) == 1
-    findings = json.loads(capsys.readouterr().out)
+    findings = json.loads(capfd.readouterr().out)
+    assert findings == [finding._asdict() for finding in tso.audit(tmp_path / name)]
+    assert not capfd.readouterr().err
     assert [finding["kind"] for finding in findings] == ["temporary_variable", "tied_cells"]
     assert all({"kind", "op", "source", "fix"} <= set(finding) for finding in findings)
 
@@ -83,14 +86,15 @@ def truncated(path):
         (lambda path: path.write_bytes(bytes(range(256))), "holds no graph"),
         (lambda path: path.write_text("Some notes.\n"), "holds no graph"),
         (truncated, "holds no graph"),
+        (lambda path: path.write_bytes(b"\n\t\n\x01a\x12\x04Neg\xff"), "holds no graph"),
         (lambda path: path.write_text('node {\n  name: "a"\n  op: "Neg"\n'), "not a valid graph"),
         (lambda path: path.write_text('node {name: "a" op: "Neg" input: "b"}'), "no op 'b'"),
         (lambda path: path.write_text('node {name: "a" op: "Neg" input: "a"}'), "cycle"),
         (too_large, "1024 MiB"),
     ],
 )
-def test_an_unreadable_file_gets_one_line(write, problem, tmp_path, capsys):
+def test_an_unreadable_file_gets_one_line(write, problem, tmp_path, capfd):
     write(tmp_path / "graph.pb")
     assert main(["audit", str(tmp_path / "graph.pb")]) == 2
-    out, err = capsys.readouterr()
+    out, err = capfd.readouterr()
     assert not out and err.count("\n") == 1 and problem in err

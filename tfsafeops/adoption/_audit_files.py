@@ -20,6 +20,13 @@ _FORMS = {
     tf.MetaGraphDef: lambda meta_graph: [meta_graph],
     SavedModel: lambda model: list(model.meta_graphs),
 }
+# Trying each in turn would make protobuf log errors about a valid file.
+_LENGTH = rb"[\x80-\xff]*[\x00-\x7f]"
+_BINARY_STARTS = [
+    (SavedModel, rb"\x08"),  # the schema's version
+    (tf.GraphDef, rb"\n%b\n%b[ -~]+\x12%b\w" % ((_LENGTH,) * 3)),  # a node's name and op
+    (tf.MetaGraphDef, rb"[\n\x12]"),
+]
 _FIRST_FIELD = re.compile(r"^[ \t]*([a-z_]+)[ \t]*[{:<]", re.MULTILINE)
 _OP_TYPE = re.compile(r"[\w.<>-]+")
 
@@ -63,17 +70,13 @@ def _check_size(path: str, size: int, limit_mib: int, what: str) -> None:
 
 
 def _from_binary(data: bytes) -> List[tf.MetaGraphDef]:
-    for form in _FORMS:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", RuntimeWarning)  # a parse that ends early
-
-                graphs = _graphs_in(form.FromString(data))
-        except (message.DecodeError, ValueError):
-            continue
-        if graphs:
-            return graphs
-    return []
+    form = next((form for form, start in _BINARY_STARTS if re.match(start, data)), None)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # a parse that ends early
+            return _graphs_in(form.FromString(data)) if form else []
+    except (message.DecodeError, ValueError):
+        return []
 
 
 def _from_text(path: str, data: bytes) -> List[tf.MetaGraphDef]:
@@ -94,7 +97,7 @@ def _from_text(path: str, data: bytes) -> List[tf.MetaGraphDef]:
 
 
 def _graphs_in(parsed: Any) -> List[tf.MetaGraphDef]:
-    """Return none unless all look right: one kind of message often parses as another."""
+    """Return none unless all look right: other data often parses without an error."""
     graphs = _FORMS[type(parsed)](parsed)
     plausible = all(
         nodes and all(node.name and _OP_TYPE.fullmatch(node.op) for node in nodes)

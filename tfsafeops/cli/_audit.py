@@ -3,11 +3,13 @@
 import json
 
 from tfsafeops.adoption._audit import audit
+from tfsafeops.cli._loading import stderr_discarded
 
 
 def main(path: str, as_json: bool) -> int:
     """Print the findings, and return 1 if there are any. A file that cannot be read raises."""
-    findings = audit(path)
+    with stderr_discarded():  # protobuf logs its own lines about a damaged file
+        findings = audit(path)
     if as_json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:

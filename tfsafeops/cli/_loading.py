@@ -21,7 +21,7 @@ def load_tensorflow_quietly() -> None:
         warnings.simplefilter("ignore", category)
     warnings.filterwarnings("ignore", ".*deprecated")
     try:
-        with _stderr_discarded():
+        with stderr_discarded():
             importlib.import_module("tensorflow").get_logger().setLevel(logging.ERROR)
     except Exception as error:  # a broken installation raises almost anything
         reason = str(error).strip().partition("\n")[0].rstrip(".")
@@ -31,7 +31,7 @@ def load_tensorflow_quietly() -> None:
 
 
 @contextlib.contextmanager
-def _stderr_discarded() -> Iterator[None]:
+def stderr_discarded() -> Iterator[None]:
     """TensorFlow 2's C++ code logs before it reads the level that would silence it."""
     sys.stderr.flush()
     original = os.dup(2)
