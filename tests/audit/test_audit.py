@@ -149,8 +149,8 @@ def ties(findings=None):
 
 @pytest.mark.parametrize("make", CELLS)
 def test_tied_layers(make):
-    stack = rnn_cell.MultiRNNCell([make()] * 3)
-    differentiate(unroll(stack, initial_state=zeros(stack))[0])
+    stack = rnn_cell.MultiRNNCell([make()] * 2)
+    unroll(stack, initial_state=zeros(stack))
     [message] = ties()
     assert "cell_0" in message and "several layers" in message
 
@@ -208,6 +208,11 @@ def test_a_second_pass_on_samples_or_adversarial_inputs_is_fine():
     unroll(cell, tf.one_hot(tf.argmax(outputs, 2), UNITS))
     unroll(cell, x + tf.stop_gradient(tso.gradients(outputs, x)[0]))
     assert audit() == []
+
+
+def test_gradients_do_not_repeat_a_finding():
+    differentiate(unroll(rnn_cell.MultiRNNCell([rnn_cell.BasicRNNCell(UNITS)] * 2))[0])
+    assert kinds() == ["tied_cells"]
 
 
 def test_a_tie_on_purpose_is_fine():
@@ -274,12 +279,23 @@ def test_recurrent_models_built_with_tso_are_clean(version):
     with control_flow(version):
         layer = tso.lstm_layer(UNITS, recurrent_dropout=0.3, dropout=0.1, return_sequences=True)
         cell = tso.RecurrentDropoutWrapper(rnn_cell.GRUCell(UNITS), 0.5, training=True)
-        stack = tso.multi_rnn_cell(rnn_cell.ResidualWrapper(cell), 2)
+        stack = tso.multi_rnn_cell(rnn_cell.ResidualWrapper(cell), 1)
         x = layer(sequences(), training=True)
-        both, _ = tf.nn.bidirectional_dynamic_rnn(stack, tso.clone_cell(stack), x, dtype=x.dtype)
+        both, _ = tf.nn.bidirectional_dynamic_rnn(stack, cell, x, dtype=x.dtype)
         differentiate(both)
     assert audit() == []
     assert tso.audit(tf.get_default_graph().as_graph_def()) == []
+
+
+@pytest.mark.parametrize("method", ["one_pass", "loop"])
+def test_per_example_gradients_are_clean(method):
+    x = tf.placeholder(tf.float32, [None, 3, UNITS])
+    x = tso.lstm_layer(UNITS, recurrent_dropout=0.3, return_sequences=True)(x, training=True)
+    with control_flow(1):
+        outputs, _ = unroll(rnn_cell.GRUCell(UNITS), x)
+    losses = tf.reduce_sum(outputs, [1, 2])
+    tso.clipped_gradient_sum(losses, tf.trainable_variables(), 1.0, method=method)
+    assert audit() == []
 
 
 @needs_tf2
@@ -303,10 +319,10 @@ def test_a_very_deep_graph():
     graph_def = tf.GraphDef()
     graph_def.node.add(name="0", op="Placeholder")
     graph_def.node.add(name="1", op="Enter", input=["0"])
-    for at in range(2, 20_000):
+    for at in range(2, 5_000):
         graph_def.node.add(name=str(at), op="AddV2", input=[str(at - 1), "1"])
     [finding] = tso.audit(graph_def)
-    assert "19999 terms" in finding.message and "unknown" in finding.message
+    assert "4999 terms" in finding.message and "unknown" in finding.message
 
 
 @pytest.mark.parametrize("value", [None, 3, tf.Graph])

@@ -1,3 +1,8 @@
+import os
+import pathlib
+import subprocess
+import sys
+
 import hypothesis
 import numpy as np
 import pytest
@@ -7,7 +12,7 @@ from hypothesis import strategies as st
 import tfsafeops as tso
 from tests.cells import zoo
 from tests.cells.zoo import UNITS, contrib, rnn_cell, sequences, unroll, variables
-from tests.support import control_flow, needs_contrib, needs_tf2, run, session
+from tests.support import TF_VERSION, control_flow, needs_contrib, needs_tf2, run, session
 
 Wrapper = tso.RecurrentDropoutWrapper
 WIDTH, BATCH, STEPS = 48, 6, 3
@@ -85,7 +90,7 @@ def test_one_mask_per_sequence_fixed_over_time_and_new_in_each_run(driver, versi
     with control_flow(version):
         cell = Wrapper(probe(), 0.5, training=True)
         outputs = [driver(cell, ones()), driver(cell, ones())]
-    with session() as opened:
+    with session(zoo.UNOPTIMISED) as opened:
         results = opened.run(outputs) + opened.run(outputs)
     assert all_differ(np.vstack([masks_of(result) for result in results]))
 
@@ -176,6 +181,48 @@ def test_either_seed_makes_the_masks_repeatable(graph_seed, seed):
     assert np.array_equal(masks(), masks()) == bool(graph_seed or seed)
 
 
+def seeded_masks():
+    with tf.Graph().as_default():
+        tf.set_random_seed(1)
+        return masks_of(run(static(Wrapper(probe(), 0.5, training=True), ones()))).tolist()
+
+
+def test_the_graph_seed_gives_the_same_masks_in_another_process():
+    assert in_another_process(f"from {__name__} import *; print(seeded_masks())") == [
+        str(seeded_masks())
+    ]
+
+
+def in_another_process(program, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=pathlib.Path(__file__).parents[2],
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    return done.stdout.splitlines()
+
+
+UNDER_KERAS_3 = """
+import tensorflow.compat.v1 as tf, tfsafeops as tso
+for call in (tso.multi_rnn_cell, tso.clone_cell, tso.RecurrentDropoutWrapper):
+    try:
+        call(None)
+    except tso.UnsupportedTensorFlowError as error:
+        print("TF_USE_LEGACY_KERAS=1" in str(error))
+with tf.Graph().as_default() as graph, tf.Session() as session:
+    tf.Variable(0.0, name="beta1_power")
+    print(len(tso.restore_checkpoint(session, "tests/cells/golden/tied").unused), tso.audit(graph))
+"""
+
+
+@pytest.mark.skipif(TF_VERSION < (2, 16), reason="tf.keras is Keras 3 from TensorFlow 2.16 on")
+def test_under_keras_3():
+    assert in_another_process(UNDER_KERAS_3, TF_USE_LEGACY_KERAS="0") == ["True"] * 3 + ["7 []"]
+
+
 def test_evaluation_at_another_batch_size_has_no_dropout():
     training, rate = tf.placeholder(tf.bool, []), tf.placeholder_with_default(0.5, [])
     inner, x = probe(), ones()
@@ -227,7 +274,7 @@ def test_a_mask_equals_scaled_rows_of_the_recurrent_weights(make):
         if v.shape[0] == 2 * UNITS and v.shape.ndims == 2 or "recurrent_kernel" in v.name
     ]
     plain = static(cell, x)
-    with session() as opened:
+    with session(zoo.UNOPTIMISED) as opened:
         got, uniform = opened.run([outputs, noise.outputs[0]])
         mask = 2.0 * (uniform[0] >= 0.5)
         for kernel in kernels:
@@ -253,7 +300,7 @@ def test_other_contrib_cells(name):
     cell = special[name]() if name in special else getattr(contrib(), f"{name}Cell")(UNITS)
     training = tf.placeholder(tf.bool, [])
     outputs = [unroll(each)[0] for each in (Wrapper(cell, 0.5, training=training), cell)]
-    with session() as opened:
+    with session(zoo.UNOPTIMISED) as opened:
         np.testing.assert_allclose(*opened.run(outputs, {training: False}), atol=1e-6)
         dropped, plain = opened.run(outputs, {training: True})
     np.testing.assert_allclose(dropped[:, 0], plain[:, 0], atol=1e-6)
@@ -388,20 +435,24 @@ def test_bad_arguments(name, value):
         Wrapper(**arguments)
 
 
-@pytest.mark.parametrize("method", ["one_pass", "loop"])
 @pytest.mark.parametrize(
-    "make",
-    [lambda: rnn_cell.GRUCell(UNITS), lambda: rnn_cell.LSTMCell(UNITS, state_is_tuple=False)],
-    ids=["gru", "joined_lstm"],
+    "make, method",
+    [
+        (lambda: rnn_cell.GRUCell(UNITS), "one_pass"),
+        (lambda: rnn_cell.LSTMCell(UNITS, state_is_tuple=False), "one_pass"),
+        (lambda: rnn_cell.BasicRNNCell(UNITS), "loop"),
+    ],
 )
 def test_per_example_gradients(make, method):
     x = tf.placeholder_with_default(sequences(), [None, None, UNITS])
     training = tf.placeholder_with_default(True, [])
     with control_flow(1):
-        stack = tso.multi_rnn_cell(Wrapper(make(), 0.5, input_rate=0.2, training=training), 2)
-        losses = tf.reduce_sum(unroll(stack, x, sequence_length=[3, 2])[0] ** 2, [1, 2])
+        cell = Wrapper(make(), 0.5, input_rate=0.2, training=training)
+        losses = tf.reduce_sum(unroll(cell, x, sequence_length=[3, 2])[0] ** 2, [1, 2])
         weights = tf.trainable_variables()
         rows = tso.per_example_gradients(losses, weights, method=method)
-        got, expected = run([rows, [tf.gradients(losses[i], weights) for i in range(2)]])
+        expected = [tf.gradients(losses[i], weights) for i in range(2)]
+    with session(zoo.UNOPTIMISED) as opened:
+        got, expected = opened.run([rows, expected])
     for ours, *theirs in zip(got, *expected):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

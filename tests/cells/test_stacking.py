@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from hypothesis import strategies as st
 
 import tfsafeops as tso
-from tests.cells.zoo import FACTORIES, UNITS, rnn_cell, sequences, unroll, variables
+from tests.cells.zoo import FACTORIES, UNITS, UNOPTIMISED, rnn_cell, sequences, unroll, variables
 from tests.support import run, session
 from tfsafeops.rnn._stacking import repeated_cells
 
@@ -17,23 +17,30 @@ def parameters():
     return sum(int(np.prod(shape)) for _, shape in variables())
 
 
+def step_input(cell):
+    return sequences() if isinstance(cell.output_size, tf.TensorShape) else sequences()[:, 0]
+
+
+def some_state(cell):
+    return tf.nest.map_structure(
+        lambda size: tf.ones([2] + tf.TensorShape(size).as_list()), cell.state_size
+    )
+
+
 def evaluate(build):
     """Return the variables and outputs of a stack, with weights that depend only on position."""
     with tf.Graph().as_default():
         stack = build()
         before = len(variables())
-        zeros = tf.nest.map_structure(
-            lambda size: tf.zeros([2] + tf.TensorShape(size).as_list()), stack.state_size
-        )
-        outputs, _ = unroll(stack, initial_state=zeros)
+        outputs, _ = stack(step_input(stack), some_state(stack))
         random = np.random.RandomState(0)
-        weights = {
-            v: random.uniform(-1, 1, v.shape.as_list()) for v in tf.global_variables()[before:]
-        }
-        with tf.Session() as opened:
-            for variable, value in weights.items():
-                opened.run(variable.initializer, {variable.initializer.inputs[1]: value})
-            trainable = [v in tf.trainable_variables() for v in weights]
+        weights = [
+            (v, random.uniform(-1, 1, v.shape.as_list())) for v in tf.global_variables()[before:]
+        ]
+        with tf.Session(config=UNOPTIMISED) as opened:
+            feed = {v.initializer.inputs[1]: value for v, value in weights}
+            opened.run([v.initializer for v, _ in weights], feed)
+            trainable = [any(v is t for t in tf.trainable_variables()) for v, _ in weights]
             return variables()[before:], trainable, opened.run(outputs)
 
 
@@ -72,7 +79,7 @@ def test_a_built_cell_gives_the_same_stack(make):
     def built():
         cell = make()
         with tf.variable_scope("before"):
-            unroll(cell)
+            cell(step_input(cell), some_state(cell))
         return cell
 
     def stock():

@@ -8,6 +8,8 @@ from tests.support import needs_contrib
 
 rnn_cell = tf.nn.rnn_cell
 UNITS = 4
+UNOPTIMISED = tf.ConfigProto()  # Grappler takes longer than these small graphs do
+UNOPTIMISED.graph_options.rewrite_options.disable_meta_optimizer = True
 
 
 def contrib():
