@@ -238,5 +238,7 @@ def test_a_run_that_breaks_an_assumption_fails_and_points_to_the_loop(build):
     data = Data(static=build is _rows_of_the_next_example)
     ys = build(data)
     rows = tso.per_example_gradients(ys, tf.trainable_variables(), method="one_pass")
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"""'\S+' \(\w+\).*method="loop\""""):
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=r"expected \S+ \(\w+\).*method=.*loop"
+    ):
         run(rows, data.feed)

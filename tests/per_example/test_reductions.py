@@ -1,3 +1,6 @@
+import inspect
+import sys
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -55,11 +58,11 @@ def test_a_zero_gradient_gives_no_nan(method):
 
 @METHODS
 def test_an_infinite_bound_clips_nothing(method):
-    data = Data(dtype=tf.float32)
+    data = Data()
     ys, xs = per_example(dense(data, data.floats(3), 2)), tf.trainable_variables()
     clipped = tso.clipped_gradient_sum(ys, xs, np.inf, method=method)
     for actual, expected in zip(*run([clipped, tf.gradients(ys, xs)], data.feed)):
-        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+        np.testing.assert_allclose(actual, expected)
 
 
 @pytest.mark.regression
@@ -132,7 +135,12 @@ def test_the_graph_does_not_grow_with_the_batch(method):
 def test_a_long_chain_of_ops_on_a_weight_needs_no_recursion():
     data = Data()
     kernel = data.weight(20, 20)
-    for _ in range(350):
-        kernel = tf.transpose(tf.sin(kernel))
-    ys = data.floats(20) @ kernel
-    assert tso.per_example_gradients(ys, tf.trainable_variables())[0].shape[1:] == [20, 20]
+    for _ in range(150):
+        kernel = tf.sin(kernel)
+    ys, limit = data.floats(20) @ kernel, sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 100)
+    try:
+        (rows,) = tso.per_example_gradients(ys, tf.trainable_variables(), method="one_pass")
+    finally:
+        sys.setrecursionlimit(limit)
+    assert rows.shape[1:] == [20, 20]

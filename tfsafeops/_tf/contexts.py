@@ -71,7 +71,7 @@ def inside(graph: tf.Graph, context: Context) -> Iterator[None]:
             stack.enter_context(graph.as_default())
         # On exit this also puts the caller's context back.
         stack.enter_context(graph.control_dependencies(None))
-        if getattr(context, "grad_state", None) is None:
+        if not is_loop(context) or context.grad_state is None:
             graph._set_control_flow_context(context)
         else:
             # A backward loop leaves itself and comes back whenever it reads a forward value.

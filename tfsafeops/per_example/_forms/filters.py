@@ -20,7 +20,7 @@ class Window(NamedTuple):
 
 
 class Filter(Factored):
-    """The parts are `[examples, terms, *image]`. Patches are large, so they exist only in chunks."""
+    """The parts are `[examples, terms, *image]`. Patches are large, and are made in chunks."""
 
     def __init__(self, images: tf.Tensor, cotangents: tf.Tensor, window: Window) -> None:
         super().__init__(window.shape, images, cotangents)

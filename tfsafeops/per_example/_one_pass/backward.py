@@ -52,10 +52,10 @@ class BackwardPass:
                     watched[node.op] = node
 
         ys = paths.graph.root.tensor
-        with tf.control_dependencies([check for check in early if check is not None]):
+        checks = [check for check in early if check is not None]
+        self.examples.unfold_after(checks)
+        with tf.control_dependencies(checks):
             ones = tf.ones_like(ys)
-            if not isinstance(count, int):
-                self.examples.count = tf.identity(count)
         replacements = {
             op: functools.partial(self._differentiate, op_gradients.gradient_function(op), node)
             for op, node in watched.items()

@@ -13,7 +13,9 @@ from tfsafeops.per_example._rules.examples import Examples
 
 def assertion(condition: tf.Tensor, *message: Any) -> tf.Operation:
     """Like `tf.Assert`, without the cond that it builds around the op."""
-    return tf.raw_ops.Assert(condition=condition, data=list(message))
+    # The op would print each quotation mark around a name with a backslash.
+    parts = [part.replace("'", "") if isinstance(part, str) else part for part in message]
+    return tf.raw_ops.Assert(condition=condition, data=parts)
 
 
 class Checks:

@@ -233,5 +233,6 @@ SIGNATURES: Dict[str, Callable[[Node], Signature]] = {
     "LSTMBlockCell": _by_rows(0, 1, 2, shared=(3, 4, 5, 6, 7)),
     "MatMul": _matmul,
     "OneHot": _one_hot,
+    "Roll": _along(lambda node, rank: axes(node.inputs[2], rank)),
     "Select": _select,
 }

@@ -3,6 +3,7 @@
 from typing import Callable, Dict, List, Optional, Sequence, Set
 
 from tfsafeops._tf import op_gradients, tf
+from tfsafeops.per_example._proof import arithmetic, movement
 from tfsafeops.per_example._proof.graph import JOIN, ForwardGraph, Node
 from tfsafeops.per_example._proof.layout import REGROUPINGS, Layout
 from tfsafeops.per_example._proof.own_rows import picks_own_rows
@@ -91,7 +92,15 @@ class GradientPaths(Trace):
         if operand.dims is None or found.use is Use.UNALIGNED:
             return Unproved(f"{node} takes an input of unknown rank; set_shape may help")
         if operand.holds_batch_data:
-            return mixing(found)
+            return mixing(found._replace(reader=_reduction_behind(operand) or node))
         check = self._at_meeting if isinstance(state, Layout) else self._among_parameters
         obstacle = check(node, index)
         return found if obstacle is None else Unproved(obstacle)
+
+
+def _reduction_behind(node: Node) -> Optional[Node]:
+    """Return the op that made a statistic of the batch, which a message should name."""
+    passing = arithmetic.ELEMENTWISE | movement.IDENTITIES | {"ExpandDims", "Reshape", "Squeeze"}
+    while node.kind in passing:
+        node = next(operand for operand in node.inputs if operand.holds_batch_data)
+    return node if node.kind in arithmetic.REDUCTIONS else None

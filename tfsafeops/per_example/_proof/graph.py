@@ -1,5 +1,6 @@
 """The tensors that a loss is computed from, with function bodies laid open."""
 
+import collections
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Sequence, Set, Tuple
 
 from tfsafeops._tf import contexts, op_gradients, tensors, tf
@@ -45,6 +46,7 @@ class Node:
         self.dims: Dims = None
         self.assumed_rank = False
         self.is_known = False  # of a kind that has a signature, given enough static shapes
+        self.has_siblings = False  # the loss reads other outputs of its op too
         self.reads_feeds = False
         self.holds_batch_data = False
         self.value: Any = None  # of a small integer tensor: an array of sizes and Nones
@@ -94,6 +96,9 @@ class ForwardGraph:
         self.batch_sources: Set[Node] = set()
         self.root = self._node(ys)
         self._sort()
+        read_outputs = collections.Counter(node.op for node in self.nodes)
+        for node in self.nodes:
+            node.has_siblings = read_outputs[node.op] > 1
 
     def find(self, tensor: tf.Tensor) -> Optional[Node]:
         return self._nodes.get(id(tensor))

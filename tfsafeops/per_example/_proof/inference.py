@@ -80,11 +80,9 @@ def _fused(node: Node) -> Signature:
 
 def _declared(node: Node, declaration: Declaration) -> Signature:
     output = LEADING if declaration.elementwise else LEADING[:1]
-    results = 0
-    if node.kind == "IdentityN":
-        # tf.custom_gradient lists its function's results first, then the arguments.
-        used = [t.value_index for t in node.op.outputs if t.consumers() or t is node.tensor]
-        results = max(used) + 1
+    # tf.custom_gradient lists its function's results first, then the arguments.
+    is_custom = node.kind == "IdentityN" and str(node.override).startswith("CustomGradient")
+    results = node.tensor.value_index + 1 if is_custom else 0
     inputs: Dict[int, Optional[Labels]] = {}
     for index, operand in enumerate(node.inputs[results:], results):
         shared = index - results in declaration.shared_inputs or _is_variable(operand)

@@ -5,12 +5,13 @@ from typing import Optional
 from tfsafeops._tf import tf
 from tfsafeops.per_example._proof import arithmetic, movement
 from tfsafeops.per_example._proof.graph import JOIN, ForwardGraph, Node
+from tfsafeops.per_example._proof.signature import kinds
 from tfsafeops.per_example._proof.size import symbols
 from tfsafeops.per_example._proof.sources import is_fed, is_source
 from tfsafeops.per_example._proof.trace import Shared, State, Trace, Unproved, Use, mixing
 
 _SIZED_BY_VALUES = frozenset({"Where", "Unique", "UniqueV2", "DynamicPartition", "ListDiff"})
-_ORDERINGS = frozenset({"Greater", "GreaterEqual", "Less", "LessEqual"})
+_COMPARISONS = kinds("Equal Greater GreaterEqual Less LessEqual NotEqual")
 _PASSING = movement.IDENTITIES | movement.JOINS
 
 
@@ -94,9 +95,9 @@ def _finds_longest(node: Node, use: Use) -> bool:
         if flag in seen or flag.tensor.dtype != tf.bool:
             continue
         seen.add(flag)
-        if flag.kind in _ORDERINGS or flag.kind in ("Equal", "NotEqual"):
+        if flag.kind in _COMPARISONS:
             # A decoder's loop also ends when every example has given its last token.
-            allowed = flag.kind in _ORDERINGS or use is Use.LOOP_BOUND
+            allowed = use is Use.LOOP_BOUND or any(map(_may_be_the_time, flag.inputs))
             if not (allowed and flag.inputs[0].tensor.dtype.is_integer):
                 return False
         elif flag.kind in _PASSING:
@@ -108,3 +109,8 @@ def _finds_longest(node: Node, use: Use) -> bool:
         elif flag.kind not in ("Const", "Fill", "Tile", "ZerosLike"):
             return False
     return True
+
+
+def _may_be_the_time(node: Node) -> bool:
+    """A loop's counter has no static value, except that it starts at zero."""
+    return node.dims == () and (node.value is None or node.value[()] in (0, None))

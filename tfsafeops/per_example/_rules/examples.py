@@ -22,9 +22,16 @@ class Examples:
 
     def __init__(self, size: Size, count: Any) -> None:
         self.size, self.count = size, count
+        self._checked_count = count
         self._graph = tf.get_default_graph()
         self._context = contexts.current_context(self._graph)
         self._fractions: Dict[Size, Tuple[Any, Any]] = {}
+
+    def unfold_after(self, checks: List[tf.Operation]) -> None:
+        """Let an assertion fail before a reshape does, since it says more."""
+        if checks:
+            with tf.control_dependencies(checks):
+                self._checked_count = tf.identity(self.count)
 
     def fraction(self, size: Size) -> Tuple[Any, Any]:
         """Return the quotient and the remainder of `size`, which may not be whole in a run."""
@@ -96,6 +103,9 @@ class Examples:
             tensor, [0 if old == axis else s for old, s in enumerate(tensor.shape.as_list())]
         )
         sizes[axis : axis + 1] = [unfolding.outer, self.count, unfolding.inner]
+        known = [None if size == -1 else size for size in static_shape(sizes)]
+        tensor = tf.reshape(tensor, [*sizes[: axis + 1], self._checked_count, *sizes[axis + 2 :]])
+        tensor.set_shape(known)
         places = [[old + 2 * (old > axis)] for old in range(rank)]
         places[axis] = [axis, axis + 2]
-        return tf.reshape(tensor, sizes), axis + 1, places
+        return tensor, axis + 1, places

@@ -140,7 +140,7 @@ def obstacle(node: Node, index: int) -> Optional[str]:
     if node.override is not None:
         if declaration_of(node.op, node.override) is None or _in_loop(node):
             return f"{node} has a custom gradient"
-        if sum(bool(output.consumers()) for output in node.op.outputs) > 1:
+        if node.has_siblings:
             return f"{node} has a custom gradient of several results"
     elif not op_gradients.has_gradient(node.op):
         return f"{node} is a function or has no registered gradient"
