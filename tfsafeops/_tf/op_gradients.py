@@ -76,8 +76,8 @@ def replaced_gradients(replacements: Mapping[tf.Operation, GradientFunction]) ->
         yield
     finally:
         for op in replacements:
-            vars(op).pop("get_attr", None)
-            vars(op).pop("_tso_replacement", None)
+            with contextlib.suppress(AttributeError):  # vars() fails on a TensorFlow 2 op
+                del op._tso_replacement, op.get_attr
 
 
 def _attribute_reader(op: tf.Operation) -> Callable[[str], Any]:

@@ -69,7 +69,10 @@ def pending_control_inputs(graph: tf.Graph) -> Tuple[tf.Operation, ...]:
 
 def private_store(graph: tf.Graph, name: str) -> Dict[Any, Any]:
     """Return a dictionary that lives as long as `graph` does, and is never exported with it."""
-    return vars(graph).setdefault(f"_tfsafeops_{name}", {})
+    attribute = f"_tfsafeops_{name}"
+    if not hasattr(graph, attribute):  # a TensorFlow 2 graph has no __dict__ for vars()
+        setattr(graph, attribute, {})
+    return getattr(graph, attribute)
 
 
 def constant(op: tf.Operation) -> Any:
