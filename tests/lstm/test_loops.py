@@ -5,7 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
-from tests.hazards import temporaries_at_run_time, wide_sums_in_loops
+from tests.hazards import temporaries_at_run_time, temporaries_in_loops, wide_sums_in_loops
 from tests.lstm.reference import (
     BATCH,
     FEATURES,
@@ -26,7 +26,7 @@ X = normal(BATCH, STEPS, FEATURES)
 
 
 def reported_model(make_layer, head):
-    layer = make_layer(32, recurrent_dropout=0.3, return_sequences=True)
+    layer = make_layer(32, recurrent_dropout=0.3, implementation=1, return_sequences=True)
     x = tf.placeholder_with_default(np.ones([256, 20, 4], "float32"), [None, None, 4])
     loss = tf.reduce_mean(tf.square(head(layer(x, training=True))))
     return under_memory_pressure([loss, *tf.gradients(loss, tf.trainable_variables())])
@@ -53,12 +53,25 @@ def assert_stock_is_at_risk(fetch):
 @pytest.mark.parametrize("head", [tf.identity, message_passing])
 def test_recurrent_dropout_under_memory_pressure(head):
     if TF_VERSION <= (2, 1):  # later versions do not collide
-        with tf.Graph().as_default():
+        with tf.Graph().as_default(), control_flow(1):
             assert_stock_is_at_risk(reported_model(keras.layers.LSTM, head))
-    fetch = reported_model(tso.lstm_layer, head)
+    with control_flow(1):
+        fetch = reported_model(tso.lstm_layer, head)
     assert temporaries_at_run_time(fetch) == []
     with session() as opened:
         assert all(0 < opened.run(fetch) < np.inf for _ in range(3))
+
+
+@pytest.mark.regression
+@pytest.mark.skipif(TF_VERSION != (2, 1), reason="the case as it was reported on TensorFlow 2.1")
+def test_message_passing_with_v2_loops():
+    """The ballast misses these loops, so ask Grappler what it would do with less memory."""
+    with tf.Graph().as_default():
+        assert temporaries_in_loops(reported_model(keras.layers.LSTM, message_passing))
+    fetch = reported_model(tso.lstm_layer, message_passing)
+    assert temporaries_in_loops(fetch) == []
+    with session() as opened:
+        assert 0 < opened.run(fetch) < np.inf
 
 
 @pytest.mark.regression

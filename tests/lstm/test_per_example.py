@@ -18,7 +18,7 @@ from tests.lstm.reference import (
     normal,
     quick_session,
 )
-from tests.support import needs_tf2
+from tests.support import control_flow, needs_tf2
 
 X = normal(BATCH, STEPS, FEATURES)
 RATES = {"dropout": 0.3, "recurrent_dropout": 0.3}
@@ -53,7 +53,6 @@ def assert_rows_are_exact(ys, xs):
         {"implementation": 2, "go_backwards": True, "use_bias": False, "activation": "relu"},
         {"time_major": True, "return_sequences": True, "zero_output_for_mask": True},
         {"unroll": True, "return_sequences": True},
-        {"activation": "softmax", "zero_output_for_mask": True},
     ],
     ids=str,
 )
@@ -69,6 +68,13 @@ def test_options_with_padding_states_and_a_training_tensor(options):
     if layer.time_major:
         outputs = tf.transpose(outputs, [1, 0, 2])
     assert_rows_are_exact(losses(outputs), [start, *layer.weights])
+
+
+def test_an_activation_that_is_not_elementwise():
+    layer = make_layer(activation="softmax", zero_output_for_mask=True, **RATES)
+    with control_flow(1):  # it runs in an ordinary loop, and one pass opens only v1 loops
+        ys = losses(layer(fed(X), mask=fed(PRESENT, known=0), training=True))
+        assert_rows_are_exact(ys, layer.weights)
 
 
 def test_bidirectional_over_an_embedding():

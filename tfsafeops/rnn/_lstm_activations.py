@@ -9,8 +9,8 @@ from tfsafeops.rnn._lstm_step import Activation
 TimesSlope = Callable[[tf.Tensor], tf.Tensor]
 
 _ELEMENTWISE_NAMES = (
-    "elu", "exponential", "gelu", "hard_sigmoid", "linear", "mish", "relu", "selu", "sigmoid",
-    "softplus", "softsign", "swish", "tanh",
+    "elu", "exponential", "gelu", "hard_sigmoid", "linear", "mish", "relu", "selu",
+    "softplus", "softsign", "swish",
 )  # fmt: skip
 _ELEMENTWISE_OPS = {
     "Abs", "Acos", "Acosh", "Add", "AddN", "AddV2", "Asin", "Asinh", "Atan", "Atanh", "Cast",
@@ -23,10 +23,22 @@ _ELEMENTWISE_OPS = {
 }  # fmt: skip
 
 
+def simplest(activation: Activation) -> Activation:
+    """Return `activation` as a single op where it is one."""
+    if activation is keras.activations.tanh or activation is tf.tanh:
+        return _tanh
+    return tf.sigmoid if activation is keras.activations.sigmoid else activation
+
+
+def _tanh(z: tf.Tensor) -> tf.Tensor:
+    # In float64, TensorFlow 2.22's tf.tanh has a custom gradient, which an export would lose.
+    return tf.raw_ops.Tanh(x=z)
+
+
 def is_elementwise(activation: Activation, units: int, dtype: tf.DType) -> bool:
     """Whether `activation` is proved to map each element alone, and to read nothing else."""
     known = [getattr(keras.activations, name, None) for name in _ELEMENTWISE_NAMES]
-    if any(activation is each for each in [*known, tf.tanh, tf.sigmoid, tf.nn.swish]):
+    if any(activation is each for each in [*known, _tanh, tf.sigmoid, tf.nn.swish]):
         return True
     layers = keras.layers
     if type(activation) in (layers.ELU, layers.LeakyReLU, layers.ReLU, layers.ThresholdedReLU):
@@ -56,11 +68,11 @@ def linearize(activation: Activation, z: tf.Tensor) -> Tuple[tf.Tensor, TimesSlo
     """Return `activation(z)`, and a function that multiplies by the slope at `z`, once."""
     if activation is keras.activations.hard_sigmoid:
         return _hard_sigmoid(z)
-    if activation is keras.activations.sigmoid or activation is tf.sigmoid:
+    if activation is tf.sigmoid:
         y = tf.sigmoid(z)
         return y, lambda factor: tf.raw_ops.SigmoidGrad(y=y, dy=factor)
-    if activation is keras.activations.tanh or activation is tf.tanh:
-        y = tf.tanh(z)
+    if activation is _tanh:
+        y = _tanh(z)
         return y, lambda factor: tf.raw_ops.TanhGrad(y=y, dy=factor)
     with tf.GradientTape() as tape:
         tape.watch(z)

@@ -5,7 +5,7 @@ from typing import Any, List, Optional
 from tfsafeops._tf import tf
 from tfsafeops._tf.fixed_gradients import tracing_for_saved_model
 from tfsafeops.errors import InvalidArgumentError
-from tfsafeops.rnn._lstm_activations import is_elementwise
+from tfsafeops.rnn._lstm_activations import is_elementwise, simplest
 from tfsafeops.rnn._lstm_fused import fused
 from tfsafeops.rnn._lstm_plain import plain
 from tfsafeops.rnn._lstm_step import Operands, Results, Settings
@@ -52,7 +52,7 @@ def run_sequence(
 
 
 def _recurrence(layer: Any, operands: Operands) -> Results:
-    activations = (layer.activation, layer.recurrent_activation)
+    activations = (simplest(layer.activation), simplest(layer.recurrent_activation))
     settings = Settings(*activations, bool(layer.return_sequences), bool(layer.time_major))
     if layer.unroll:
         if not operands.inputs.shape.as_list()[0 if layer.time_major else 1]:
