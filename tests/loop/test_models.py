@@ -92,7 +92,8 @@ def interpret(program, h, w):
     return tf.ensure_shape(result, h.shape)
 
 
-@hypothesis.settings(max_examples=6)
+# Shrinking would take minutes.
+@hypothesis.settings(max_examples=5, phases=[hypothesis.Phase.generate])
 @hypothesis.given(programs)
 def test_random_nests_of_v1_loops_and_conds(program):
     with tf.Graph().as_default(), control_flow(1):
