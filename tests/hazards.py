@@ -46,7 +46,11 @@ def has_wide_sum(graph):
 
 def temporaries_at_run_time(fetches, feed=None, config=None):
     """Name those in the loops that a real session runs. Only large graphs have any."""
-    nodes = [n for graph in partition_graphs(fetches, feed, config) for n in _in_loops(graph.node)]
+    return temporaries_in(partition_graphs(fetches, feed, config))
+
+
+def temporaries_in(partitions):
+    nodes = [node for graph in partitions for node in _in_loops(graph.node)]
     return sorted(node.name for node in nodes if node.op == "TemporaryVariable")
 
 
@@ -59,10 +63,15 @@ def assert_collides(fetch):
 
 
 def partition_graphs(fetches, feed=None, config=None):
+    return run_and_inspect(fetches, feed, config)[1]
+
+
+def run_and_inspect(fetches, feed=None, config=None):
+    """Return the fetched values, and the graph that each device ran."""
     metadata = tf.RunMetadata()
     with session(config) as opened:
-        opened.run(fetches, feed, tf.RunOptions(output_partition_graphs=True), metadata)
-    return metadata.partition_graphs
+        values = opened.run(fetches, feed, tf.RunOptions(output_partition_graphs=True), metadata)
+    return values, metadata.partition_graphs
 
 
 def _optimised(fetches, config):

@@ -8,9 +8,14 @@ def colocated(*args, **kwargs):
     return tf.gradients(*args, colocate_gradients_with_ops=True, **kwargs)
 
 
+def strict():
+    """Two devices, no soft placement, and an error rather than a hang."""
+    return tf.ConfigProto(device_count={"CPU": 2}, operation_timeout_in_ms=60_000)
+
+
 def without_rewrites():
     """A config in which stock gradients are an oracle, since Grappler leaves them alone."""
-    config = tf.ConfigProto(device_count={"CPU": 2}, operation_timeout_in_ms=60_000)
+    config = strict()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     return config
 
@@ -30,11 +35,13 @@ def assert_close(got, expected):
         np.testing.assert_allclose(one, other, rtol=1e-4, atol=1e-5 * np.abs(other).max())
 
 
-def fixed_session(config):
-    """A session whose variables have the same values in every graph that names them alike."""
-    opened = tf.Session(config=config)
+def run_from_fixed_weights(fetches, config):
+    """Return values and partitions. The n-th variable of every graph gets the same values."""
     random = np.random.RandomState(0)
     variables = tf.global_variables()
     values = {v.initializer.inputs[1]: random.uniform(-0.5, 0.5, v.shape) for v in variables}
-    opened.run([v.initializer for v in variables], values)
-    return opened
+    metadata = tf.RunMetadata()
+    with tf.Session(config=config) as opened:
+        opened.run([v.initializer for v in variables], values)
+        options = tf.RunOptions(output_partition_graphs=True)
+        return opened.run(fetches, None, options, metadata), metadata.partition_graphs

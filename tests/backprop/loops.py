@@ -99,15 +99,3 @@ def trajectory_predictor(gradients):
     (direction,) = gradients(loss_of(frames), [frames])
     loss = loss_of(frames + tf.stop_gradient(0.1 * tf.nn.l2_normalize(direction)))
     return [direction] + gradients(loss, tf.trainable_variables())
-
-
-MODELS = [
-    simple_loop,
-    nested_loops,
-    cond_in_a_loop,
-    loop_in_a_cond,
-    function_in_a_loop,
-    keras_lstm,
-    keras_gru,
-    raw_rnn,
-]

@@ -73,7 +73,7 @@ def gather_away_from_its_table():
     return _lookup_in_a_loop(lambda table, ids: tf.gather(table, ids))
 
 
-def py_func_gradient():
+def py_func_gradient(device=SECOND):
     @tf.custom_gradient
     def sine(x):
         def backward(dy):
@@ -81,7 +81,7 @@ def py_func_gradient():
 
         return tf.sin(x), backward
 
-    with tf.device(SECOND):
+    with tf.device(device):
         w = weight("w", 3, 3)
         return tf.reduce_sum(sine(data(2, 3) @ w)), [w]
 
@@ -114,17 +114,3 @@ def cond_in_a_loop_on_two_devices():
         return i + 1, tf.cond(even, lambda: on(FIRST, tf.sin, h), lambda: on(SECOND, tf.tanh, h))
 
     return tf.reduce_sum(tf.while_loop(lambda i, _: i < 4, step, [0, data(2, 3)])[1]), [w]
-
-
-MODELS = [
-    map_fn_inside_scan,
-    loop_body_on_two_devices,
-    rnn_on_the_second_device,
-    device_wrapper_stack,
-    two_layer_device_wrapper_stack,
-    embedding_lookup_in_a_loop,
-    gather_away_from_its_table,
-    py_func_gradient,
-    attention_decoder,
-    cond_in_a_loop_on_two_devices,
-]

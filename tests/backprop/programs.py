@@ -10,7 +10,7 @@ from tests.support import weight
 
 
 class Program:
-    def __init__(self, seed, use_resource):
+    def __init__(self, seed, use_resource=None):
         self._random = random.Random(seed)
         self.variables = []
         for name in "ab":
@@ -26,7 +26,8 @@ class Program:
 
     def _block(self, known, depth):
         known = list(known)
-        plain = [self._dense, self._lookup, self._mix]
+        # TensorFlow cannot differentiate a lookup in nested v1 loops, wherever it is placed.
+        plain = [self._dense, self._mix] + ([self._lookup] if depth else [])
         nested = [self._cond, self._while, self._overwriting_while, self._scan, self._map]
         for _ in range(self._random.randint(1, 2)):
             with self.somewhere():

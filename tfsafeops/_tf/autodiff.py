@@ -9,6 +9,8 @@ from tfsafeops._tf.op_hooks import private
 # Read once, since `patch` replaces the module's attribute.
 _GRADIENTS_HELPER = internal("ops.gradients_util:_GradientsHelper")
 _containing_loop = internal("ops.control_flow_util:GetContainingWhileContext")
+_RESOURCE = tf.resource.as_datatype_enum
+_LAST_VALUE_TYPE = 100  # a reference's code is its value's plus this
 
 
 def stock_gradients(*args: Any, **kwargs: Any) -> List[Any]:
@@ -63,28 +65,30 @@ def place(op: tf.Operation, device: str, groups: Sequence[bytes] = ()) -> None:
 
 def resource_input(op: tf.Operation) -> Optional[tf.Tensor]:
     """Return an input that `op` must share a device with: a handle or a reference."""
-    for index, dtype in enumerate(private(op, "_input_types")):
-        if dtype == tf.resource or private(dtype, "_is_ref_dtype"):
-            return op.inputs[index]
+    for index, tensor in enumerate(op.inputs):
+        code = tensor.dtype.as_datatype_enum
+        # Most ops that are handed a reference only read its value.
+        if code == _RESOURCE or (
+            code > _LAST_VALUE_TYPE and private(op, "_input_types")[index] == tensor.dtype
+        ):
+            return tensor
     return None
 
 
 def has_kernel(op: tf.Operation, device_type: str) -> bool:
     """Whether this build can run `op`, with its dtypes, on that type of device."""
-    return any(
-        all(_allows(allowed, op.get_attr(name)) for name, allowed in constraints.items())
-        for constraints in _kernels(op.type, device_type)
-    )
+    kernels = _kernels(op.type, device_type)
+    for name in {name for constraints in kernels for name in constraints}:
+        value = op.get_attr(name)
+        values = value if isinstance(value, list) else [value]
+        codes = {getattr(one, "as_datatype_enum", one) for one in values}
+        kernels = [allowed for allowed in kernels if codes <= allowed.get(name, codes)]
+    return bool(kernels)
 
 
 def knows_device(device_type: str) -> bool:
     """Whether this build computes on that type of device at all."""
     return bool(_kernels("MatMul", device_type))
-
-
-def _allows(allowed: Set[int], value: Any) -> bool:
-    values = value if isinstance(value, list) else [value]
-    return all(getattr(one, "as_datatype_enum", one) in allowed for one in values)
 
 
 def _kernels(op_type: str, device_type: str) -> List[Dict[str, Set[int]]]:

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, Counter, Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, ContextManager, Counter, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._tf import VERSION, internal, tf
 from tfsafeops.errors import UnsupportedTensorFlowError
@@ -62,11 +62,15 @@ def intercept(graph: tf.Graph, hook: Hook) -> Iterator[None]:
     make_default = private(stack, "get_controller")
 
     @contextlib.contextmanager
-    def make_default_and_follow(entered: tf.Graph) -> Iterator[tf.Graph]:
-        with contextlib.ExitStack() as scopes:
-            if entered.building_function:
-                scopes.enter_context(_hooked(entered, hook))
-            yield scopes.enter_context(make_default(entered))
+    def follow(function: tf.Graph) -> Iterator[tf.Graph]:
+        with _hooked(function, hook), make_default(function) as default:
+            yield default
+
+    def make_default_and_follow(entered: tf.Graph) -> ContextManager[tf.Graph]:
+        # Every new op enters its graph several times, so the common case must be quick.
+        if entered.building_function and hook not in _this_thread.by_graph.get(entered, ()):
+            return follow(entered)
+        return make_default(entered)
 
     with _hooked(graph, hook):
         stack.get_controller = make_default_and_follow

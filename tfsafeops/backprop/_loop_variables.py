@@ -34,6 +34,8 @@ def home_device(op: tf.Operation) -> str:
 
 def _merge_of(op: tf.Operation) -> Optional[tf.Operation]:
     """Follow the chain Enter, Merge, Switch, then Identity or Exit, to its Merge."""
+    if op.type not in ("Enter", "Merge", "Switch", "Identity", "Exit"):
+        return None
     if op.type == "Enter":
         op = next(iter(op.outputs[0].consumers()), op)
     for types in (("Identity", "Exit"), ("Switch",)):

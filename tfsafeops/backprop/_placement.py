@@ -35,23 +35,24 @@ def _create_and_place(create: Create, graph: tf.Graph, new: NewOp) -> tf.Operati
 def _loosen(op: tf.Operation, anchor: Any, nested: bool) -> None:
     """Place `op`, which TensorFlow has just colocated with `anchor` and any outer scopes."""
     resource = autodiff.resource_input(op)
+    device = anchor.device
     if resource is not None and not autodiff.is_function_call(op):
         autodiff.place(op, resource.device)
     elif autodiff.has_device_scope(op.graph):
         autodiff.place(op, "")
         autodiff.apply_device_scopes(op)
-        autodiff.place(op, _spec(anchor.device).make_merged_spec(_spec(op.device)).to_string())
-    elif _leave_device_without_kernel(op, anchor.device):
+        autodiff.place(op, _spec(device).make_merged_spec(_spec(op.device)).to_string())
+    elif _leave_device_without_kernel(op, device):
         pass
     elif resource is not None or getattr(anchor, "graph", None) is not op.graph:
-        autodiff.place(op, anchor.device)  # a group does not reach into or out of a function
-    elif anchor.device and autodiff.resource_input(anchor) is not None:
+        autodiff.place(op, device)  # a group does not reach into or out of a function
+    elif device and autodiff.resource_input(anchor) is not None:
         _follow_resource_user(op, anchor)
-    elif not anchor.device and _is_ordinary(home_device(anchor)):
+    elif not device and _is_ordinary(home_device(anchor)):
         autodiff.place(op, home_device(anchor))
         _leave_device_without_kernel(op, op.device)
     elif nested:
-        autodiff.place(op, anchor.device, anchor.colocation_groups())
+        autodiff.place(op, device, anchor.colocation_groups())
 
 
 def _follow_resource_user(op: tf.Operation, anchor: tf.Operation) -> None:
@@ -77,7 +78,9 @@ def _leave_device_without_kernel(op: tf.Operation, device: str) -> bool:
     """If `op` might not run on `device`, keep it only on that machine, and return True."""
     asked = _spec(device).device_type
     # Without a request, the placer prefers a GPU, unless some member of the group needs the CPU.
-    likely = asked or ("GPU" if autodiff.knows_device("GPU") else "CPU")
+    if not asked and not autodiff.knows_device("GPU"):
+        return False
+    likely = asked or "GPU"
     if autodiff.has_kernel(op, likely) or autodiff.is_function_call(op):
         return False
     # A CPU-only build may be writing a graph for another machine's accelerators, and then it
