@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.backprop import loops, placements
 from tests.hazards import has_wide_sum, temporaries_in_loops
-from tests.support import TF_VERSION, control_flow, needs_contrib, needs_tf2, session
+from tests.support import TF1, TF_VERSION, control_flow, needs_contrib, needs_tf2, session
 
 keras = tensorflow.keras
 # Later Keras optimizers work only eagerly and in tf.function.
@@ -128,13 +128,29 @@ def assert_fits_alike(make_optimizer):
 
 @pytest.mark.eager
 @pytest.mark.parametrize(
-    "make", [keras.optimizers.Adam, tf.train.AdamOptimizer], ids=["Keras", "v1"]
+    "make",
+    [
+        pytest.param(keras.optimizers.Adam, id="Keras"),
+        pytest.param(
+            tf.train.AdamOptimizer,
+            id="tf.train",
+            marks=pytest.mark.skipif(not TF1, reason="Keras takes these gradients by its own tape"),
+        ),
+    ],
 )
 def test_compile_and_fit(make):
     try:
         assert_fits_alike(make)
     finally:
         keras.backend.clear_session()
+
+
+@needs_tf2
+@pytest.mark.eager
+def test_the_patch_covers_the_tape_that_the_proxy_cannot_reach():
+    with tso.patch():
+        _, hazard = fit_recurrent_model(tf.train.AdamOptimizer())
+    assert not hazard
 
 
 @pytest.mark.eager

@@ -17,6 +17,7 @@ def without_rewrites():
     """A config in which stock gradients are an oracle, since Grappler leaves them alone."""
     config = strict()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
     return config
 
 

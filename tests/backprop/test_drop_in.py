@@ -77,7 +77,9 @@ def test_second_derivatives():
     np.testing.assert_allclose(curvature, 2 * np.cos(values) - values * np.sin(values), rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["backward", "a/b", "a/", "gradients/", "gradients_of_y", "", None])
+@pytest.mark.parametrize(
+    "name", ["backward", "a/b", "a/", "gradients/", "gradients_of_y", "", None]
+)
 def test_any_name_works_through_a_tensor_array(name):
     x = data(3)
     with control_flow(1):

@@ -1,6 +1,5 @@
 """No backward loop holds a temporary variable, whatever the session's config."""
 
-
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf

@@ -8,7 +8,18 @@ import collections
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, ContextManager, Counter, Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Counter,
+    Dict,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+)
 
 from tfsafeops._tf import VERSION, internal, tf
 from tfsafeops.errors import UnsupportedTensorFlowError

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, List, Optional
 
-from tfsafeops._tf import autodiff, functional, tf
+from tfsafeops._tf import autodiff, contexts, functional, tf
 from tfsafeops.backprop._placement import safe_colocation
 from tfsafeops.backprop._sums import safe_sums
 from tfsafeops.errors import InvalidArgumentError
@@ -34,6 +34,8 @@ def gradients(
     _check_choices(aggregation_method, unconnected_gradients)
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(graph.as_default())
+        # After an error TensorFlow would go on building inside the unfinished backward loop.
+        scopes.callback(contexts.reset, graph, contexts.current_context(graph))
         scopes.enter_context(safe_sums(graph))
         if colocate_gradients_with_ops:
             scopes.enter_context(safe_colocation(graph))
