@@ -11,6 +11,7 @@ from tfsafeops.per_example._forms import transforms
 from tfsafeops.per_example._forms.form import Dense, Form, total
 from tfsafeops.per_example._forms.norms import squared_norms
 from tfsafeops.per_example._forms.shapes import leading_size, widened, working_dtype
+from tfsafeops.per_example._forms.streaming import is_best_streamed, weighted_sums
 from tfsafeops.per_example._forms.sums import merge
 from tfsafeops.per_example._loop import fold_examples
 from tfsafeops.per_example._one_pass.checks import assertion
@@ -71,7 +72,7 @@ class Batch:
         return found
 
     def squared_norms(self) -> tf.Tensor:
-        return self._fast_squared_norms() + self._per_example(self._squared_norm)
+        return self._fast_squared_norms(list(self._forms)) + self._per_example(self._squared_norm)
 
     def dots(self, vectors: List[tf.Tensor]) -> tf.Tensor:
         def of_row(row: ByTarget) -> tf.Tensor:
@@ -100,14 +101,22 @@ class Batch:
 
         # An infinite bound clips nothing, but would give infinity over infinity.
         clip_norm = tf.minimum(clip_norm, self.dtype.max)
-        fast_norms, found = self._fast_squared_norms(), {}
-        if self._looped:
+        streamed = (
+            [] if self._looped else [i for i in self._forms if is_best_streamed(self._forms[i])]
+        )
+        kept = [index for index in self._forms if index not in streamed]
+        fast_norms, found = self._fast_squared_norms(kept), {}
+        if streamed:
+            forms = [self._forms[index] for index in streamed]
+            sums, weights = weighted_sums(forms, fast_norms, weight)
+            found = dict(zip(streamed, sums))
+        elif self._looped:
             (sums, array), present = self._fold((self._zeros(), self._array(self.dtype)), add)
             weights, found = array.concat(), {index: sums[index] for index in present}
             weights.set_shape([None])
         else:
             weights = weight(fast_norms)
-        for index in self._forms:
+        for index in kept:
             form = self._compacted(index)
             found[index] = form.weighted_sum(tf.cast(weights, form.dtype))
         return found
@@ -141,12 +150,12 @@ class Batch:
             self._shared[key] = transforms.compacted(self._forms[index])
         return self._shared[key]
 
-    def _fast_squared_norms(self) -> tf.Tensor:
-        if not self._forms:
+    def _fast_squared_norms(self, indices: List[int]) -> tf.Tensor:
+        if not indices:
             return tf.zeros([self.count], self.dtype)
-        key = ("norms", self.dtype, *self._forms.values())
+        key = ("norms", self.dtype, *(self._forms[index] for index in indices))
         if key not in self._shared:
-            self._shared[key] = squared_norms(list(map(self._compacted, self._forms)), self.dtype)
+            self._shared[key] = squared_norms(list(map(self._compacted, indices)), self.dtype)
         return self._shared[key]
 
     def _fold(self, initial: Any, step: Callable[..., Any]) -> Tuple[Any, List[int]]:

@@ -11,11 +11,15 @@ from tfsafeops.per_example._forms.shapes import (
     row_sums,
     scale_rows,
     sizes_of,
+    squared_row_norms,
     static_shape,
 )
 
 # Formed gradients are kept while they are at most this much larger than their factors.
 _GROWTH = 2
+# Between these ratios of a gradient's size to its factors', it is cheapest to form and drop it,
+_STREAMED_GROWTHS = (0.25, 4)
+_STREAMED_PRODUCTS = 1 << 19  # if that takes at least this many multiplications for an example
 
 
 class Factored(Form):
@@ -53,6 +57,12 @@ class Outer(Factored):
     def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Outer":
         return Outer(first, second)
 
+    @property
+    def is_best_streamed(self) -> bool:
+        size, terms = elements(self.shape), self.terms or 0
+        least, most = (g * terms * sum(map(elements, self.term_shapes)) for g in _STREAMED_GROWTHS)
+        return least < size <= most and terms * size >= _STREAMED_PRODUCTS
+
     def compacted(self) -> Form:
         if self.terms is not None or self.is_compact_when_formed(1):
             return super().compacted()
@@ -70,7 +80,7 @@ class Outer(Factored):
 
     def squared_norms(self) -> Norms:
         if self.terms == 1:
-            left, right = (row_sums(tf.square(part)) for part in self.parts)
+            left, right = map(squared_row_norms, self.parts)
             return Norms(left * right)
         break_even = elements(self.shape) // sum(map(elements, self.term_shapes))
         if self.terms is not None:
@@ -195,7 +205,7 @@ class Rows(Factored):
     def squared_norms(self) -> Norms:
         slots, values = self._distinct()
         batch = leading_size(self.sample)
-        squares = row_sums(tf.square(values))
+        squares = squared_row_norms(values)
         return Norms(tf.unsorted_segment_sum(squares, slots // self.row_count, batch))
 
     def dots(self, vector: tf.Tensor) -> tf.Tensor:

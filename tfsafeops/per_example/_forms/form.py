@@ -7,9 +7,9 @@ from tfsafeops.per_example._forms.chunks import Chunks, Select, everything
 from tfsafeops.per_example._forms.shapes import (
     Shape,
     as_matrix,
-    row_sums,
     scale_rows,
     sizes_of,
+    squared_row_norms,
     times,
 )
 
@@ -103,7 +103,7 @@ class Dense(Form):
         return select(self.gradients)
 
     def squared_norms(self) -> Norms:
-        return Norms(row_sums(tf.square(self.gradients)))
+        return Norms(squared_row_norms(self.gradients))
 
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
         return tf.matmul(as_matrix(self.gradients), tf.reshape(vector, [-1, 1]))[:, 0]

@@ -55,6 +55,13 @@ def row_sums(tensor: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tensor, list(range(1, tensor.shape.ndims)))
 
 
+def squared_row_norms(tensor: tf.Tensor) -> tf.Tensor:
+    """The norm's own op reads `tensor` once, and stores no squares."""
+    if tensor.shape.ndims == 1:
+        return tf.square(tensor)
+    return tf.square(tf.math.reduce_euclidean_norm(tensor, list(range(1, tensor.shape.ndims))))
+
+
 def scale_rows(tensor: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     return tensor * tf.reshape(weights, [-1] + [1] * (tensor.shape.ndims - 1))
 

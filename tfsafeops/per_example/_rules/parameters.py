@@ -5,7 +5,7 @@ from typing import Callable, Dict, Optional
 from tfsafeops._tf import contexts, op_gradients, tf
 from tfsafeops.per_example._declarations import declaration_of
 from tfsafeops.per_example._forms import transforms
-from tfsafeops.per_example._forms.chunks import CHUNK_ELEMENTS, Chunks
+from tfsafeops.per_example._forms.chunks import Chunks
 from tfsafeops.per_example._forms.factored import Rows
 from tfsafeops.per_example._forms.form import Form, Scaled
 from tfsafeops.per_example._forms.shapes import widened, working_dtype
@@ -67,7 +67,7 @@ def _one_by_one(node: Node, index: int, form: Form) -> Form:
             gradient = _input_gradient(node, op, index, shaped_like(node, tf.reduce_sum(one, 0)))
             return tf.expand_dims(gradient, 0)[: tf.shape(one)[0]]
 
-        return Chunks(stack, CHUNK_ELEMENTS, list(op.inputs)).concatenate(of_one, dtype)
+        return Chunks(stack, None, list(op.inputs)).concatenate(of_one, dtype)
 
     return transforms.derive(form, operand.static_shape, of_stack, dtype)
 
