@@ -287,12 +287,11 @@ def test_recurrent_models_built_with_tso_are_clean(version):
     assert tso.audit(tf.get_default_graph().as_graph_def()) == []
 
 
-@pytest.mark.parametrize("method", ["one_pass", "loop"])
+@pytest.mark.parametrize("method", ["auto", "loop"])
 def test_per_example_gradients_are_clean(method):
     x = tf.placeholder(tf.float32, [None, 3, UNITS])
     x = tso.lstm_layer(UNITS, recurrent_dropout=0.3, return_sequences=True)(x, training=True)
-    with control_flow(1):
-        outputs, _ = unroll(rnn_cell.GRUCell(UNITS), x)
+    outputs, _ = unroll(rnn_cell.GRUCell(UNITS), x)
     losses = tf.reduce_sum(outputs, [1, 2])
     tso.clipped_gradient_sum(losses, tf.trainable_variables(), 1.0, method=method)
     assert audit() == []

@@ -152,7 +152,7 @@ def _without_nan(inputs: tf.Tensor) -> Tuple[tf.Tensor, Callable[[Step], Step]]:
     inputs by zero, which would spread a NaN to every weight.
     """
     rank = tf.rank(inputs) if inputs.shape.ndims is None else inputs.shape.ndims
-    rows = tf.reduce_any(tf.is_nan(inputs), tf.range(1, rank))
+    rows = tf.reduce_any(tf.math.is_nan(inputs), tf.range(1, rank))
 
     def spoil(step: Step) -> Step:
         distinct = {id(tensor): tensor for tensor in tf.nest.flatten(step)}
@@ -163,7 +163,8 @@ def _without_nan(inputs: tf.Tensor) -> Tuple[tf.Tensor, Callable[[Step], Step]]:
 
 
 def _fill_rows(rows: tf.Tensor, value: float, tensor: tf.Tensor) -> tf.Tensor:
-    filled = tf.where(rows, tf.fill(tf.shape(tensor), tf.constant(value, tensor.dtype)), tensor)
+    filling = tf.fill(tf.shape(tensor), tf.constant(value, tensor.dtype))
+    filled = tf.raw_ops.Select(condition=rows, x=filling, y=tensor)  # tf.where logs a deprecation
     filled.set_shape(tensor.shape)
     return filled
 
