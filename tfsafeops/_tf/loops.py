@@ -95,7 +95,6 @@ class Verbatim(_ControlFlowContext):  # type: ignore
 
     def __init__(self, loop: contexts.Context) -> None:
         self._outer_context = loop  # the base class would also register this context with `loop`
-        self._context_stack: List[contexts.Context] = []
 
     def AddOp(self, op: tf.Operation) -> None:
         private(op, "_set_control_flow_context")(self._outer_context)
