@@ -3,6 +3,7 @@
 from typing import Any, ContextManager, List, NamedTuple, Optional
 
 from tfsafeops._tf import contexts, internal, tf
+from tfsafeops._tf.tensors import captures
 
 _LoopBody = internal(
     "ops.control_flow_v2_func_graphs:WhileBodyFuncGraph",
@@ -64,8 +65,8 @@ def _current_place_in(graph: tf.Graph) -> Place:
 
 def captured(tensor: tf.Tensor) -> Optional[Any]:
     """Return the outer graph's tensor for which `tensor` stands in a function."""
-    if tensor.op.type == "Placeholder" and hasattr(tensor.graph, "captures"):
-        for outer, inner in tensor.graph.captures:
+    if tensor.op.type == "Placeholder":
+        for outer, inner in captures(tensor.graph):
             if inner is tensor:
                 return outer
     return None

@@ -26,7 +26,9 @@ def enclosing_graphs(graph: tf.Graph) -> List[tf.Graph]:
 
 def captures(graph: tf.Graph) -> List[Tuple[tf.Tensor, tf.Tensor]]:
     """Return each outer tensor that `graph` has captured, with the placeholder for it."""
-    return list(getattr(graph, "captures", ()))
+    # Not `graph.captures`, which the body of `map_fn` rewrites for `tf.gradients`.
+    sides = (getattr(graph, f"{side}_captures", ()) for side in ("external", "internal"))
+    return list(zip(*sides))
 
 
 def stored_shape(handle: tf.Tensor) -> tf.TensorShape:
