@@ -6,6 +6,7 @@ Tests that choose no control flow version get v1 on TensorFlow 1 and v2 on Tenso
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from tensorflow.python.framework import function
 
 import tfsafeops as tso
 from tests import hazards
@@ -176,9 +177,15 @@ def test_a_v1_model_while_v2_control_flow_is_on():
     ys = tf.reduce_sum(h, 1)
     with control_flow(2):
         found = looped_rows(ys, trainable())
-        with pytest.raises(tso.UnsupportedGraphError, match="v1 control flow op .* outside it"):
+        with pytest.raises(tso.UnsupportedGraphError, match="v1 loop, .* outside it"):
             tf.cond(ys[0] > 0, lambda: looped_rows(ys, trainable()), lambda: found)
     check_rows(found, ys, trainable())
+
+
+def test_a_defun_under_either_control_flow(either_control_flow):
+    product = function.Defun(tf.float32, tf.float32, func_name="Product")(lambda a, b: a * b)
+    ys = tf.reduce_sum(tf.reshape(product(STEPS[0], known_weight()), [3, 2]), 1)
+    assert_close(run(looped_rows(ys, trainable())), STEPS[0])
 
 
 def test_imported_models_and_exported_rows(v1_control_flow):
@@ -205,6 +212,19 @@ def test_in_a_function():
         return looped_rows(ys, [tf.convert_to_tensor(w.handle)]), defined_rows(ys, [w])
 
     assert_close(*both(tf.constant(STEPS)))
+
+
+@needs_tf2
+@pytest.mark.eager
+@pytest.mark.parametrize("method", ["loop", "auto"])
+@pytest.mark.parametrize("api", [tf, tso], ids=["tf", "tso"])
+def test_in_a_map_in_a_function_with_uses_before_and_in_the_body(api, method):
+    w = tf.Variable(W, use_resource=True)
+
+    def rows(h):
+        return tso.per_example_gradients(tf.reduce_sum(h * w, 1), w, method=method)[0]
+
+    assert_close(tf.function(lambda: api.map_fn(rows, STEPS * w))(), 2 * W * STEPS)
 
 
 def test_a_loop_before_the_enclosing_loop_is_refused(v1_control_flow):

@@ -45,6 +45,11 @@ def crosses_an_outer_loop(error: Exception) -> bool:
     return _OTHER_FRAME.search(str(error)) is not None
 
 
+def calls_a_defun(op: tf.Operation) -> bool:
+    """Whether `op` calls a v1 function, whose gradient only the op's own graph can look up."""
+    return private(op.graph, "_is_function")(op.type)
+
+
 def is_newer(op: tf.Operation, version: int) -> bool:
     """Whether `op` was added since `graph.version` was `version`."""
     return private(op, "_id") > version

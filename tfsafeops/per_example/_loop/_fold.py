@@ -53,21 +53,21 @@ def _needs_template(graph: tf.Graph, ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> 
     """Whether the loop has to be a v1 loop. The body of a v2 loop can call `gradients` itself."""
     if ys.graph is graph and not loops.builds_v2_loops(graph):
         return True
-    op = _v1_control_flow_between(ys, xs)
+    op = _v1_op_between(ys, xs)
     if op is not None and ys.graph is not graph:
         raise UnsupportedGraphError(
-            f"'{ys.name}' depends on the v1 control flow op '{op.name}', whose gradient cannot be "
-            "taken inside a function or a v2 loop or cond. Ask for the per-example gradients "
-            "outside it, where the loss is built."
+            f"'{ys.name}' depends on '{op.name}', part of a v1 loop, cond or function, whose "
+            "gradient cannot be taken inside a tf.function or a v2 loop or cond. Ask for the "
+            "per-example gradients outside it, where the loss is built."
         )
     return op is not None
 
 
-def _v1_control_flow_between(ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> Optional[tf.Operation]:
+def _v1_op_between(ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> Optional[tf.Operation]:
     reached = {x.op for x in xs}
     for op in inputs_first([ys.op], lambda op: (tensor.op for tensor in op.inputs)):
         if any(tensor.op in reached for tensor in op.inputs):
-            if op.type in V1_CONTROL_FLOW:
+            if op.type in V1_CONTROL_FLOW or loops.calls_a_defun(op):
                 return op
             reached.add(op)
     return None
