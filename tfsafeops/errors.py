@@ -15,6 +15,8 @@ __all__ = [
 class Error(ValueError):
     """The base of every error that the library raises."""
 
+    ag_pass_through = True  # or AutoGraph would replace it by a StagingError
+
 
 class InvalidArgumentError(Error):
     """An argument has a value or a type that cannot work."""
