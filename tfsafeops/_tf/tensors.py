@@ -26,9 +26,9 @@ def enclosing_graphs(graph: tf.Graph) -> List[tf.Graph]:
 
 def captures(graph: tf.Graph) -> List[Tuple[tf.Tensor, tf.Tensor]]:
     """Return each outer tensor that `graph` has captured, with the placeholder for it."""
-    # Not `graph.captures`, which the body of `map_fn` rewrites for `tf.gradients`.
-    sides = (getattr(graph, f"{side}_captures", ()) for side in ("external", "internal"))
-    return list(zip(*sides))
+    if hasattr(graph, "external_captures"):  # in `map_fn`, `captures` is rewritten for gradients
+        return list(zip(graph.external_captures, graph.internal_captures))
+    return list(getattr(graph, "captures", ()))
 
 
 def stored_shape(handle: tf.Tensor) -> tf.TensorShape:
