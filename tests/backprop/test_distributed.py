@@ -22,6 +22,8 @@ from tests.backprop.placements import FIRST, SECOND
 SERVING_OPS = {"VariableV2", "VarHandleOp", "ReadVariableOp", "GatherV2", "ResourceGather"}
 LOOKUP_GRADIENT_OPS = {"Reshape"}
 PLUMBING_OPS = {"Const", "Identity", "NoOp", "_Send", "_Recv", "Shape", "VariableShape", "Cast"}
+# A stock loop reads a resource variable in every iteration, so the server follows its steps.
+PLUMBING_OPS |= {"Enter", "Merge", "Switch", "NextIteration", "_HostRecv"}
 
 
 @pytest.fixture(scope="module")

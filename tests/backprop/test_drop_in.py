@@ -140,8 +140,8 @@ def test_threads_that_build_other_graphs_are_not_affected():
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_exception_leaves_tensorflow_as_it_was(graph, version):
     def hooks():
-        owners = (graph, ops._default_graph_stack)
-        return [name for owner in owners for name, value in vars(owner).items() if callable(value)]
+        names = ("create_op", "_create_op_internal")
+        return [getattr(graph, n, None) for n in names] + [ops._default_graph_stack.get_controller]
 
     with control_flow(version):
         x = data(4, 8)
