@@ -1,5 +1,7 @@
 """No backward loop holds a temporary variable, whatever the session's config."""
 
+import random
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -15,7 +17,7 @@ from tests.hazards import (
     temporaries_in_loops,
     wide_sums_in_loops,
 )
-from tests.support import control_flow, session, under_memory_pressure
+from tests.support import TF1, control_flow, session, under_memory_pressure
 
 METHODS = {name: value for name, value in vars(tf.AggregationMethod).items() if name.isupper()}
 
@@ -28,16 +30,22 @@ def assert_cured(stock, safe):
         assert_close(*opened.run([safe, stock]))
 
 
+def seed_everything():
+    """Keras draws the seeds of its ops from Python's and NumPy's generators."""
+    for seed in (random.seed, np.random.seed, tf.set_random_seed):
+        seed(0)
+
+
 def assert_cured_under_pressure(build):
     """`build(gradients)` returns a fetch for which a real session rewrites stock's sums."""
     with tf.Graph().as_default():
-        tf.set_random_seed(0)
+        seed_everything()
         fetch = build(tf.gradients)
         with session(without_rewrites()) as opened:
             expected = opened.run(fetch)
         assert_collides(fetch)
     with tf.Graph().as_default():
-        tf.set_random_seed(0)
+        seed_everything()
         fetch = build(tso.gradients)
         got, partitions = run_and_inspect(fetch)
     assert not temporaries_in(partitions)
@@ -142,15 +150,14 @@ def test_nested_v2_loops_under_memory_pressure():
 
 
 def test_trajectory_predictor():
-    with control_flow(1):
+    # In v1 loops, two calls of a later Keras layer clash over their TensorArrays' names.
+    with control_flow(1 if TF1 else 2):
         assert_cured_under_pressure(lambda g: under_memory_pressure(loops.trajectory_predictor(g)))
 
 
 @pytest.mark.regression
 def test_keras_recurrent_dropout():
     def build(gradients):
-        # Seeded by hand: Keras' own seeds differ from one graph to the next.
-        np.random.seed(0)
         layer = tf.keras.layers.LSTM(32, recurrent_dropout=0.3, return_sequences=True)
         x = tf.placeholder_with_default(np.ones([256, 20, 4], "float32"), [None, None, 4])
         loss = tf.reduce_mean(tf.square(layer(x, training=True)))

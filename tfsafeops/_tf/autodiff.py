@@ -93,8 +93,9 @@ def knows_device(device_type: str) -> bool:
 
 def _kernels(op_type: str, device_type: str) -> List[Dict[str, Set[int]]]:
     # XLA registers its kernels when the first session starts, so that answer can change.
-    look_up = _look_up_kernels if device_type.startswith("XLA") else _remembered_kernels
-    return look_up(op_type, device_type)
+    if device_type.startswith("XLA"):
+        return _look_up_kernels(op_type, device_type)
+    return _remembered_kernels(op_type, device_type)
 
 
 def _look_up_kernels(op_type: str, device_type: str) -> List[Dict[str, Set[int]]]:

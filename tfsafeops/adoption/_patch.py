@@ -45,8 +45,8 @@ def _calling(safe: Callable[..., Any]) -> patching.Wrapper:
 
 def _install(scopes: contextlib.ExitStack) -> None:
     scopes.enter_context(patching.wrapped(patching.session_site(), _start_safe_session))
-    for site, safe in ((patching.map_fn_site(), map_fn), (patching.scan_site(), scan)):
-        scopes.enter_context(patching.wrapped(site, _calling(safe), exported=True))
+    scopes.enter_context(patching.wrapped(patching.map_fn_site(), _calling(map_fn), exported=True))
+    scopes.enter_context(patching.wrapped(patching.scan_site(), _calling(scan), exported=True))
     _tie_warnings.install(scopes)
 
 

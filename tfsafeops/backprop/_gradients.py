@@ -43,7 +43,7 @@ def gradients(
         if name is not None and ("/" in name or not name.startswith("gradients")):
             scopes.enter_context(tf.name_scope(name))
             name = "gradients"
-        return autodiff.stock_gradients(
+        results = autodiff.stock_gradients(
             ys,
             xs,
             grad_ys,
@@ -54,6 +54,7 @@ def gradients(
             stop_gradients,
             unconnected_gradients,
         )
+    return results
 
 
 def _graph_of(ys: Any, xs: Any) -> tf.Graph:
