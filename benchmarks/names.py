@@ -12,7 +12,6 @@ VECTORIZED = "tf.vectorized_map"
 OPACUS = "Opacus"
 OPACUS_CLIPPED = "Opacus, ghost clipping"
 JAX = "JAX, vmap"
-JAX_CLIPPED = "JAX, vmap and clipping"
 
 LAYER = "tso.lstm_layer"
 LAYER_GATE_MASKS = "tso.lstm_layer, a mask per gate"

@@ -1,6 +1,5 @@
 """The models in JAX, for one example, under `jit(vmap(grad(...)))`."""
 
-import functools
 from typing import Any, Dict, List
 
 import jax
@@ -78,22 +77,13 @@ _FEATURES = {
 }
 
 
-def _clipped_sum(rows: Weights) -> Weights:
-    squares = sum(jnp.sum(row.reshape(len(row), -1) ** 2, 1) for row in rows.values())
-    scales = jnp.minimum(1, problems.CLIP_NORM / jnp.sqrt(squares))
-    return {name: jnp.tensordot(scales, row, 1) for name, row in rows.items()}
-
-
 class _Peer:
-    def __init__(self, case: str, problem: problems.Problem, device: str, clip: bool) -> None:
+    def __init__(self, case: str, problem: problems.Problem, device: str) -> None:
         def loss(weights: Weights, x: jax.Array, label: jax.Array) -> jax.Array:
             logits = _dense(weights, "output", _FEATURES[case](weights, x))
             return -jnp.take_along_axis(jax.nn.log_softmax(logits), label[..., None], -1).mean()
 
-        def work(*arguments: Any) -> Weights:
-            rows = jax.vmap(jax.grad(loss), (None, 0, 0))(*arguments)
-            return _clipped_sum(rows) if clip else rows
-
+        work = jax.vmap(jax.grad(loss), (None, 0, 0))
         self._names = list(problem.weights)
         self._arguments = jax.device_put(tuple(problem), jax.devices(device)[0])
         self._compiled = jax.jit(work).lower(*self._arguments).compile()
@@ -106,7 +96,4 @@ class _Peer:
 
 
 VERSIONS = {"JAX": jax.__version__}
-PEERS = {
-    names.JAX: functools.partial(_Peer, clip=False),
-    names.JAX_CLIPPED: functools.partial(_Peer, clip=True),
-}
+PEERS = {names.JAX: _Peer}

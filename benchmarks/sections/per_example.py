@@ -151,8 +151,7 @@ def _entries(case: str, size: sizes.Size, setting: Setting) -> Iterator[Entry]:
     rows, clipped = expected[names.PER_EXAMPLE], expected[names.CLIPPED]
     yield Entry(names.VECTORIZED, on_device(_vectorized_map, stays=False), rows)
     if setting.frameworks:
-        wanted = {names.OPACUS: rows, names.JAX: rows}
-        wanted.update({names.OPACUS_CLIPPED: clipped, names.JAX_CLIPPED: clipped})
+        wanted = {names.OPACUS: rows, names.JAX: rows, names.OPACUS_CLIPPED: clipped}
         for name, values in wanted.items():
             build = functools.partial(setting.frameworks.candidate, name, case, size)
             yield Entry(name, build, values, 1.0 if values is rows else 0.3)

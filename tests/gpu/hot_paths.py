@@ -51,7 +51,9 @@ def _language_model(stage):
 def _stack(stage):
     cell = tso.multi_rnn_cell(tf.nn.rnn_cell.GRUCell(18), num_layers=2)
     inputs = tf.convert_to_tensor(stage.hold(np.ones([BATCH, STEPS, 14], np.float32)))
-    outputs, _ = tf.nn.dynamic_rnn(cell, inputs, dtype=tf.float32)
+    # Left to itself, TensorFlow 2's dynamic_rnn caches the weights on the default device.
+    with tf.variable_scope("stack", caching_device=graphs.DEVICES["second-cpu"]):
+        outputs, _ = tf.nn.dynamic_rnn(cell, inputs, dtype=tf.float32)
     for weight in cell.weights:
         stage.adopt(weight, np.ones(weight.shape.as_list(), np.float32))
     return tso.gradients(outputs, cell.weights)
