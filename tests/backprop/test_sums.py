@@ -17,7 +17,7 @@ from tests.hazards import (
     temporaries_in_loops,
     wide_sums_in_loops,
 )
-from tests.support import TF1, control_flow, session, under_memory_pressure
+from tests.support import TF1, control_flow, needs_tf2, session, under_memory_pressure
 
 METHODS = {name: value for name, value in vars(tf.AggregationMethod).items() if name.isupper()}
 
@@ -149,10 +149,24 @@ def test_nested_v2_loops_under_memory_pressure():
         assert_cured_under_pressure(lambda g: under_memory_pressure(g(*loops.nested_loops())))
 
 
-def test_trajectory_predictor():
-    # In v1 loops, two calls of a later Keras layer clash over their TensorArrays' names.
-    with control_flow(1 if TF1 else 2):
+@pytest.mark.skipif(not TF1, reason="later Keras cannot call one layer twice with v1 loops")
+def test_trajectory_predictor_under_memory_pressure():
+    with control_flow(1):
         assert_cured_under_pressure(lambda g: under_memory_pressure(loops.trajectory_predictor(g)))
+
+
+@needs_tf2
+def test_trajectory_predictor_in_v2_loops():
+    def outcome(gradients):
+        with control_flow(2), tf.Graph().as_default():
+            seed_everything()
+            results = loops.trajectory_predictor(gradients)
+            with session(without_rewrites()) as opened:
+                return opened.run(results), wide_sums_in_loops(results)
+
+    (expected, stock_sums), (got, sums) = outcome(tf.gradients), outcome(tso.gradients)
+    assert stock_sums and not sums
+    assert_close(got, expected)
 
 
 @pytest.mark.regression
