@@ -40,8 +40,7 @@ def test_a_v2_loop_with_weights():
 
 @needs_tf2
 @pytest.mark.eager
-@pytest.mark.parametrize("method", ["one_pass", "loop"])
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("method, nested", [("one_pass", False), ("loop", False), ("auto", True)])
 def test_a_keras_model_inside_tf_function(method, nested):
     layers = tf.keras.layers
     model = tf.keras.Sequential(

@@ -75,7 +75,14 @@ APART = {
     "select_rows": lambda x: tf.where(x[:, 0, 0] > 0, x, tf.square(x)),
     "argmax": lambda x: x * tf.one_hot(tf.argmax(x, 2), 3, dtype=x.dtype),
     "sort": lambda x: tf.sort(x),
-    "map_fn_over_examples": lambda x: tf.map_fn(tf.tanh, x),
+    "swish": tf.nn.swish,
+    "set_diag": lambda x: tf.linalg.set_diag(x, x[:, 0]),
+    "ctc": lambda x: tf.nn.ctc_loss(
+        tf.SparseTensor([[0, 0], [1, 0], [2, 0]], [0, 1, 0], [3, 1]),
+        tf.cast(x, tf.float32),
+        [3, 2, 3],
+        time_major=False,
+    ),
 }
 
 
@@ -100,7 +107,7 @@ def test_along_another_axis_it_takes_one_pass(name):
     check(ys, data, reductions=False)
 
 
-@pytest.mark.parametrize("name", [name for name in APART if "over_examples" not in name])
+@pytest.mark.parametrize("name", APART)
 def test_an_op_that_keeps_examples_apart_takes_one_pass(name):
     data, ys = _model(APART[name], static=False)
     tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)

@@ -1,6 +1,7 @@
 """The gradient function of a single op: reading it, and replacing it for one backward pass."""
 
 import contextlib
+import inspect
 from typing import Any, Callable, Iterator, List, Mapping, Optional, Sequence
 
 from tfsafeops._tf import internal, tf
@@ -8,6 +9,10 @@ from tfsafeops._tf import internal, tf
 GradientFunction = Callable[..., Any]
 
 _OVERRIDE = "_gradient_op_type"
+_ELEMENTWISE_CUSTOM_GRADIENTS = {
+    ("tensorflow.python.ops.math_ops", "tanh"),  # in float64, on TensorFlow 2.22
+    ("tensorflow.python.ops.nn_impl", "swish"),
+}
 _lookup = internal("framework.ops:get_gradient_function")
 
 
@@ -40,6 +45,19 @@ def gradient_override(op: tf.Operation) -> Optional[str]:
     except ValueError:
         return None
     return None if name == op.type else name
+
+
+def has_stock_elementwise_gradient(op: tf.Operation) -> bool:
+    """Say whether `op` is a `tf.custom_gradient` that TensorFlow itself puts on an activation."""
+    if op.type != "IdentityN" or not has_gradient(op):
+        return False
+    function = _lookup(op)
+    for name in ("tape_grad_fn", "grad_fn"):
+        if not inspect.isfunction(function) or name not in function.__code__.co_freevars:
+            return False
+        function = inspect.getclosurevars(function).nonlocals[name]
+    owner = getattr(function, "__qualname__", "").partition(".")[0]
+    return (getattr(function, "__module__", None), owner) in _ELEMENTWISE_CUSTOM_GRADIENTS
 
 
 def input_gradients(op: tf.Operation, *output_gradients: Any) -> List[Any]:

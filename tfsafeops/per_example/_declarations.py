@@ -2,7 +2,7 @@
 
 from typing import Dict, FrozenSet, Iterable, NamedTuple, Optional, TypeVar
 
-from tfsafeops._tf import tensors, tf
+from tfsafeops._tf import op_gradients, tensors, tf
 from tfsafeops.errors import InvalidArgumentError
 
 Target = TypeVar("Target")
@@ -54,5 +54,7 @@ def declare_separable(
 
 def declaration_of(op: tf.Operation, override: Optional[str]) -> Optional[Declaration]:
     """Return what covers `op`. Its type does not, if the gradient `override` replaces its own."""
+    if override is not None and op_gradients.has_stock_elementwise_gradient(op):
+        return Declaration(frozenset(), elementwise=True)
     own = tensors.private_store(op.graph, "declarations").get(op)
     return own or _BY_NAME.get(override or op.type)

@@ -2,6 +2,9 @@
 
 import collections
 import enum
+import itertools
+import sys
+import traceback
 import warnings
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
@@ -14,7 +17,7 @@ from tfsafeops.per_example._proof.inference import analyse
 from tfsafeops.per_example._proof.trace import Unproved
 from tfsafeops.per_example._rules import meetings, parameters
 
-_CALLER = 4  # how far up the stack the user's call is from a warning
+_LIBRARIES = ("tfsafeops.", "tensorflow.", "contextlib")
 _NAMES_SHOWN = 4
 
 
@@ -72,7 +75,7 @@ class Plan:
                 "is no gradient. A slice, a cast or a read that is made after the loss is a new "
                 "tensor: pass the variable itself, or the very tensor that the model uses.",
                 SafetyWarning,
-                stacklevel=_CALLER,
+                stacklevel=_users_stack_level(),
             )
         by_reason: Dict[str, List[Choice]] = collections.defaultdict(list)
         for choice in self.chosen(Method.LOOP).values():
@@ -93,8 +96,14 @@ class Plan:
                 f'backward pass for each example. {causes} Pass method="loop" to accept that, and '
                 "see tso.explain for each variable's method.",
                 FallbackWarning,
-                stacklevel=_CALLER,
+                stacklevel=_users_stack_level(),
             )
+
+
+def _users_stack_level() -> int:
+    frames = traceback.walk_stack(sys._getframe(1))
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return 1 + len(list(itertools.takewhile(lambda name: name.startswith(_LIBRARIES), modules)))
 
 
 def _names(choices: Sequence[Choice]) -> str:

@@ -13,6 +13,7 @@ from tfsafeops.per_example._proof.signature import (
     dims,
     kinds,
     labels,
+    output_rank,
     unchanged,
 )
 
@@ -134,6 +135,21 @@ def _on_trailing(count: int, operands: int = 1, results: Optional[int] = None) -
     return signature
 
 
+def _into_matrices(*operands: int) -> Callable[[Node], Signature]:
+    def signature(node: Node) -> Signature:
+        batch = tuple(range(output_rank(node) - 2))
+        return Signature((*batch, None, None), dict.fromkeys(operands, batch))
+
+    return signature
+
+
+def _ctc_loss(node: Node) -> Signature:
+    """The op itself sorts the sparse labels by example."""
+    steps: Labels = (None, "batch", None)
+    output = steps if node.tensor.value_index else ("batch",)
+    return Signature(output, {0: steps, 3: ("batch",)}, ignored=frozenset({1, 2}))
+
+
 def _by_rows(*operands: int, shared: Labels = ()) -> Callable[[Node], Signature]:
     """For ops whose first axis is a batch."""
     inputs: Dict = {**dict.fromkeys(operands, ("batch",)), **dict.fromkeys(shared, ())}
@@ -209,14 +225,19 @@ SIGNATURES: Dict[str, Callable[[Node], Signature]] = {
     **dict.fromkeys(CONVOLUTIONS, _by_rows(0, shared=(1,))),
     **dict.fromkeys(TRANSPOSED_CONVOLUTIONS, _by_rows(2, shared=(1,))),
     **_each("Softmax LogSoftmax", _along(lambda node, rank: [rank - 1])),
-    **_each("Cumsum Cumprod ReverseV2", _along(lambda node, rank: axes(node.inputs[1], rank))),
+    **_each(
+        "Cumsum Cumprod CumulativeLogsumexp ReverseV2",
+        _along(lambda node, rank: axes(node.inputs[1], rank)),
+    ),
     **_each("MatrixBandPart Cholesky MatrixInverse", _along(lambda _, rank: [rank - 2, rank - 1])),
     **_each("TopKV2 FFT IFFT RFFT IRFFT", _on_trailing(1)),
     **_each("FFT2D IFFT2D RFFT2D IRFFT2D", _on_trailing(2)),
     **_each("MatrixSolve MatrixTriangularSolve", _on_trailing(2, operands=2)),
     **_each("MatrixDeterminant LogMatrixDeterminant", _on_trailing(2, results=0)),
     **_each("MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3", _on_trailing(2, results=1)),
-    **_each("MatrixDiag", _on_trailing(1, results=2)),
+    **_each("MatrixDiag MatrixDiagV2 MatrixDiagV3", _into_matrices(0)),
+    **_each("MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3", _into_matrices(0, 1)),
+    **_each("CTCLoss CTCLossV2", _ctc_loss),
     **_each("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", _cross_entropy),
     **_each("BlockLSTM BlockLSTMV2", _block_lstm),
     **_each(
@@ -225,6 +246,8 @@ SIGNATURES: Dict[str, Callable[[Node], Signature]] = {
         ResizeNearestNeighbor SpaceToDepth""",
         _by_rows(0),
     ),
+    **_each("RGBToHSV HSVToRGB AdjustHue AdjustSaturation", _on_trailing(1)),
+    "AdjustContrastv2": _on_trailing(3),
     "BiasAdd": lambda node: _per_channel(node, len(dims(node.inputs[0]))),
     "Einsum": _einsum,
     "FusedBatchNorm": _batch_norm,

@@ -12,6 +12,7 @@ from tfsafeops.per_example._proof.signature import (
     Labels,
     Signature,
     UnknownAxes,
+    aligned,
     dims,
     entries,
 )
@@ -23,7 +24,7 @@ from tfsafeops.per_example._proof.size import (
     of_symbol,
     product,
 )
-from tfsafeops.per_example._proof.sources import batch_sources, carries_values, is_fed
+from tfsafeops.per_example._proof.sources import batch_sources, carries_values, is_fed, is_variable
 from tfsafeops.per_example._proof.values import value_of
 
 SIGNATURES = {**arithmetic.SIGNATURES, **movement.SIGNATURES}
@@ -85,15 +86,11 @@ def _declared(node: Node, declaration: Declaration) -> Signature:
     results = node.tensor.value_index + 1 if is_custom else 0
     inputs: Dict[int, Optional[Labels]] = {}
     for index, operand in enumerate(node.inputs[results:], results):
-        shared = index - results in declaration.shared_inputs or _is_variable(operand)
+        shared = index - results in declaration.shared_inputs or is_variable(operand)
         inputs[index] = () if shared or operand.rank == 0 else output
+        if declaration.elementwise and inputs[index] and operand.dims and node.tensor.shape.ndims:
+            inputs[index] = aligned(operand.dims, output[: node.tensor.shape.ndims])
     return Signature(output, inputs, ignored=frozenset(range(results)), any_rank=True)
-
-
-def _is_variable(node: Node) -> bool:
-    while node.kind in movement.IDENTITIES:
-        node = node.inputs[0]
-    return node.kind == "Variable"
 
 
 class _Sizes:

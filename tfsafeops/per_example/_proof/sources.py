@@ -8,13 +8,20 @@ from tfsafeops._tf import tensors
 from tfsafeops.per_example._declarations import declaration_of
 from tfsafeops.per_example._proof.arithmetic import CONVOLUTIONS
 from tfsafeops.per_example._proof.graph import ForwardGraph, Node
+from tfsafeops.per_example._proof.movement import IDENTITIES
 from tfsafeops.per_example._proof.size import Size, likely
 
-_FED = ("Placeholder", "IteratorGetNext", "QueueDequeue", "Unstage")
+_FED = ("Placeholder", "IteratorGetNext", "QueueDequeue", "Unstage", "ParseExample")
 
 
 def is_fed(node: Node) -> bool:
     return node.kind.startswith(_FED)
+
+
+def is_variable(node: Node) -> bool:
+    while node.kind in IDENTITIES:
+        node = node.inputs[0]
+    return node.kind == "Variable"
 
 
 def is_source(node: Node) -> bool:
@@ -39,7 +46,7 @@ def batch_sources(graph: ForwardGraph) -> Set[Node]:
         if node.kind == "MatMul" or node.kind in CONVOLUTIONS:
             inputs, weights = node.inputs
             if inputs.kind == "Const" and inputs.dims and inputs.dims[0] == batch:
-                found |= {inputs} if weights.kind != "Const" else set()
+                found |= {inputs} if is_variable(weights) else set()
     return {node for node in found if declaration_of(node.op, None) is None}
 
 
