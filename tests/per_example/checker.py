@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pytest
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
@@ -67,8 +68,11 @@ def assert_close(actual, expected, tolerance, what):
 
 
 def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, optimised=False):
-    """Compare all five functions with the definition, in one run."""
+    """Compare the five functions with the definition. Unless it `mixes`, clipping is allowed."""
     xs = tf.trainable_variables() if xs is None else xs
+    if not mixes and not reductions:
+        with pytest.warns(tso.SafetyWarning):  # with no x to reach, this builds only the proof
+            tso.clipped_gradient_sum(ys, tf.constant(0.0), 1.0)
     options = {"method": method, "unconnected_gradients": "zero"}
     # One backward graph serves all examples, unless each run draws other masks.
     example = None if _draws_masks(ys.graph) else tf.placeholder(tf.int32, [])

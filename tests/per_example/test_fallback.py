@@ -82,7 +82,7 @@ def test_in_batch_negatives(constants):
     ]
     with pytest.raises(tso.ExamplesMixError):
         tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)
-    check(ys, data, method="auto", reductions=False)
+    check(ys, data, method="auto", reductions=False, mixes=True)
 
 
 def test_a_batch_mean_after_a_v1_loop_with_dropout():
@@ -91,14 +91,14 @@ def test_a_batch_mean_after_a_v1_loop_with_dropout():
         cell = rnn.DropoutWrapper(rnn.GRUCell(3), output_keep_prob=0.7)
         hidden, _ = tf.nn.dynamic_rnn(cell, data.floats(3, 2), dtype=data.dtype)
         ys = per_example(dense(data, centred(hidden), 2))
-        check(ys, data, method="auto", reductions=False)
+        check(ys, data, method="auto", reductions=False, mixes=True)
 
 
 def test_hessian_rows():
     data = Data()
     w = data.weight(3)
     (slope,) = tf.gradients(tf.reduce_sum(tf.tanh(data.floats(3) * w * w[::-1])), w)
-    check(slope, data, method="auto", reductions=False)
+    check(slope, data, method="auto", reductions=False, mixes=True)
 
 
 @pytest.mark.parametrize("batch", [0, 1, 3])
@@ -195,7 +195,7 @@ def test_mixing_that_no_gradient_follows_still_stops_clipping(name):
     ys = per_example(HIDDEN_MIXING[name](x, x @ data.weight(3, 3)))
     with pytest.raises(tso.ExamplesMixError):
         tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)
-    check(ys, data, reductions=False)
+    check(ys, data, reductions=False, mixes=True)
 
 
 def test_a_fed_tensor_can_be_declared_shared():

@@ -27,7 +27,7 @@ def test_a_batch_mean_inside_a_function_is_found():
     ys = per_example(centre(dense(data, data.floats(3), 4)))
     with pytest.raises(tso.ExamplesMixError, match="Mean.* inside"):
         tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)
-    check(ys, data, method="auto", reductions=False)
+    check(ys, data, method="auto", reductions=False, mixes=True)
 
 
 def test_a_v2_loop_with_weights():

@@ -4,15 +4,28 @@ from tests.per_example.checker import Data, check
 from tests.per_example.models import CONTRIB, FEED_FORWARD, LOOPS
 from tests.support import control_flow, needs_contrib
 
+REDUCED = {
+    "language_model",
+    "microbatches",
+    "weights_in_a_branch",
+    "loops_that_do_not_run",
+    "conv_lstm",
+}
+
 
 @pytest.mark.parametrize("name", FEED_FORWARD)
 def test_a_model_takes_one_pass(name):
-    data = Data()
-    check(FEED_FORWARD[name](data), data)
+    data = Data(batch=2)
+    check(FEED_FORWARD[name](data), data, reductions=name in REDUCED)
 
 
 @pytest.mark.parametrize("name", [*LOOPS, *(pytest.param(n, marks=needs_contrib) for n in CONTRIB)])
 def test_a_model_with_v1_control_flow_takes_one_pass(name):
     data = Data(batch=2)
     with control_flow(1):
-        check({**LOOPS, **CONTRIB}[name](data), data, optimised=name.startswith("weights"))
+        check(
+            {**LOOPS, **CONTRIB}[name](data),
+            data,
+            reductions=name in REDUCED,
+            optimised=name.startswith("weights"),
+        )

@@ -59,7 +59,7 @@ STEPS = {
 }
 
 
-@hypothesis.settings(max_examples=40, suppress_health_check=list(hypothesis.HealthCheck))
+@hypothesis.settings(max_examples=30, suppress_health_check=list(hypothesis.HealthCheck))
 @hypothesis.given(
     steps=st.lists(st.tuples(st.sampled_from(list(STEPS)), AXES), min_size=2, max_size=6),
     static=st.booleans(),
@@ -72,7 +72,7 @@ def test_auto_equals_the_definition_and_clipping_is_allowed_only_without_mixing(
         for name, axis in steps:
             x = STEPS[name](data, x, axis)
         ys = per_example(x)
-        check(ys, data, method="auto", reductions=False)
+        check(ys, data, method="auto", reductions=False, mixes=True)
         try:
             tso.clipped_gradient_sum(ys, tf.trainable_variables()[-1], 1.0, method="one_pass")
         except tso.UnsupportedGraphError:

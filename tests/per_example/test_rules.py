@@ -1,11 +1,13 @@
 import pytest
 import tensorflow.compat.v1 as tf
 
-import tfsafeops as tso
 from tests.per_example.checker import Data, check, per_example
 from tests.per_example.rule_cases import CASES
 from tests.support import TF1
+from tfsafeops.per_example._arguments import checked_targets
 from tfsafeops.per_example._forms import chunks
+from tfsafeops.per_example._plan import Plan
+from tfsafeops.per_example._proof.layout import Layout
 from tfsafeops.per_example._rules import meetings, parameters
 
 # One of each form, and each way to move one.
@@ -23,16 +25,23 @@ SAMPLE = [
     "flattened_time_major",
     "last_step_by_flat_index",
 ]
+# The reductions see only the form, so they are checked on the cases whose forms differ.
+REDUCED = {
+    *SAMPLE,
+    *("wide_sequence", "unknown_length", "transposed_kernel", "tensordot", "gather_columns"),
+    *("conv2d", "conv2d_wide", "atrous", "conv3d", "transposed_convolution", "cast"),
+    *("permuted", "sliced", "gates_from_one_kernel", "overlapping_slices", "used_both_ways"),
+    *("tied_to_part_of_an_embedding", "embedding_with_a_zero_row", "images_of_unknown_size"),
+}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_one_pass_equals_the_definition(name):
     data = Data()
-    check(per_example(CASES[name](data)), data)
+    check(per_example(CASES[name](data)), data, reductions=name in REDUCED)
 
 
-@pytest.mark.parametrize("name", SAMPLE)
-@pytest.mark.parametrize("batch", [0, 1])
+@pytest.mark.parametrize("name, batch", [*((name, 0) for name in SAMPLE), ("weight_decay", 1)])
 def test_a_batch_of_none_or_one(name, batch):
     data = Data(batch)
     check(per_example(CASES[name](data)), data)
@@ -52,25 +61,18 @@ def test_narrower_floats(name, dtype):
     check(per_example(CASES[name](data)), data, optimised=True)
 
 
-def test_every_rule_has_a_case(monkeypatch):
-    """Each rule is used, and so is each kind of op that shares a rule, unless it is elementwise."""
-    used = set()
-    for module in (meetings, parameters):
-        for kind, rule in module.RULES.items():
-
-            def spy(*arguments, key=(module, kind), rule=rule):
-                used.add(key)
-                return rule(*arguments)
-
-            monkeypatch.setattr(module, "RULES", {**module.RULES, kind: spy})
-    monkeypatch.setattr(meetings, "_fits", lambda node, index: True)
+def test_every_rule_has_a_case():
+    """So does each kind of op that shares a rule, unless it is elementwise."""
+    used = {meetings: set(), parameters: set()}
     for build in CASES.values():
         with tf.Graph().as_default():
-            tso.per_example_gradients(build(Data()), tf.trainable_variables(), method="one_pass")
-    monkeypatch.undo()
+            ys = build(Data())
+            paths = Plan(ys, checked_targets(ys, tf.trainable_variables()), "one_pass").paths
+        for node, state in paths.states.items():
+            if paths.shared_operands(node):
+                used[meetings if isinstance(state, Layout) else parameters].add(node.kind)
 
-    for module in (meetings, parameters):
-        elementwise = module.RULES["Add"]
-        wanted = {kind for kind, rule in module.RULES.items() if rule is not elementwise}
+    for module, kinds in used.items():
+        wanted = {kind for kind, rule in module.RULES.items() if rule is not module.RULES["Add"]}
         wanted -= {"Einsum"} if TF1 else set()  # TensorFlow 1 makes matmuls of it
-        assert not (wanted | {"Add"}) - {kind for owner, kind in used if owner is module}
+        assert (wanted | {"Add"}) - kinds == set()

@@ -97,18 +97,16 @@ def test_along_the_examples_an_op_mixes(name):
     assert tso.explain(ys, tf.trainable_variables())[0].method == "loop"
     with pytest.raises(tso.ExamplesMixError, match="allow_mixing=True"):
         tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)
-    check(ys, data, method="auto", reductions=False)
+    check(ys, data, method="auto", reductions=False, mixes=True)
 
 
 @pytest.mark.parametrize("name", ALONG)
 def test_along_another_axis_it_takes_one_pass(name):
     data, ys = _model(lambda x: ALONG[name](x, 1), static=True)
-    tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)
     check(ys, data, reductions=False)
 
 
 @pytest.mark.parametrize("name", APART)
 def test_an_op_that_keeps_examples_apart_takes_one_pass(name):
     data, ys = _model(APART[name], static=False)
-    tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)
     check(ys, data, reductions=False)
