@@ -89,7 +89,9 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, op
                 ys, xs, bound, allow_mixing=mixes, **options
             )
             fetches["squares"] = tso.squared_gradient_sum(ys, xs, **options)
-            fetches["dots"] = tso.per_example_gradient_dots(ys, xs, xs, **options)
+            fetches["dots"] = tso.per_example_gradient_dots(
+                ys, xs, list(map(tf.cos, xs)), **options
+            )
     with session(None if optimised else _unoptimised()) as opened:
         if example is None or not data.batch:
             found = opened.run(fetches, data.feed)
@@ -116,7 +118,7 @@ def _check_reductions(found, stacks, tolerance):
 
     norms = np.sqrt(sum(row_sums(np.abs(stack) ** 2) for stack in stacks))
     assert_close(found["norms"], norms, tolerance, "norms")
-    dots = sum(row_sums(stack * x.conj()).real for stack, x in zip(stacks, found["xs"]))
+    dots = sum(row_sums(stack * np.cos(x).conj()).real for stack, x in zip(stacks, found["xs"]))
     assert_close(found["dots"], dots, 4 * tolerance, "dots")
     weights = found["bound"] / np.maximum(norms, found["bound"])
     for clipped, squares, stack in zip(found["clipped"], found["squares"], stacks):

@@ -184,6 +184,7 @@ HIDDEN_MIXING = {
     ),
     "count_over_the_batch": lambda x, h: h / tf.cast(tf.size(tf.where(x > 0)), h.dtype),
     "longest_as_a_value": lambda x, h: h * tf.cast(tf.reduce_max(tf.argmax(x, 1)), h.dtype),
+    "default_of_a_placeholder": lambda x, h: h * tf.placeholder_with_default(centred(x), x.shape),
     "python_function": lambda x, h: h * tf.reshape(tf.py_func(np.flipud, [x], x.dtype), [-1, 3]),
 }
 

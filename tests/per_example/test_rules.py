@@ -76,3 +76,16 @@ def test_every_rule_has_a_case():
         wanted = {kind for kind, rule in module.RULES.items() if rule is not module.RULES["Add"]}
         wanted -= {"Einsum"} if TF1 else set()  # TensorFlow 1 makes matmuls of it
         assert (wanted | {"Add"}) - kinds == set()
+
+
+@pytest.mark.skipif(not TF1, reason="only TensorFlow 1's XLA_CPU device has these CPU kernels")
+def test_dilated_channels_first_on_a_device_that_lacks_other_kernels():
+    data = Data(static=True, dtype=tf.float32)
+    x, options = data.floats(2, 5, 4), {"padding": "SAME", "data_format": "NCHW"}
+    filters = data.weight(3, 2, 2, 3), data.weight(2, 2, 3, 2), data.weight(2, 2, 2, 6)
+    with tf.device("/device:XLA_CPU:0"):
+        x = tf.nn.conv2d(x, filters[0], 1, dilations=[1, 1, 2, 1], **options)
+        x = tf.nn.depthwise_conv2d_native(x, filters[1], [1] * 4, **options)
+        x = tf.nn.conv2d_transpose(x, filters[2], [3, 2, 10, 8], [1, 1, 2, 2], **options)
+        ys = per_example(x)
+    check(ys, data)

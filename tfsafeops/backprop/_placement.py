@@ -5,8 +5,9 @@ where the op would tie the group to something else: a second group, a resource, 
 gradient function chose, or the devices on which the op has a kernel.
 """
 
+import contextlib
 import functools
-from typing import Any, ContextManager
+from typing import Any, ContextManager, Iterator
 
 from tfsafeops._tf import autodiff, tf
 from tfsafeops._tf.op_hooks import Create, NewOp, intercept
@@ -16,6 +17,22 @@ from tfsafeops.backprop._loop_variables import home_device
 def safe_colocation(graph: tf.Graph) -> ContextManager[None]:
     """Loosen the colocation of this thread's new ops wherever it could do harm."""
     return intercept(graph, _create_and_place)
+
+
+@contextlib.contextmanager
+def beside(graph: tf.Graph, device: str) -> Iterator[None]:
+    """Put new ops on `device`, or on its machine if it may lack their kernels."""
+    if _spec(device).device_type is not None and not _is_ordinary(device):
+        device = _machine(device) + "/device:CPU:0"
+    with tf.device(device), intercept(graph, _create_where_it_runs):
+        yield
+
+
+def _create_where_it_runs(create: Create, graph: tf.Graph, new: NewOp) -> tf.Operation:
+    op = create(new)
+    if _spec(op.device).device_type not in (None, "CPU") and not autodiff.colocation_scopes(graph):
+        _leave_device_without_kernel(op, op.device)  # the text of an assertion, for one
+    return op
 
 
 def _create_and_place(create: Create, graph: tf.Graph, new: NewOp) -> tf.Operation:

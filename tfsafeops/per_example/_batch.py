@@ -5,6 +5,7 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from tfsafeops._tf import contexts, tensors, tf
 from tfsafeops.backprop._gradients import gradients
+from tfsafeops.backprop._placement import beside
 from tfsafeops.backprop._sums import safe_sums
 from tfsafeops.per_example import _arguments as arguments
 from tfsafeops.per_example._forms import transforms
@@ -32,8 +33,7 @@ def building(ys: tf.Tensor, name: str) -> Iterator[None]:
         scopes.enter_context(graph.as_default())
         scopes.enter_context(tf.name_scope(name))
         scopes.enter_context(safe_sums(graph))
-        if ys.device:
-            scopes.enter_context(tf.device(ys.device))
+        scopes.enter_context(beside(graph, ys.device))
         yield
 
 

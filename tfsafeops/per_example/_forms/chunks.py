@@ -35,14 +35,11 @@ class Chunks:
         self._batch = leading_size(sample)
         self.size = 1 if width is None else max(1, room // max(width, 1))
         self._needs = [sample, *needs]
-        self._fits = isinstance(self._batch, int) and self._batch <= self.size
 
     def concatenate(self, function: Callable[[Select], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
         return self.scan(lambda select, nothing: (nothing, function(select)), [], dtype)[1]
 
     def add(self, function: Callable[[Select], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
-        if self._fits:
-            return function(everything)
         shapes = []
 
         def add(index: tf.Tensor, select: Select, total: tf.Tensor) -> tf.Tensor:
@@ -59,8 +56,6 @@ class Chunks:
         self, step: Callable[[Select, Any], Tuple[Any, tf.Tensor]], initial: Any, dtype: tf.DType
     ) -> Tuple[Any, tf.Tensor]:
         """Return the last state, and the concatenation of what else `step` gave."""
-        if self._fits:
-            return step(everything, initial)
         count, shapes = self._count(), []
 
         def write(index: tf.Tensor, select: Select, state: Any) -> Any:

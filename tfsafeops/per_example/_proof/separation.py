@@ -27,7 +27,7 @@ class Separation(Trace):
 
     def follows(self, node: Node, index: int) -> bool:
         if is_fed(node):
-            return False
+            return node.kind == "PlaceholderWithDefault"
         return node.signature is None or index not in node.signature.ignored
 
     def visit(self, node: Node) -> None:
