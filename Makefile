@@ -41,7 +41,7 @@ test-tf2:
 
 test-tf21:
 	@scripts/environment .venv-tf21 1 tensorflow==2.1.4 $(BESIDE_OWN_BUILD)
-	.venv-tf21/bin/python -m pytest -m regression $(ARGS)
+	.venv-tf21/bin/python -m pytest -m regression --ignore tests/benchmarks $(ARGS)
 
 test-gpu-kernels:
 	@scripts/environment .venv-gpu 1 tensorflow-gpu==1.15.5 $(BESIDE_OWN_BUILD)

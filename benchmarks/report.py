@@ -59,7 +59,7 @@ def draw_chart(results: Results, path: Path) -> bool:
         return False
     rows = -(-len(charted) // 2)
     figure = Figure(figsize=(10, 2.7 * rows + 0.3), constrained_layout=True)
-    figure.suptitle("Milliseconds for a forward and a backward pass; shorter is better", size=11)
+    figure.suptitle("Milliseconds, forward and backward. Very long bars are cut off.", size=11)
     for index, table in enumerate(charted, 1):
         _draw(figure.add_subplot(rows, 2, index), table)
     figure.savefig(path, dpi=100)
