@@ -50,7 +50,7 @@ def per_example(tensor):
 def definition(ys, xs, example):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of IndexedSlices made dense
-        pairs = zip(tf.gradients(ys[example], xs), xs)
+        pairs = zip(tf.gradients(ys[example], xs, colocate_gradients_with_ops=bool(ys.device)), xs)
         return [tf.zeros_like(x) if g is None else tf.convert_to_tensor(g) for g, x in pairs]
 
 

@@ -40,7 +40,9 @@ def test_a_v2_loop_with_weights():
 
 @needs_tf2
 @pytest.mark.eager
-@pytest.mark.parametrize("method, nested", [("one_pass", False), ("loop", False), ("auto", True)])
+@pytest.mark.parametrize(
+    "method, nested", [("one_pass", False), ("one_pass", True), ("loop", True)]
+)
 def test_a_keras_model_inside_tf_function(method, nested):
     layers = tf.keras.layers
     model = tf.keras.Sequential(
@@ -79,3 +81,39 @@ def test_an_eager_call_shows_the_function_to_write():
     w = tf.Variable([1.0, 2.0])
     with pytest.raises(tso.InvalidArgumentError, match=r"(?s)eagerly.*@tf.function.*tso.squared"):
         tso.squared_gradient_sum(w * w, [w])
+
+
+def _with_dropout(x, kernel, other):
+    inner = tf.function(lambda h: tf.nn.dropout(tf.tanh(h @ kernel), rate=0.5))
+    return inner(inner(x)) @ (2 * other)
+
+
+def _with_noise(x, kernel, other):
+    return tf.tanh(x @ kernel + tf.random.normal(tf.shape(x))) @ other
+
+
+def _with_an_update(x, kernel, other):
+    hidden = tf.tanh(x @ kernel) @ other
+    other.assign_add(tf.ones_like(other))
+    return hidden
+
+
+@needs_tf2
+@pytest.mark.eager
+@pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
+@pytest.mark.parametrize(
+    "model, method",
+    [(_with_dropout, "one_pass"), (_with_noise, "auto"), (_with_an_update, "auto")],
+)
+def test_a_nested_function_is_differentiated_at_the_values_that_it_had(model, method):
+    random = np.random.RandomState(0)
+    xs = [tf.Variable(random.randn(6, 6), dtype=tf.float32) for _ in range(2)]
+    call = tf.function(lambda x: model(x, *xs))
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 6])])
+    def step(x):
+        ys = per_example(call(call(x)))
+        return tso.per_example_gradients(ys, xs, method=method), tf.gradients(ys[1], xs)
+
+    for stack, expected in zip(*step(np.float32(random.randn(3, 6)))):
+        np.testing.assert_allclose(stack[1], expected, rtol=1e-4, atol=1e-4)

@@ -87,12 +87,19 @@ def _call_replacement(op: tf.Operation, *output_gradients: Any) -> Any:
 @contextlib.contextmanager
 def replaced_gradients(replacements: Mapping[tf.Operation, GradientFunction]) -> Iterator[None]:
     """Differentiate some ops by other functions. Only their Python objects change."""
+    # On TensorFlow 2 a call carries its gradient function, which comes before any attribute.
+    carried = {op: getattr(op, "_gradient_function", None) for op in replacements}
+    carried = {op: function for op, function in carried.items() if function is not None}
     try:
         for op, function in replacements.items():
             op._tso_replacement = function
             op.get_attr = _attribute_reader(op)
+        for op in carried:
+            op._gradient_function = None
         yield
     finally:
+        for op, function in carried.items():
+            op._gradient_function = function
         for op in replacements:
             with contextlib.suppress(AttributeError):  # vars() fails on a TensorFlow 2 op
                 del op._tso_replacement, op.get_attr

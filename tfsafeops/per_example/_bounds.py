@@ -58,7 +58,8 @@ def separation(plan: Plan) -> Optional[Separation]:
         return None
     # A wrong guess at a rank fails a run, where no guess would fail them all.
     unranked = any(node.kind == "MatMul" and node.dims is None for node in plan.graph.nodes)
-    proof = Separation(analyse(plan.ys, assume_matrices=True) if unranked else plan.graph)
+    anew = unranked or plan.graph.copies
+    proof = Separation(analyse(plan.ys, assume_matrices=True, copies={}) if anew else plan.graph)
     if proof.mixing is not None:
         raise ExamplesMixError(
             "clipped_gradient_sum bounds an example's effect only if no other example's loss "

@@ -6,11 +6,12 @@ import itertools
 import sys
 import traceback
 import warnings
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
-from tfsafeops._tf import tensors, tf
+from tfsafeops._tf import calls, tensors, tf
 from tfsafeops.errors import FallbackWarning, SafetyWarning, UnsupportedGraphError
 from tfsafeops.per_example._arguments import Target
+from tfsafeops.per_example._inlining import Copy, inlined
 from tfsafeops.per_example._proof.gradient_paths import GradientPaths
 from tfsafeops.per_example._proof.graph import Node
 from tfsafeops.per_example._proof.inference import analyse
@@ -36,7 +37,19 @@ class Choice(NamedTuple):
 
 class Plan:
     def __init__(self, ys: tf.Tensor, targets: Sequence[Target], method: str) -> None:
-        self.ys, self.graph = ys, analyse(ys, assume_matrices=method == "one_pass")
+        self.ys = ys
+        self._prove(targets, method, copies={})
+        if method != "loop" and self.paths.meets_in_function:
+            last_read: Dict[tf.Operation, int] = {}
+            for node in self.paths.states:
+                if node.caller is node.op and node.op.type in calls.TYPES:
+                    last_read[node.op] = max(node.tensor.value_index, last_read.get(node.op, 0))
+            copies = {op: inlined(op, index) for op, index in last_read.items()}
+            if any(copies.values()):
+                self._prove(targets, method, {op: copy for op, copy in copies.items() if copy})
+
+    def _prove(self, targets: Sequence[Target], method: str, copies: Dict[Any, Copy]) -> None:
+        self.graph = analyse(self.ys, method == "one_pass", copies)
         nodes = [self.graph.standing_for(target.tensor) for target in targets]
         every = [node for group in nodes for node in group]
         self.paths = GradientPaths(self.graph, every, meetings.obstacle, parameters.obstacle)

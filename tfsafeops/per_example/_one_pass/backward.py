@@ -6,6 +6,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 from tfsafeops._tf import contexts, op_gradients, tf
 from tfsafeops.backprop._fused import FUSED_OPS, WeightFactors
 from tfsafeops.backprop._gradients import gradients
+from tfsafeops.per_example._inlining import Copy
 from tfsafeops.per_example._one_pass.checks import Checks
 from tfsafeops.per_example._proof.gradient_paths import GradientPaths
 from tfsafeops.per_example._proof.graph import Node
@@ -60,6 +61,8 @@ class BackwardPass:
             op: functools.partial(self._differentiate, op_gradients.gradient_function(op), node)
             for op, node in watched.items()
         }
+        for op, copy in paths.graph.copies.items():
+            replacements[op] = functools.partial(_through_copy, copy)
         with op_gradients.replaced_gradients(replacements):
             found = gradients(ys, [node.tensor for node in targets], ones)
         self.gradients = dict(zip(targets, found))
@@ -82,3 +85,8 @@ class BackwardPass:
         found = op_gradients.as_list(found)
         self.records[op] = Record(contexts.current_context(op.graph), cotangents, found, factors)
         return found
+
+
+def _through_copy(copy: Copy, call: tf.Operation, *cotangents: Any) -> List[Any]:
+    results, given = zip(*(pair for pair in zip(copy.results, cotangents) if pair[1] is not None))
+    return gradients(list(results), copy.arguments, list(given))

@@ -39,6 +39,7 @@ class GradientPaths(Trace):
     ) -> None:
         self._on_path = graph.descendants(targets, is_differentiable)
         self._at_meeting, self._among_parameters = at_meeting, among_parameters
+        self.meets_in_function = False
         super().__init__(graph)
 
     def follows(self, node: Node, index: int) -> bool:
@@ -50,6 +51,7 @@ class GradientPaths(Trace):
         if isinstance(found, Shared):
             return self._vetted(node, index, state, found)
         if node.caller is not None and isinstance(state, Layout) and self.is_assumed(node, state):
+            self.meets_in_function = True
             return Unproved(f"the shapes at {node} cannot be checked inside a function")
         return found
 
@@ -86,6 +88,7 @@ class GradientPaths(Trace):
     def _vetted(self, node: Node, index: int, state: State, found: Shared) -> State:
         operand = node.inputs[index]
         if node.caller is not None:
+            self.meets_in_function = True
             return Unproved(f"{node} uses weights inside a function, which one pass cannot open")
         if operand.tensor.dtype.base_dtype.is_complex:
             return Unproved(f"{node} takes complex weights")

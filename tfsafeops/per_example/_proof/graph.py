@@ -1,9 +1,9 @@
 """The tensors that a loss is computed from, with function bodies laid open."""
 
 import collections
-from typing import TYPE_CHECKING, Any, Dict, List, Optional, Sequence, Set, Tuple
+from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
-from tfsafeops._tf import contexts, op_gradients, tensors, tf
+from tfsafeops._tf import calls, contexts, op_gradients, tensors, tf
 from tfsafeops.per_example._proof.size import Size
 
 if TYPE_CHECKING:
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 JOIN = "<join>"  # equals one of its inputs, as an argument or a result of a function does
 CAPTURE = "<capture>"  # stands for a tensor of an outer graph
 
-_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 _BRANCHES = frozenset({"If", "StatelessIf"})
 _LOOPS = frozenset({"While", "StatelessWhile"})
 _SYNONYMS = {
@@ -75,9 +74,13 @@ class Node:
 
 
 class ForwardGraph:
-    """The ancestors of `ys`. In `nodes`, each follows its inputs, loops' back edges apart."""
+    """The ancestors of `ys`. In `nodes`, each follows its inputs, loops' back edges apart.
 
-    def __init__(self, ys: tf.Tensor) -> None:
+    `copies` has results of calls that were computed again in the caller's graph.
+    """
+
+    def __init__(self, ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> None:
+        self.copies = copies
         self._nodes: Dict[int, Node] = {}  # by identity: TensorFlow 2 cannot hash tensors
         self._joins: Dict[int, Tuple[List[tf.Tensor], int]] = {}
         self._callers: Dict[tf.Graph, tf.Operation] = {}
@@ -154,9 +157,12 @@ class ForwardGraph:
 
     def _connect(self, node: Node) -> None:
         op, key = node.op, id(node.tensor)
-        if key not in self._joins and op.type in _CALLS | _BRANCHES | _LOOPS:
-            self._open(op, node.caller or op)
-        if key in self._joins:
+        results = self.copies[op].results[node.tensor.value_index :] if op in self.copies else []
+        if results:
+            inputs, node.kind = results[:1], JOIN
+        elif key in self._joins or op.type in calls.TYPES | _BRANCHES | _LOOPS:
+            if key not in self._joins:
+                self._open(op, node.caller or op)
             inputs, node.choosers = self._joins[key]
             node.kind, node.caller = JOIN, node.caller or op
         elif key in self._captured:

@@ -1,6 +1,6 @@
 """Fills in each node's signature, sizes and value, from the sources to the loss."""
 
-from typing import Callable, Dict, FrozenSet, List, Optional, Sequence
+from typing import Any, Callable, Dict, FrozenSet, List, Mapping, Optional, Sequence
 
 from tfsafeops._tf import tensors, tf
 from tfsafeops.backprop._fused import FUSED_OPS, Role
@@ -32,9 +32,11 @@ SIGNATURES = {**arithmetic.SIGNATURES, **movement.SIGNATURES}
 Partial = Sequence[Optional[Size]]
 
 
-def analyse(ys: tf.Tensor, assume_matrices: bool = False) -> ForwardGraph:
+def analyse(
+    ys: tf.Tensor, assume_matrices: bool, copies: Mapping[tf.Operation, Any]
+) -> ForwardGraph:
     """With `assume_matrices`, a matmul's operand of unknown rank is taken for a matrix."""
-    graph = ForwardGraph(ys)
+    graph = ForwardGraph(ys, copies)
     sizes = _Sizes(graph)
     for node in graph.nodes:
         node.reads_feeds = is_fed(node) or any(operand.reads_feeds for operand in node.inputs)

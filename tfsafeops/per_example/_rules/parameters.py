@@ -10,7 +10,7 @@ from tfsafeops.per_example._forms.factored import Rows
 from tfsafeops.per_example._forms.form import Form, Scaled
 from tfsafeops.per_example._forms.shapes import widened, working_dtype
 from tfsafeops.per_example._proof import arithmetic
-from tfsafeops.per_example._proof.graph import CAPTURE, Node
+from tfsafeops.per_example._proof.graph import CAPTURE, JOIN, Node
 from tfsafeops.per_example._rules import broadcasts, moves
 from tfsafeops.per_example._rules.broadcasts import input_labels, output_labels, shaped_like
 
@@ -18,7 +18,9 @@ from tfsafeops.per_example._rules.broadcasts import input_labels, output_labels,
 Rule = Callable[[Node, int, Form], Optional[Form]]
 
 CONTROL_FLOW = frozenset({"Enter", "Switch"})  # the pass itself carries forms through these
-_UNCHANGED = frozenset({CAPTURE, "Identity", "EnsureShape", "PlaceholderWithDefault", "Merge"})
+_UNCHANGED = frozenset(
+    {CAPTURE, JOIN, "Identity", "EnsureShape", "PlaceholderWithDefault", "Merge"}
+)
 
 
 def pull(node: Node, index: int, form: Form) -> Form:

@@ -1,0 +1,30 @@
+"""The ops that call a `tf.function`."""
+
+from typing import Any, Sequence
+
+from tfsafeops._tf import op_gradients, tf
+
+TYPES = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+
+
+def only_reads(op: tf.Operation, handle: tf.Tensor) -> bool:
+    """Say whether `op` is a function that TensorFlow has found not to write to a variable."""
+    attrs = op.node_def.attr
+    read = (
+        attrs["_read_only_resource_inputs"].list.i if "_read_only_resource_inputs" in attrs else []
+    )
+    return all(index in read for index, tensor in enumerate(op.inputs) if tensor is handle)
+
+
+def expose_intermediates(call: tf.Operation) -> None:
+    """Have `call` also return what its backward pass reads, as differentiating it does."""
+    zeros = [tf.zeros_like(t) if t.dtype.is_floating else None for t in call.outputs]
+    op_gradients.input_gradients(call, *zeros)
+
+
+def copy_op(op: tf.Operation, inputs: Sequence[Any]) -> tf.Operation:
+    """Build an op of another graph in the default one, with its gradient and on its device."""
+    attrs = {k: v for k, v in op.node_def.attr.items() if k not in ("_class", "_output_shapes")}
+    dtypes = [output.dtype for output in op.outputs]
+    with tf.device(op.device):
+        return tf.get_default_graph().create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs)
