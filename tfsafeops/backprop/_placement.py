@@ -100,6 +100,8 @@ def _leave_device_without_kernel(op: tf.Operation, device: str) -> bool:
     likely = asked or "GPU"
     if autodiff.has_kernel(op, likely) or autodiff.is_function_call(op):
         return False
+    if asked and _is_beyond_a_cpu(op):
+        return False
     # A CPU-only build may be writing a graph for another machine's accelerators, and then it
     # cannot tell. XLA's kernels may merely not be registered yet.
     if not (autodiff.knows_device(likely) or likely.startswith("XLA") or "PyFunc" in op.type):
@@ -108,6 +110,13 @@ def _leave_device_without_kernel(op: tf.Operation, device: str) -> bool:
     host = "/device:CPU:0" if asked and autodiff.has_kernel(op, "CPU") else ""
     autodiff.place(op, _machine(device) + host)
     return True
+
+
+def _is_beyond_a_cpu(op: tf.Operation) -> bool:
+    """A CPU registers kernels for these convolutions and pools, and fails when they run."""
+    attrs = op.node_def.attr
+    channels_first = "data_format" in attrs and attrs["data_format"].s.startswith(b"NC")
+    return channels_first or ("dilations" in attrs and max(attrs["dilations"].list.i) > 1)
 
 
 def _is_ordinary(device: str) -> bool:

@@ -123,7 +123,7 @@ def per_example_gradient_dots(
 
 @_without_autograph
 def explain(ys: tf.Tensor, xs: Any) -> Explanation:
-    """Return the method that "auto" takes for each of `xs`, and why. This builds no op.
+    """Return the method that "auto" takes for each of `xs`, and why.
 
     Print the result, or read `x`, `name`, `method` and `reason` from each of its entries.
     """
