@@ -55,6 +55,22 @@ def test_gradient_reaches_the_element_and_all_before_the_loop(either_control_flo
     assert_equal_in_one_run(found, expected, {x: np.linspace(-1, 1, 20).reshape(4, 5)})
 
 
+@pytest.mark.parametrize("loop", ["map_fn", "scan"])
+def test_a_penalty_on_the_gradients_is_differentiated(either_control_flow, loop):
+    x, w = weight("x", 3, 2), weight("w", 2, 2)
+    h = tf.tanh(x @ w)
+
+    def gradient(row):
+        return tf.gradients(row**2, w)[0]
+
+    if loop == "map_fn":
+        found = tso.map_fn(gradient, h)
+    else:
+        found = tso.scan(lambda _, row: gradient(row), h, tf.zeros([2, 2]))
+    expected = rows_of(h**2, w, 3)
+    assert_equal_in_one_run(*(tf.gradients(rows**2, [x, w]) for rows in (found, expected)))
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_scan_accumulates_gradients(reverse):
     w = weight("w", 5, 3)

@@ -112,6 +112,7 @@ def _differentiable(caller: str, element: Any, elems: Any) -> Iterator[Any]:
     values = [_as_slice(read, whole) for read, whole in zip(reads, tf.nest.flatten(elems))]
     graph = tf.get_default_graph()
     body = contexts.current_context(graph)
+    earlier_ops = len(graph.get_operations())
     try:
         with safe_sums_in_gradients(graph), functional.variables_linked_to(graph):
             yield tf.nest.pack_sequence_as(element, values)
@@ -124,9 +125,19 @@ def _differentiable(caller: str, element: Any, elems: Any) -> Iterator[Any]:
             "such as an RNN's, and TensorFlow can run such a loop backward only once. Call "
             "tso.per_example_gradients(ys, xs) on the whole batch instead."
         ) from error
+    has_gradient = any("gradients" in op.name for op in graph.get_operations()[earlier_ops:])
     for read, value in zip(reads, values):
         if value is not read:
-            contexts.replace_input(value.op, 0, read)
+            contexts.replace_input(value.op, 0, _shielded(read) if has_gradient else read)
+
+
+def _shielded(read: tf.Tensor) -> tf.Tensor:
+    """Return `read` through an op whose gradient is a new tensor, named after that op.
+
+    A `TensorArray` files a gradient under the last "gradients" scope in its name. The gradient of
+    the body's own gradient has two such scopes, so it would be filed apart, and silently lost.
+    """
+    return tf.reshape(read, tf.shape(read))
 
 
 def _as_slice(read: Any, whole: Any) -> Any:
