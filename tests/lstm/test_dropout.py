@@ -155,3 +155,17 @@ def test_an_empty_batch_and_a_sequence_of_no_steps():
             batch, steps, _ = empty.shape
             expected = [np.zeros([batch, steps, UNITS]), np.zeros([batch, UNITS]), empty, *zeros]
             assert_all_close(opened.run(fetches, {x: empty}), expected)
+
+
+def test_a_training_flag_of_unknown_shape():
+    training = tf.placeholder(tf.bool)
+    layer, x = make_layer(**RATES), tf.constant(X)
+    outputs = [layer(x, training=training), layer(x, training=False)]
+    np.testing.assert_allclose(*run(outputs, {training: False}))
+    assert not np.allclose(*run(outputs, {training: True}))
+
+
+def test_sizes_may_be_read_from_a_shape():
+    batch, _, features = tf.constant(X).shape.dims
+    masks = make_layer(features, implementation=2, **RATES).draw_masks(batch, features)
+    assert [mask.shape for mask in run(masks).values()] == [(BATCH, 1, FEATURES)] * 2

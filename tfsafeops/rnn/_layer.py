@@ -31,6 +31,7 @@ class LSTM(_StockLSTM):
     """
 
     def __init__(self, units: int, *args: Any, seed: Optional[int] = None, **kwargs: Any) -> None:
+        units = tf.dimension_value(units)
         signature = inspect.signature(_StockLSTM.__init__)
         given = {**signature.bind(self, units, *args, **kwargs).arguments, **kwargs}
         if isinstance(units, bool) or not isinstance(units, numbers.Integral) or units < 1:
@@ -60,6 +61,7 @@ class LSTM(_StockLSTM):
         has the shape `[batch_size, gates, size]`, where `gates` is 4 with `implementation=1` and
         1 with `implementation=2`. `input_dim` is needed only before the layer is built.
         """
+        batch_size, input_dim = tf.dimension_value(batch_size), tf.dimension_value(input_dim)
         if not tf.is_tensor(batch_size) and not (
             isinstance(batch_size, numbers.Integral) and int(batch_size) >= 0
         ):

@@ -38,7 +38,7 @@ def checked_training(training: Any) -> Any:
     if tf.is_tensor(training):
         flag = tf.convert_to_tensor(training)
         if flag.shape.is_compatible_with([]) and (flag.dtype.is_bool or flag.dtype.is_integer):
-            return tf.cast(flag, tf.bool)
+            return tf.cast(tf.reshape(flag, []) if flag.shape.rank is None else flag, tf.bool)
     elif isinstance(training, (numbers.Integral, np.bool_)) and training in (0, 1):
         return bool(training)
     raise InvalidArgumentError(
