@@ -140,6 +140,32 @@ def test_attention_keys_of_the_original_are_not_shared():
         tso.clone_cell(cell)
 
 
+class CachesItsKernel(zoo.Sized):
+    def __init__(self):
+        super().__init__()
+        self.cache = {"kernel": None}
+
+    def __call__(self, inputs, state, scope=None):
+        if self.cache["kernel"] is None:
+            self.cache["kernel"] = tf.transpose(tf.get_variable("kernel", [UNITS, UNITS]))
+        return (tf.matmul(inputs + state, self.cache["kernel"]),) * 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        CachesItsKernel,
+        pytest.param(lambda: zoo.contrib().GLSTMCell(UNITS), marks=needs_contrib, id="GLSTMCell"),
+    ],
+)
+def test_weights_that_a_call_has_cached_are_not_shared(make):
+    cell = make()
+    tso.clone_cell(cell)
+    cell(sequences()[:, 0], cell.zero_state(2, tf.float32))
+    with pytest.raises(tso.InvalidArgumentError, match="weights of an earlier call.*factory"):
+        tso.clone_cell(cell)
+
+
 @pytest.mark.parametrize("value", [None, rnn_cell.GRUCell, lambda: None])
 def test_refuses_what_is_no_cell(value):
     with pytest.raises(tso.InvalidArgumentError, match="not an RNN cell"):

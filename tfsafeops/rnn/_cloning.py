@@ -12,6 +12,8 @@ from tfsafeops.errors import InvalidArgumentError
 from tfsafeops.rnn._holdings import CONTAINERS, check_is_cell, holdings, owns_weights
 from tfsafeops.rnn._lifecycle import closure_of, lifecycle
 
+_VARIABLE_OPS = {"VariableV2", "VarHandleOp"}
+
 
 def clone_cell(cell: Any) -> Any:
     """Return an unbuilt copy of `cell`, which will create weights of its own.
@@ -123,6 +125,7 @@ class _Cloner:
                 value = noise[name]
             else:
                 self._check_constructed(source, value, f"{path}.{name}")
+                self._check_cached(source, name, value, f"{path}.{name}")
                 value = self.copy(value, f"{path}.{name}")
             internals.assign(clone, source, name, value)
         internals.track_like(clone, source, self._copies)
@@ -138,10 +141,17 @@ class _Cloner:
                 self._refuse(f"its constructor creates the variable {path}")
             if isinstance(item, tf.Tensor):
                 kinds = {op.type for op in _ancestors(item)}
-                if construction.makes_variables and kinds & {"VariableV2", "VarHandleOp"}:
+                if construction.makes_variables and kinds & _VARIABLE_OPS:
                     self._refuse(f"its constructor computes {path} from a variable")
                 if construction.makes_noise and any("Random" in kind for kind in kinds):
                     self._refuse(f"its constructor draws the random tensor {path}")
+
+    def _check_cached(self, owner: Any, name: str, value: Any, path: str) -> None:
+        """Refuse weights that a call left in an attribute whose earlier value is unknown."""
+        use = lifecycle(owner).use
+        changed_by_use = name in use.stores or name in use.grown
+        if changed_by_use and not _is_unused(owner) and any(map(_hides_weights, _leaves(value))):
+            self._refuse(f"{path} keeps the weights of an earlier call")
 
     def _refuse(self, cause: str) -> NoReturn:
         name = type(self._root).__name__
@@ -187,6 +197,15 @@ def _is_unused(value: Any) -> bool:
 
 def _is_weights(value: Any) -> bool:
     return any(internals.is_variable(item) for item in _leaves(value))
+
+
+def _hides_weights(value: Any) -> bool:
+    """Whether `value` carries variables, although a copy would share it as a mere setting."""
+    if owns_weights(value):
+        return False
+    if isinstance(value, tf.Tensor):
+        return any(op.type in _VARIABLE_OPS for op in _ancestors(value))
+    return internals.is_stock(type(value)) and _is_weights(getattr(value, "__dict__", {}))
 
 
 def _leaves(value: Any) -> List[Any]:
