@@ -106,6 +106,17 @@ def test_stock_variational_dropout_has_one_mask_for_all_rows():
     assert all_differ(masks_of(ours))
 
 
+@needs_contrib
+def test_steps_in_a_defun_are_refused():
+    import tensorflow
+
+    cell = Wrapper(probe(), 0.5, training=True)
+    with pytest.raises(tso.UnsupportedGraphError, match="Defun.*dynamic_rnn"):
+        tensorflow.contrib.recurrent.functional_rnn(
+            cell, tf.ones([BATCH, STEPS, WIDTH]), dtype=tf.float32
+        )
+
+
 def test_a_state_that_is_fed_back_gets_a_new_mask():
     cell = Wrapper(probe(), 0.5, training=True)
     initial = cell.zero_state(BATCH, tf.float32)

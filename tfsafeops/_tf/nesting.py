@@ -13,6 +13,7 @@ _Branch = internal(
     "ops.control_flow_v2_func_graphs:CondBranchFuncGraph",
     "ops.control_flow_util_v2:CondBranchFuncGraph",
 )
+_Defun = internal("framework.function:_FuncGraph")
 
 
 class Place(NamedTuple):
@@ -26,6 +27,10 @@ class Place(NamedTuple):
         if self.context is None:
             return isinstance(self.graph, _LoopBody)
         return contexts.is_loop(self.context)
+
+    @property
+    def is_in_defun(self) -> bool:
+        return isinstance(self.graph, _Defun)
 
     def outside(self) -> "Place":
         if self.context is not None:

@@ -7,6 +7,7 @@ steps of a sequence are recognised by where their state comes from.
 from typing import Any, Dict, Iterator, List, Optional, Sequence
 
 from tfsafeops._tf import nesting, tf
+from tfsafeops.errors import UnsupportedGraphError
 from tfsafeops.rnn._masks import draw_key
 
 _SHAPE_ONLY = ("ZerosLike", "OnesLike")
@@ -31,6 +32,11 @@ class SequenceKeys:
             if place.is_loop and any(place.carries(tensor) for tensor in generation):
                 place = place.outside().outside_conds()
                 break
+        if place.is_in_defun:
+            raise UnsupportedGraphError(
+                "RecurrentDropoutWrapper was called in a Defun, as by tf.contrib.recurrent. Each "
+                "call of it, and its gradient, would draw another mask. Use tf.nn.dynamic_rnn."
+            )
         with place.entered():
             return draw_key(self._seed)
 
