@@ -171,6 +171,17 @@ def test_every_kind_of_variable(tmp_path):
     assert report == ({}, [])
 
 
+def test_slots_of_partitions_that_are_saved_under_separate_names(save):
+    def build():
+        with tf.variable_scope("model"):  # inside a scope, TensorFlow garbles the slots' names
+            split = weight("split", 4, 2, partitioner=tf.fixed_size_partitioner(2))
+            tf.train.AdagradOptimizer(0.1).minimize(tf.reduce_sum(tf.square(split)))
+        return tf.global_variables()
+
+    path, expected = save(build)
+    np.testing.assert_equal(restored(path, build())[0], expected)
+
+
 @needs_contrib
 def test_lookup_tables(tmp_path):
     import tensorflow

@@ -1,6 +1,6 @@
 """How `tf.train.Saver` names what it saves."""
 
-from typing import Any, Dict, List, Tuple
+from typing import Any, Dict, List
 
 from tfsafeops._tf import internal, tf
 
@@ -13,13 +13,16 @@ def by_saved_name(var_list: List[Any]) -> Dict[str, Any]:
     return name(var_list, convert_variable_to_tensor=False)
 
 
-def partition_of(variable: tf.Variable) -> Tuple[tf.TensorShape, Any]:
-    """Return the shape of the whole that `variable` is, or is part of, and its index there."""
+def whole_shape(variable: tf.Variable) -> tf.TensorShape:
+    """Return the shape of the whole that `variable` is, or is a partition of."""
     info = getattr(variable, "_save_slice_info", None)
-    if info is None:
-        return variable.shape, ()
-    index = tuple(slice(at, at + size) for at, size in zip(info.var_offset, info.var_shape))
-    return tf.TensorShape(info.full_shape), index
+    return variable.shape if info is None else tf.TensorShape(info.full_shape)
+
+
+def slice_spec(variable: tf.Variable) -> str:
+    """Return the text by which `RestoreV2` knows a partition, or "" for a whole variable."""
+    info = getattr(variable, "_save_slice_info", None)
+    return "" if info is None else info.spec
 
 
 def keys_by_name(path: str, keys: List[str]) -> Dict[str, str]:

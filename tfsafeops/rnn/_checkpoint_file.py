@@ -37,6 +37,18 @@ class CheckpointFile:
         with self._reading():
             return np.asarray(self._reader.get_tensor(self._keys[name]))
 
+    def read_slice(self, name: str, spec: str) -> np.ndarray:
+        """Read one partition. A `Saver` may have stored only some of them under `name`."""
+        config = tf.ConfigProto(device_count={"GPU": 0})
+        with self._reading(), tf.Graph().as_default(), tf.Session(config=config) as session:
+            [value] = tf.raw_ops.RestoreV2(
+                prefix=self.prefix,
+                tensor_names=[self._keys[name]],
+                shape_and_slices=[spec],
+                dtypes=[self.dtypes[name]],
+            )
+            return session.run(value)
+
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:

@@ -93,7 +93,7 @@ def _spec_names(saveables: List[Any]) -> List[str]:
 
 def _sources(variables: _Partitions, checkpoint: CheckpointFile, untie: bool) -> Dict[str, str]:
     def fits(name: str, source: str) -> bool:
-        shape, _ = saving.partition_of(variables[name][0])
+        shape = saving.whole_shape(variables[name][0])
         dtype = variables[name][0].dtype.base_dtype
         return (
             shape.is_compatible_with(checkpoint.shapes[source])
@@ -112,7 +112,7 @@ def _sources(variables: _Partitions, checkpoint: CheckpointFile, untie: bool) ->
     _check_present([name for name in variables if name not in sources], checkpoint)
     misfits = [
         f"{name} is {variables[name][0].dtype.base_dtype.name} of shape "
-        f"{saving.partition_of(variables[name][0])[0]}, but the saved {source} is "
+        f"{saving.whole_shape(variables[name][0])}, but the saved {source} is "
         f"{checkpoint.dtypes[source].name} of shape {tuple(checkpoint.shapes[source])}"
         for name, source in sources.items()
         if not fits(name, source)
@@ -150,13 +150,12 @@ def _check_layers_are_used(checkpoint: CheckpointFile, sources: Dict[str, str]) 
 def _read(
     variables: _Partitions, sources: Dict[str, str], checkpoint: CheckpointFile
 ) -> List[Tuple[tf.Variable, np.ndarray]]:
-    saved = {source: checkpoint.read(source) for source in set(sources.values())}
-    # Each gets a copy, because a variable may adopt the buffer that it is fed.
-    return [
-        (part, np.array(saved[sources[name]][saving.partition_of(part)[1]]))
-        for name, parts in variables.items()
-        for part in parts
-    ]
+    def value(part: tf.Variable, source: str) -> np.ndarray:
+        spec = saving.slice_spec(part)
+        # Each gets a copy, because a variable may adopt the buffer that it is fed.
+        return np.array(checkpoint.read_slice(source, spec) if spec else checkpoint.read(source))
+
+    return [(part, value(part, sources[name])) for name in variables for part in variables[name]]
 
 
 def _assign(session: tf.Session, values: List[Tuple[tf.Variable, np.ndarray]]) -> None:
