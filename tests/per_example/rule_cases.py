@@ -113,6 +113,7 @@ cases(
     tiled=through(lambda w: tf.tile(w, [2, 3]), 2, 2),
     gathered=through(lambda w: tf.gather(w, [0, 2, 2, 1]), 3, 6),
     padded=through(lambda w: tf.pad(w, [[1, 0], [1, 1]]), 3, 4),
+    reciprocal=through(lambda w: 1 / (2 + w) + 2**w - (1 - w) * tf.maximum(w * w, 0.1), 4, 6),
     scaled=through(lambda w: 3 * w / 2 - 1, 4, 6),
     normalised=through(lambda w: tf.nn.l2_normalize(w, 0), 4, 6),
     standardised=through(lambda w: w - tf.reduce_mean(w, 0) + tf.reduce_min(w, 0), 4, 6),
@@ -308,6 +309,40 @@ def last_step_by_flat_index(d):
 def last_step_by_gather_nd(d):
     x = d.floats(3, 4) * d.weight(4)
     return tf.gather_nd(x, tf.stack([tf.range(batch_size(x)), d.ids(3)], 1))
+
+
+@case
+def last_step_of_a_time_major_tensor(d):
+    x = tf.transpose(d.floats(3, 4) * d.weight(4), [1, 0, 2])
+    return tf.gather_nd(x, tf.stack([d.ids(3), tf.range(tf.shape(x)[1])], 1))
+
+
+@case
+def chosen_actions(d):
+    d.static = True
+    flat = tf.reshape(d.floats(4) @ d.weight(4, 5), [-1])
+    by_numpy = tf.gather(flat, np.arange(d.batch, dtype=np.int32) * 5 + d.ids(5))
+    return by_numpy * tf.gather(flat, tf.range(0, d.batch * 5, 5) + d.ids(5))
+
+
+@case
+def partitioned_embedding(d):
+    shards, ids = [d.weight(3, 4), d.weight(2, 4)], d.ids(5, 6)
+    resources = [d.weight(3, 4, use_resource=True), d.weight(2, 4, use_resource=True)]
+    return tf.nn.embedding_lookup(shards, ids) * tf.nn.embedding_lookup(resources, ids, "div")
+
+
+@case
+def batch_cut_from_a_data_set(d):
+    start = d.fed(np.int32(2), [])
+    return tf.constant(d.random.randn(9, 4))[start : start + d.batch] @ d.weight(4, 3)
+
+
+@case
+def labels_of_unknown_rank(d):
+    labels = d.fed(np.arange(d.batch), None)
+    logits = d.floats(4) @ d.weight(4, 5)
+    return tf.losses.sparse_softmax_cross_entropy(labels, logits, reduction="none")
 
 
 @case

@@ -199,6 +199,39 @@ def test_mixing_that_no_gradient_follows_still_stops_clipping(name):
     check(ys, data, reductions=False, mixes=True)
 
 
+def _tokens(shape, declared):
+    return lambda d: tf.reduce_sum(d.fed(np.ones(shape), declared))
+
+
+def _one_or_two(predicate):
+    return lambda d: tf.cond(predicate(d.ids(3)), lambda: np.float64(1), lambda: np.float64(2))
+
+
+BATCH_WIDE_FACTORS = {
+    "mask_of_unknown_rank": _tokens([3, 5], None),
+    "mask_before_microbatches": _tokens([6], [6]),
+    "time_major_mask": _tokens([5, 3], [5, 3]),
+    "any_label": _one_or_two(lambda labels: tf.reduce_any(labels > 0)),
+    "largest_label": _one_or_two(lambda labels: tf.reduce_max(labels) > 1),
+}
+
+
+@pytest.mark.parametrize("name", BATCH_WIDE_FACTORS)
+def test_a_statistic_of_an_input_that_has_no_other_use_stops_clipping(name):
+    data = Data(static=True)
+    ys = data.floats(3) @ data.weight(3, 3) / BATCH_WIDE_FACTORS[name](data)
+    with pytest.raises(tso.ExamplesMixError):
+        tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)
+
+
+def test_one_row_that_is_broadcast_after_a_cond():
+    data = Data()
+    x, row = data.floats(3), data.weight(1, 3)
+    with control_flow(1):
+        chosen = tf.cond(data.fed(True, []), lambda: tf.identity(row), lambda: x)
+        check(per_example(x * chosen), data, method="auto", reductions=False)
+
+
 def test_a_fed_tensor_can_be_declared_shared():
     data = Data()
     prototypes = data.fed(data.random.randn(5, 4), [None, 4])

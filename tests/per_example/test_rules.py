@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import tensorflow.compat.v1 as tf
 
@@ -7,6 +9,7 @@ from tests.support import TF1
 from tfsafeops.per_example._arguments import checked_targets
 from tfsafeops.per_example._forms import chunks
 from tfsafeops.per_example._plan import Plan
+from tfsafeops.per_example._proof.arithmetic import ELEMENTWISE
 from tfsafeops.per_example._proof.layout import Layout
 from tfsafeops.per_example._rules import meetings, parameters
 
@@ -89,3 +92,35 @@ def test_dilated_channels_first_on_a_device_that_lacks_other_kernels():
         x = tf.nn.conv2d_transpose(x, filters[2], [3, 2, 10, 8], [1, 1, 2, 2], **options)
         ys = per_example(x)
     check(ys, data)
+
+
+def _gradient_of(kind):
+    """Return the raw op as a function of its float inputs, if it is one that has a gradient."""
+    op = getattr(tf.raw_ops, kind, None)
+    for names in (["x"], ["features"], ["x", "y"]):
+        with tf.Graph().as_default(), contextlib.suppress(TypeError, ValueError, LookupError):
+            value = tf.constant(0.5, tf.float64)
+            if tf.gradients(op(**dict.fromkeys(names, value)), value)[0] is not None:
+                return len(names), lambda *inputs, names=names: op(**dict(zip(names, inputs)))
+    return 0, None
+
+
+@pytest.mark.parametrize("arity", [1, 2])
+def test_every_elementwise_op_on_either_side_of_a_scalar_a_weight_and_the_examples(arity):
+    data, terms = Data(batch=2), []
+    x = tf.sigmoid(data.floats(3))
+    # Acosh is not defined here, and TensorFlow 1's gradient of Atan2 cannot broadcast.
+    for count, op in map(_gradient_of, sorted(ELEMENTWISE - {"Acosh", "Atan2"})):
+        if count == arity:
+            w = tf.Variable(data.random.uniform(0.2, 0.8, [2, 3]))
+            first, second = tf.unstack(w)
+            if arity == 1:
+                terms.append(op(first) * x)
+            else:
+                half = tf.constant(0.5, tf.float64)
+                terms += [
+                    (op(first, half) + 2 * op(half, second)) * x,
+                    op(first, x) * op(x, second),
+                ]
+    assert len(terms) > 20
+    check(per_example(tf.stack(terms, 1)), data, reductions=False)

@@ -10,7 +10,7 @@ from tfsafeops.per_example._one_pass.checks import Checks, assertion
 from tfsafeops.per_example._plan import Plan
 from tfsafeops.per_example._proof.inference import analyse
 from tfsafeops.per_example._proof.layout import REGROUPINGS, Layout
-from tfsafeops.per_example._proof.own_rows import picks_own_rows
+from tfsafeops.per_example._proof.own_rows import own_rows
 from tfsafeops.per_example._proof.separation import Separation
 from tfsafeops.per_example._proof.sources import is_source
 from tfsafeops.per_example._rules.examples import Examples
@@ -73,7 +73,7 @@ def confirm_separation(proof: Separation, count: Any) -> List[tf.Operation]:
     for node, state in proof.states.items():
         if isinstance(state, Layout) and proof.graph.is_top_level(node):
             regrouped = node.kind in REGROUPINGS or (is_source(node) and state[1:] != (1, 1))
-            if regrouped or node.assumed_rank or picks_own_rows(node, proof.batch):
+            if regrouped or node.assumed_rank or own_rows(node, proof.batch):
                 # What is broadcast from one row holds no example's data.
                 found.append(checks.confirm(node, state, node.tensor, may_be_one=True))
     return [check for check in found if check is not None]

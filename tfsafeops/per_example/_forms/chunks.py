@@ -9,6 +9,7 @@ from tfsafeops.per_example._forms.shapes import leading_size
 Select = Callable[[tf.Tensor], tf.Tensor]
 
 CHUNK_ELEMENTS = 1 << 19  # what a CPU's cache holds
+NARROWING = 32  # for matmuls, since a CPU has a faster kernel for one matrix than for a stack
 _GPU_FACTOR = 64  # a GPU needs large kernels
 
 

@@ -3,7 +3,7 @@
 from typing import Any, Callable, List, Sequence, Tuple
 
 from tfsafeops._tf import tf
-from tfsafeops.per_example._forms.chunks import Select
+from tfsafeops.per_example._forms.chunks import NARROWING, Chunks, Select, everything
 from tfsafeops.per_example._forms.form import Dense, Form, Norms, elements
 from tfsafeops.per_example._forms.shapes import (
     Shape,
@@ -73,6 +73,9 @@ class Outer(Factored):
         return Either(small, Dense(gradients), _ByGram(*self.parts))
 
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
+        if select is everything and self.is_best_streamed:
+            chunks = Chunks(self.sample, NARROWING * self.width, self.parts)
+            return chunks.concatenate(lambda chunk: self.formed([], chunk), self.dtype)
         left, right = map(select, self.parts)
         if self.terms == 1:
             return tf.transpose(left, [0, 2, 1]) * right

@@ -7,13 +7,10 @@ are still in the cache.
 from typing import Callable, List, Sequence, Tuple
 
 from tfsafeops._tf import tf
-from tfsafeops.per_example._forms.chunks import Chunks, Select
+from tfsafeops.per_example._forms.chunks import NARROWING, Chunks, Select
 from tfsafeops.per_example._forms.factored import Heads, Outer, Rows
 from tfsafeops.per_example._forms.form import Dense, Derived, Form, total
 from tfsafeops.per_example._forms.placed import Structure
-
-# Far smaller chunks than elsewhere: a CPU has a faster kernel for one matrix than for a stack.
-_NARROWING = 8
 
 
 def is_best_streamed(form: Form) -> bool:
@@ -40,7 +37,7 @@ def weighted_sums(
     An example's weight is `weigh` of its squared norm over `forms`, plus `other_squares`.
     """
     dtype = other_squares.dtype
-    chunks = Chunks(other_squares, _NARROWING * sum(form.width for form in forms))
+    chunks = Chunks(other_squares, NARROWING * sum(form.width for form in forms))
 
     def weighted(chunk: Dense, weights: tf.Tensor) -> tf.Tensor:
         if chunks.size > 1:

@@ -6,7 +6,7 @@ from typing import Any, List, Optional, Set
 from tfsafeops._tf import tf
 from tfsafeops.per_example._proof.graph import Node
 from tfsafeops.per_example._proof.layout import Layout
-from tfsafeops.per_example._proof.own_rows import picks_own_rows
+from tfsafeops.per_example._proof.own_rows import own_rows
 from tfsafeops.per_example._rules.broadcasts import input_labels, output_labels, value_of
 from tfsafeops.per_example._rules.examples import Examples
 
@@ -38,8 +38,9 @@ class Checks:
                 conditions.append(self._fits(like, layout, may_be_one))
             if like is node.tensor:
                 self._done.add(key)
-        if picks_own_rows(node, self._examples.size):
-            conditions.append(self._own_rows(node, layout))
+        table = own_rows(node, self._examples.size)
+        if table is not None:
+            conditions.append(self._own_rows(node, layout, table.axis))
         if not conditions:
             return None
         holds = functools.reduce(tf.logical_and, conditions) | (self._examples.count <= 1)
@@ -68,16 +69,16 @@ class Checks:
             fits &= tf.equal(spare, 0)
         return fits | tf.equal(size, 1) if may_be_one else fits
 
-    def _own_rows(self, node: Node, layout: Layout) -> tf.Tensor:
+    def _own_rows(self, node: Node, layout: Layout, axis: int) -> tf.Tensor:
         label, labels = output_labels(node)[layout.axis], input_labels(node, 1)
         if label not in labels:
             return tf.constant(True)
         examples, indices = self._examples, value_of(node.inputs[1])
         if node.kind == "GatherNd":
-            indices = indices[..., 0]
+            indices = indices[..., axis]
         unfolding = examples.unfolding(node, layout)._replace(axis=labels.index(label))
         picked = tf.cast(examples.stacked(indices, unfolding, []), tf.int32)
-        rows, count = tf.shape(node.inputs[0].tensor)[0], tf.maximum(examples.count, 1)
+        rows, count = tf.shape(node.inputs[0].tensor)[axis], tf.maximum(examples.count, 1)
         owners = picked // tf.maximum(rows // count, 1)
         own = tf.equal(owners, tf.expand_dims(tf.range(examples.count), 1))
         return tf.reduce_all(own) & tf.equal(rows % count, 0)

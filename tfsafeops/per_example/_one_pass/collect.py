@@ -14,6 +14,7 @@ from tfsafeops.per_example._one_pass.exits import BranchExit, LoopExit
 from tfsafeops.per_example._proof.gradient_paths import GradientPaths
 from tfsafeops.per_example._proof.graph import Node
 from tfsafeops.per_example._proof.layout import Layout
+from tfsafeops.per_example._proof.shards import SHARDED_GATHER
 from tfsafeops.per_example._proof.trace import Shared
 from tfsafeops.per_example._rules import meetings, parameters
 from tfsafeops.per_example._rules.broadcasts import shaped_like
@@ -67,7 +68,7 @@ class _Collector:
         unfolding = self._examples.unfolding(node, layout)
         for index in self._shared_inputs(node):
             operand = node.inputs[index]
-            if record.input_gradients[index] is None:
+            if node.kind != SHARDED_GATHER and record.input_gradients[index] is None:
                 continue
             if record.factors is not None:
                 factors = record.factors[index]

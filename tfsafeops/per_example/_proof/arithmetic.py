@@ -4,6 +4,7 @@ from typing import Callable, Dict, Hashable, List, Optional
 
 from tfsafeops.per_example._proof.graph import Node
 from tfsafeops.per_example._proof.signature import (
+    FIRST_AXIS_KEPT,
     LEADING,
     Labels,
     Signature,
@@ -11,6 +12,7 @@ from tfsafeops.per_example._proof.signature import (
     aligned,
     axes,
     dims,
+    integers,
     kinds,
     labels,
     output_rank,
@@ -104,6 +106,8 @@ def _batch_norm(node: Node) -> Signature:
 
 
 def _reduction(node: Node) -> Signature:
+    if node.inputs[0].dims is None and min(integers(node.inputs[1]), default=0) > 0:
+        return FIRST_AXIS_KEPT
     operand = labels(node.inputs[0])
     reduced = axes(node.inputs[1], len(operand))
     output = [None if label in reduced else label for label in operand]

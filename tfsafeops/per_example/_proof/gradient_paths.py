@@ -6,7 +6,7 @@ from tfsafeops._tf import op_gradients, tf
 from tfsafeops.per_example._proof import arithmetic, movement
 from tfsafeops.per_example._proof.graph import JOIN, ForwardGraph, Node
 from tfsafeops.per_example._proof.layout import REGROUPINGS, Layout
-from tfsafeops.per_example._proof.own_rows import picks_own_rows
+from tfsafeops.per_example._proof.own_rows import own_rows
 from tfsafeops.per_example._proof.trace import Shared, State, Trace, Unproved, Use, mixing
 
 # Say why a gradient cannot be split by example on its way to an op's input, or give None.
@@ -57,7 +57,7 @@ class GradientPaths(Trace):
 
     def is_assumed(self, node: Node, layout: Layout) -> bool:
         """Say whether the layout behind `node` rests on something that only a run can confirm."""
-        if self.assumes_rank(node) or picks_own_rows(node, self.batch):
+        if self.assumes_rank(node) or own_rows(node, self.batch):
             return True
         signature = node.signature
         if node.kind not in REGROUPINGS or signature is None or node.dims is None:

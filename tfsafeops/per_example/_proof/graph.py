@@ -4,6 +4,7 @@ import collections
 from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
 from tfsafeops._tf import calls, contexts, op_gradients, tensors, tf
+from tfsafeops.per_example._proof.shards import SHARDED_GATHER, sharded_gather_inputs
 from tfsafeops.per_example._proof.size import Size
 
 if TYPE_CHECKING:
@@ -111,6 +112,14 @@ class ForwardGraph:
         found = map(self.find, self._eager_captures.get(id(tensor), [tensor]))
         return [node for node in found if node is not None]
 
+    def readers(self, node: Node) -> List[Node]:
+        """Return the nodes that read more of `node` than its shape."""
+        return [
+            reader
+            for reader, index in self._consumers.get(node, ())
+            if reader.signature is None or index not in reader.signature.ignored
+        ]
+
     def is_top_level(self, node: Node) -> bool:
         """Say whether `node` exists once whenever the loss does."""
         return node.caller is None and contexts.context_of(node.tensor) in self._around_loss
@@ -171,6 +180,8 @@ class ForwardGraph:
             inputs, node.override = list(op.inputs), op_gradients.gradient_override(op)
             if op.type == "IdentityN" and node.override is None:
                 inputs, node.kind = [inputs[node.tensor.value_index]], "Identity"
+            elif sharded_gather_inputs(op):
+                inputs, node.kind = sharded_gather_inputs(op) or [], SHARDED_GATHER
             elif op.type == "Placeholder" and node.tensor.dtype == tf.resource:
                 node.kind = "Variable"
             elif node.kind == "Merge" and not inputs[0].op.type.endswith("Enter"):

@@ -3,7 +3,9 @@
 from typing import Any, Callable, Dict, Hashable, List, Optional, Tuple
 
 from tfsafeops.per_example._proof.graph import CAPTURE, JOIN, Node
+from tfsafeops.per_example._proof.shards import SHARDED_GATHER
 from tfsafeops.per_example._proof.signature import (
+    FIRST_AXIS_KEPT,
     LEADING,
     Labels,
     Signature,
@@ -128,6 +130,8 @@ def _without_axes(node: Node, removed: List[int]) -> Signature:
 
 def _squeeze(node: Node) -> Signature:
     removed = node.attr("squeeze_dims")
+    if node.inputs[0].dims is None and removed and min(removed) >= -1 and 0 not in removed:
+        return FIRST_AXIS_KEPT
     if not removed:
         removed = [axis for axis, size in enumerate(dims(node.inputs[0])) if size == 1]
         node.assumed_rank = node.tensor.shape.ndims is None
@@ -190,6 +194,12 @@ def _gather(node: Node) -> Signature:
     return Signature(output, {0: table, 1: table[:batched] + picks})
 
 
+def _sharded_gather(node: Node) -> Signature:
+    shard, count = labels(node.inputs[0]), len(node.inputs) - 2
+    inputs: Dict[int, Optional[Labels]] = dict.fromkeys(range(count), shard)
+    return Signature(("id", *shard[1:]), {**inputs, count: ("id",), count + 1: ("id",)})
+
+
 def _gather_nd(node: Node) -> Signature:
     *leading, depth = dims(node.inputs[1])
     if not isinstance(depth, int):
@@ -234,6 +244,7 @@ SIGNATURES: Dict[str, Callable[[Node], Signature]] = {
         ("Range", "TensorArrayV3", "TensorListReserve", "EmptyTensorList"),
         lambda node: unchanged(),
     ),
+    SHARDED_GATHER: _sharded_gather,
     "BroadcastTo": _shaped_by(1, value=0),
     "ConcatV2": _concat,
     "ExpandDims": lambda node: _with_new_axis(node, integers(node.inputs[1])[0], range(1)),

@@ -2,24 +2,20 @@
 
 from typing import Optional
 
-from tfsafeops._tf import tf
-from tfsafeops.per_example._proof import arithmetic, movement
-from tfsafeops.per_example._proof.graph import JOIN, ForwardGraph, Node
-from tfsafeops.per_example._proof.signature import kinds
+from tfsafeops._tf import contexts
+from tfsafeops.per_example._proof import arithmetic, lengths, movement
+from tfsafeops.per_example._proof.graph import ForwardGraph, Node
+from tfsafeops.per_example._proof.layout import Layout
 from tfsafeops.per_example._proof.size import symbols
-from tfsafeops.per_example._proof.sources import is_fed, is_source
+from tfsafeops.per_example._proof.sources import is_fed, is_source, may_hold_batch
 from tfsafeops.per_example._proof.trace import Shared, State, Trace, Unproved, Use, mixing
 
 _SIZED_BY_VALUES = frozenset({"Where", "Unique", "UniqueV2", "DynamicPartition", "ListDiff"})
-_COMPARISONS = kinds("Equal Greater GreaterEqual Less LessEqual NotEqual")
-_PASSING = movement.IDENTITIES | movement.JOINS
+_STATISTICS = arithmetic.REDUCTIONS | {"L2Loss"}
 
 
 class Separation(Trace):
-    """The states of all the loss's ancestors.
-
-    One exception is made, for sequences: the longest length may decide how many steps are run.
-    """
+    """The states of all the loss's ancestors. `mixing` says why they are not separate, if so."""
 
     def __init__(self, graph: ForwardGraph) -> None:
         super().__init__(graph)
@@ -42,30 +38,50 @@ class Separation(Trace):
 
     def operand_state(self, node: Node, index: int, state: State) -> Optional[State]:
         operand = node.inputs[index]
-        if isinstance(state, Shared):
-            if state.use < Use.UNALIGNED and _finds_longest(node, state.use):
-                return None
-            if state.use is Use.UNALIGNED:
-                if operand.rank == 0:
-                    return Shared(Use.VALUE, state.entry, node)
-                if node.kind not in arithmetic.ELEMENTWISE | movement.IDENTITIES:
-                    return Unproved(f"{node} has a result of unknown rank; set_shape may help")
-        found = super().operand_state(node, index, state)
-        if isinstance(found, Unproved) and found is not state:
-            return found
-        if _is_loop_predicate(node, index):
+        if operand.kind == "LoopCond" or (_chooses(node, index) and node.op.type.endswith("While")):
             return Shared(Use.LOOP_BOUND, node, node)
-        if not isinstance(found, Unproved) and _is_setting(node, index):
-            inherited = state.use if isinstance(state, Shared) else Use.SETTING
-            return Shared(min(inherited, Use.SETTING), node, node)
-        return found
+        if _chooses(node, index):
+            use = Use.SETTING if lengths.serves_loop(self.graph, node) else Use.BRANCH
+            return Shared(use, node, node)
+        if (node.kind, index) == ("Switch", 1) and contexts.is_cond(contexts.context_of(node.op)):
+            return None  # whatever leaves a branch is chosen again at its merge
+        if isinstance(state, Layout) and index == 0 and self._cuts_batch(node):
+            return None
+        if isinstance(state, Shared):
+            return self._behind_shared(node, index, state)
+        return super().operand_state(node, index, state)
+
+    def _behind_shared(self, node: Node, index: int, state: Shared) -> Optional[State]:
+        use = state.use
+        if use < Use.UNALIGNED and lengths.finds_longest(self.graph, node, use):
+            return None
+        if use is Use.UNALIGNED and node.inputs[index].rank == 0:
+            use = Use.VALUE
+        elif use is Use.UNALIGNED and node.kind not in arithmetic.ELEMENTWISE | movement.IDENTITIES:
+            return Unproved(f"{node} has a result of unknown rank; set_shape may help")
+        if node.signature is not None and index not in node.signature.inputs:
+            use = min(use, Use.SETTING)
+        elif node.kind in _STATISTICS and use >= Use.BRANCH:
+            use = Use.STATISTIC
+        return Shared(use, state.entry, node)
+
+    def _cuts_batch(self, node: Node) -> bool:
+        """Say whether `node` takes the batch from a data set that nothing else reads."""
+        if node.kind not in ("Slice", "StridedSlice"):
+            return False
+        whole = node.inputs[0]
+        while whole.kind == "Identity" and len(self.graph.readers(whole)) == 1:
+            whole = whole.inputs[0]
+        return not whole.inputs and len(self.graph.readers(whole)) == 1 and not is_fed(whole)
 
     def _verdict(self, node: Node) -> Optional[str]:
         state = self.states.get(node)
         if isinstance(state, Unproved) and is_source(node):
             return state.reason
-        is_batch = node in self.graph.batch_sources
-        if is_batch and isinstance(state, Shared) and state.use is not Use.UNALIGNED:
+        if not isinstance(state, Shared) or state.use is Use.UNALIGNED:
+            return None
+        reduced = state.use is Use.STATISTIC and may_hold_batch(node, self.batch)
+        if reduced or node in self.graph.batch_sources:
             return (
                 f"{mixing(state).reason}; if {node} holds no example's data, say so with "
                 "tso.declare_separable"
@@ -73,44 +89,5 @@ class Separation(Trace):
         return None
 
 
-def _is_setting(node: Node, index: int) -> bool:
-    return node.signature is not None and index not in node.signature.inputs
-
-
-def _is_loop_predicate(node: Node, index: int) -> bool:
-    if node.kind == JOIN:
-        return node.op.type.endswith("While") and index >= len(node.inputs) - node.choosers
-    return node.inputs[index].kind == "LoopCond"
-
-
-def _finds_longest(node: Node, use: Use) -> bool:
-    """Say whether `node` is the extreme of some lengths, or asks whether all have been reached."""
-    if node.kind in ("Max", "Min"):
-        return node.tensor.dtype.is_integer
-    if node.kind not in ("All", "Any"):
-        return False
-    pending, seen = [node.inputs[0]], set()
-    while pending:
-        flag = pending.pop()
-        if flag in seen or flag.tensor.dtype != tf.bool:
-            continue
-        seen.add(flag)
-        if flag.kind in _COMPARISONS:
-            # A decoder's loop also ends when every example has given its last token.
-            allowed = use is Use.LOOP_BOUND or any(map(_may_be_the_time, flag.inputs))
-            if not (allowed and flag.inputs[0].tensor.dtype.is_integer):
-                return False
-        elif flag.kind in _PASSING:
-            pending += flag.inputs[
-                : 1 if flag.kind == "Switch" else len(flag.inputs) - flag.choosers
-            ]
-        elif flag.kind.startswith(("Logical", "Select")):
-            pending += flag.inputs
-        elif flag.kind not in ("Const", "Fill", "Tile", "ZerosLike"):
-            return False
-    return True
-
-
-def _may_be_the_time(node: Node) -> bool:
-    """A loop's counter has no static value, except that it starts at zero."""
-    return node.dims == () and (node.value is None or node.value[()] in (0, None))
+def _chooses(node: Node, index: int) -> bool:
+    return index >= len(node.inputs) - node.choosers

@@ -39,6 +39,9 @@ def unchanged(*indices: int) -> Signature:
     return Signature(LEADING, dict.fromkeys(indices, LEADING), any_rank=True)
 
 
+FIRST_AXIS_KEPT = Signature((0,), {0: (0,)}, any_rank=True)  # for an operand of unknown rank
+
+
 def dims(node: Node) -> Tuple[Size, ...]:
     if node.dims is None:
         raise UnknownAxes

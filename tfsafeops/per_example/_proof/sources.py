@@ -31,8 +31,18 @@ def is_source(node: Node) -> bool:
     return node.kind != "Const" or np.unique(tensors.constant(node.op)).size > 1
 
 
+def may_hold_batch(node: Node, batch: Size) -> bool:
+    """Say whether `node` is fed, and its shape does not rule out one entry for each example."""
+    if not is_fed(node) or declaration_of(node.op, None) is not None:
+        return False
+    return node.dims is None or any(
+        not isinstance(size, int) or (isinstance(batch, int) and size % batch == 0)
+        for size in node.dims
+    )
+
+
 def batch_sources(graph: ForwardGraph) -> Set[Node]:
-    """Return the inputs that look like a batch. A mistake here costs speed, never exactness."""
+    """Return the inputs that look like a batch, whatever the loss does with them."""
     batch = likely(graph.root.dims[0]) if graph.root.dims else None
     fed = [node for node in graph.nodes if is_fed(node) and node.dims]
     other_axes: Set[Size] = {likely(size) for node in fed for size in (node.dims or ())[1:]}

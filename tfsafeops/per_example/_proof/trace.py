@@ -16,8 +16,10 @@ class Use(enum.IntEnum):
 
     LOOP_BOUND = enum.auto()
     SETTING = enum.auto()
+    BRANCH = enum.auto()  # it chooses a branch that has nothing to do with a loop
     UNALIGNED = enum.auto()  # of unknown rank, so either broadcast or one row for each example
     VALUE = enum.auto()
+    STATISTIC = enum.auto()  # a value that is reduced on its way
 
 
 class Shared(NamedTuple):
@@ -105,9 +107,13 @@ class Trace:
         labels = signature.inputs[index]
         if labels is None:
             return Shared(Use.UNALIGNED, node, node)
-        if label in labels:
-            return layout._replace(axis=labels.index(label))
-        return own_rows(node, index, self.batch) or Shared(Use.VALUE, node, node)
+        if label not in labels:
+            picked = own_rows(node, self.batch) if index == 0 else None
+            return picked or Shared(Use.VALUE, node, node)
+        axis, sizes = labels.index(label), node.inputs[index].dims or ()
+        if sizes[axis : axis + 1] == (1,) and self.batch != 1:  # broadcast after a loop or a cond
+            return Shared(Use.VALUE, node, node)
+        return layout._replace(axis=axis)
 
     def _regrouped(self, node: Node, index: int, layout: Layout) -> State:
         if node.kind == "Tile" and tiles_whole(node, layout):

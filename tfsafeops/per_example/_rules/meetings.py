@@ -13,6 +13,7 @@ from tfsafeops.per_example._forms.sums import merge
 from tfsafeops.per_example._proof import arithmetic
 from tfsafeops.per_example._proof.graph import Node
 from tfsafeops.per_example._proof.movement import gather_axis
+from tfsafeops.per_example._proof.shards import SHARDED_GATHER
 from tfsafeops.per_example._rules import broadcasts
 from tfsafeops.per_example._rules.broadcasts import input_labels, output_labels, sizes_for, value_of
 from tfsafeops.per_example._rules.examples import Examples, Unfolding
@@ -138,6 +139,19 @@ def _gather(meeting: Meeting) -> Form:
     return _arranged(rows, table, indexed + [a for a in range(len(sizes)) if a not in indexed])
 
 
+def _sharded_gather(meeting: Meeting) -> Form:
+    node, position, cotangent, unfolding, examples = meeting
+    rows, shards = (operand.tensor for operand in node.inputs[-2:])
+    ids = tf.where(tf.equal(shards, position), rows, -tf.ones_like(rows))
+    axes = range(cotangent.shape.ndims)
+    form = Rows.within(
+        examples.stacked(ids, unfolding, []),
+        examples.stacked(widened(cotangent), unfolding, [axes[1:]]),
+        sizes_for(meeting.operand)[0],
+    )
+    return _arranged(form, meeting.operand, axes)
+
+
 def _convolution(meeting: Meeting) -> Form:
     node, rank = meeting.node, meeting.cotangent.shape.ndims
     first = node.attr("data_format").startswith("NC")
@@ -196,6 +210,7 @@ RULES: Dict[str, Callable[[Meeting], Form]] = {
     **dict.fromkeys(arithmetic.CONVOLUTIONS | arithmetic.TRANSPOSED_CONVOLUTIONS, _convolution),
     **dict.fromkeys(("MatMul", "Einsum"), _product),
     **dict.fromkeys(("Gather", "GatherNd"), _gather),
+    SHARDED_GATHER: _sharded_gather,
     "FusedBatchNorm": _batch_norm,
     "Tile": _tile,
 }

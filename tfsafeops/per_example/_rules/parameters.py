@@ -11,6 +11,7 @@ from tfsafeops.per_example._forms.form import Form, Scaled
 from tfsafeops.per_example._forms.shapes import widened, working_dtype
 from tfsafeops.per_example._proof import arithmetic
 from tfsafeops.per_example._proof.graph import CAPTURE, JOIN, Node
+from tfsafeops.per_example._proof.shards import SHARDED_GATHER
 from tfsafeops.per_example._rules import broadcasts, moves
 from tfsafeops.per_example._rules.broadcasts import input_labels, output_labels, shaped_like
 
@@ -87,7 +88,8 @@ def _elementwise(node: Node, index: int, form: Form) -> Form:
     same_shape = operand.dims == node.dims
     if same_shape and (node.kind in broadcasts.PASS_THROUGH or (node.kind, index) == ("Sub", 0)):
         return form
-    if same_shape and node.kind in ("Mul", "RealDiv") and node.inputs[1 - index].dims == ():
+    is_linear = node.kind == "Mul" or (node.kind, index) == ("RealDiv", 0)
+    if same_shape and is_linear and node.inputs[1 - index].dims == ():
         factor = widened(node.inputs[1 - index].tensor)
         return transforms.scale(form, factor if node.kind == "Mul" else tf.reciprocal(factor))
     ones = tf.ones(broadcasts.sizes_for(node), node.tensor.dtype.base_dtype)
@@ -135,6 +137,8 @@ def obstacle(node: Node, index: int) -> Optional[str]:
         or (node.kind == "Merge" and not node.choosers)
     ):
         return f"{node} carries weights through the state of a loop"
+    if node.kind == SHARDED_GATHER:
+        return f"{node} looks up the same ids of a partitioned table for all examples"
     if node.kind == "Merge" and node.inputs[index].dims != node.dims:
         return f"the branches of {node} give weights whose shapes may differ"
     if node.kind in _UNCHANGED | CONTROL_FLOW and node.override is None:
