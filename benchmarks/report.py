@@ -85,8 +85,8 @@ def _parts(files: Sequence[Results], chart: Path) -> Iterator[str]:
         yield from ("## DP-SGD on Fashion-MNIST", tables.heading(results))
         yield (
             f"Test accuracy {run['accuracy']:.2%} at epsilon {run['epsilon']:.2f} and delta "
-            f"{run['delta']:g}, after {run['epochs']:g} epochs in {run['seconds'] / 60:.1f} "
-            f"minutes: one run, with seed {run['seed']}. [The recipe](dp-sgd.md) has the set-up."
+            f"{run['delta']:g}, after {run['epochs']:g} epochs: one run, with seed "
+            f"{run['seed']}. [The recipe](dp-sgd.md) has the set-up."
         )
 
 

@@ -88,8 +88,8 @@ def _call_replacement(op: tf.Operation, *output_gradients: Any) -> Any:
 def replaced_gradients(replacements: Mapping[tf.Operation, GradientFunction]) -> Iterator[None]:
     """Differentiate some ops by other functions. Only their Python objects change."""
     # On TensorFlow 2 a call carries its gradient function, which comes before any attribute.
-    carried = {op: getattr(op, "_gradient_function", None) for op in replacements}
-    carried = {op: function for op, function in carried.items() if function is not None}
+    carriers = [op for op in replacements if getattr(op, "_gradient_function", None) is not None]
+    carried = {op: op._gradient_function for op in carriers}
     try:
         for op, function in replacements.items():
             op._tso_replacement = function
