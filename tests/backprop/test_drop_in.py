@@ -193,3 +193,32 @@ def test_bad_arguments():
     }.items():
         with pytest.raises(tso.InvalidArgumentError, match=message):
             tso.gradients(x, **arguments)
+
+
+@pytest.mark.regression
+@pytest.mark.parametrize("inside", [False, True])
+def test_the_gradient_of_a_gradient_enters_a_tensor_array(inside):
+    w, head = weight("w", 3, 2), weight("head", 2)
+
+    def penalty(apply):
+        if inside:
+            return apply(lambda row: tf.gradients(row**3, row)[0], w)
+        return tf.gradients(apply(tf.tanh, w) * head, head)[0] ** 2
+
+    with control_flow(1):
+        looped, direct = penalty(tf.map_fn), penalty(lambda function, x: function(x))
+        stock, ours, expected = run(
+            [tf.gradients(looped, w), tso.gradients(looped, w), tf.gradients(direct, w)]
+        )
+    assert not np.allclose(stock, expected)
+    np.testing.assert_allclose(ours, expected, rtol=1e-5)
+
+
+def test_gradients_in_the_body_of_vectorized_map():
+    x = tf.constant([[1.0, 2.0], [3.0, 4.0]])
+
+    def slopes():
+        return tf.vectorized_map(lambda row: tso.gradients(row**3 + row * row, row)[0], x)
+
+    found = run([slopes(), tf.function(slopes, autograph=False)()])
+    np.testing.assert_allclose(found, [run(3 * x**2 + 2 * x)] * 2, rtol=1e-5)

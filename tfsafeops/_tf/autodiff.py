@@ -1,9 +1,10 @@
 """TensorFlow's own gradient builder, and the state that a graph keeps while it builds."""
 
 import functools
+import traceback
 from typing import Any, Dict, List, Optional, Sequence, Set
 
-from tfsafeops._tf import internal, tf
+from tfsafeops._tf import VERSION, internal, tf
 from tfsafeops._tf.op_hooks import private
 
 # Read once, since `patch` replaces the module's attribute.
@@ -26,6 +27,15 @@ def graph_of(values: Sequence[Any]) -> tf.Graph:
 
 def building_v1_loop(graph: tf.Graph) -> bool:
     return _containing_loop(private(graph, "_get_control_flow_context")()) is not None
+
+
+def pfor_rejects_attributes() -> bool:
+    """Whether the caller builds a body for an old `tf.vectorized_map`.
+
+    That asserts that its arithmetic has no extra attribute, such as a colocation group.
+    """
+    frames = traceback.walk_stack(None) if VERSION <= (2, 1) else ()
+    return any(frame.f_code.co_name == "_pfor_impl" for frame, _ in frames)
 
 
 def colocation_scopes(graph: tf.Graph) -> List[Any]:

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any, List, Optional
 
 from tfsafeops._tf import autodiff, contexts, functional, tf
+from tfsafeops.backprop._arrays import safe_array_sources
 from tfsafeops.backprop._placement import safe_colocation
 from tfsafeops.backprop._sums import safe_sums
 from tfsafeops.errors import InvalidArgumentError
@@ -23,12 +24,13 @@ def gradients(
 ) -> List[Any]:
     """Return the gradient of `sum(ys)` for each of `xs`, as `tf.gradients` does.
 
-    The arguments and the values are those of `tf.gradients`, with three differences:
+    The arguments and the values are those of `tf.gradients`, with four differences:
 
     - No backward loop holds a sum that can fail with `AlreadyExistsError ... tmp_var`.
     - Each backward op runs on its forward op's device wherever it can, whatever `tf.device` scope
       is open. Pass `colocate_gradients_with_ops=False` for TensorFlow's default placement.
     - Any `name` works, also through a `TensorArray`.
+    - The gradient of a gradient is not lost where it enters a `TensorArray`.
     """
     graph = _graph_of(ys, xs)
     _check_choices(aggregation_method, unconnected_gradients)
@@ -37,6 +39,9 @@ def gradients(
         # After an error TensorFlow would go on building inside the unfinished backward loop.
         scopes.callback(contexts.reset, graph, contexts.current_context(graph))
         scopes.enter_context(safe_sums(graph))
+        scopes.enter_context(safe_array_sources(graph))
+        if autodiff.pfor_rejects_attributes():
+            colocate_gradients_with_ops = False
         if colocate_gradients_with_ops:
             scopes.enter_context(safe_colocation(graph))
         # TensorArrays tell backward passes apart by a unique scope that starts with "gradients".

@@ -5,6 +5,7 @@ keyed by the node's name, so overlapping iterations of a loop collide. It also f
 additions into such an `AddN`. A safe sum has two terms, and is marked as folded already.
 """
 
+import contextlib
 import functools
 from typing import Any, ContextManager
 
@@ -25,6 +26,8 @@ def safe_sums(graph: tf.Graph, *, everywhere: bool = False) -> ContextManager[No
     Every function counts as a loop body, since a loop may call it later. Pass `everywhere` for
     ops that are built outside a loop and then copied into one: importing bypasses this scope.
     """
+    if autodiff.pfor_rejects_attributes():
+        return contextlib.nullcontext()
     return intercept(graph, _make_safe if everywhere else _make_safe_in_loops)
 
 
