@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.cells.make_golden import GOLDEN, mixed_stack, train
 from tests.cells.zoo import UNITS, rnn_cell, sequences, unroll
-from tests.support import needs_contrib, session, weight
+from tests.support import TF1, needs_contrib, session, weight
 
 EXPECTED = json.loads((GOLDEN / "outputs.json").read_text())
 LAYER = "rnn/multi_rnn_cell/cell_{}/lstm_cell/"
@@ -169,6 +169,17 @@ def test_every_kind_of_variable(tmp_path):
     got, report = restored(path, fetches)
     np.testing.assert_equal(got, expected)
     assert report == ({}, [])
+
+
+@pytest.mark.skipif(not TF1, reason="later Keras gives each cell of a stack its own scope")
+def test_distinct_keras_cells_into_a_tied_keras_stack(save):
+    def cell():
+        return tf.keras.layers.SimpleRNNCell(UNITS)
+
+    path, _ = save(lambda: tf.keras.layers.RNN([cell(), cell()])(sequences()))
+    tied = tf.keras.layers.RNN([cell()] * 2)(sequences())
+    with pytest.raises(tso.CheckpointError, match="recurrent_kernel_1.*unused"):
+        restored(path, tied)
 
 
 def test_slots_of_partitions_that_are_saved_under_separate_names(save):

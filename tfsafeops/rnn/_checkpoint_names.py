@@ -35,6 +35,7 @@ _RENAMINGS = [
 ]
 _POSITION = re.compile(r"(?<![^/])(?:cell_(\d+)|fw|bw)(?=/)")
 _KERAS_NUMBER = re.compile(r"(?<=_cell)_\d+(?=/)")  # a copied Keras cell is lstm_cell_1
+_LATER_KERAS_LAYER = re.compile(r"(.*/recurrent_kernel)_\d+")  # Keras 1.15's stack has one scope
 
 
 class _Layer(NamedTuple):
@@ -125,8 +126,12 @@ def _nearest(layer: _Layer, candidates: List[_Layer]) -> Optional[_Layer]:
 
 def unused_layers(saved: Iterable[str], used: Set[str]) -> List[str]:
     """Return the saved layers of which nothing is used, in stacks of which something is."""
+    saved = set(saved)
+    later = filter(None, map(_LATER_KERAS_LAYER.fullmatch, saved - used))
+    unused = [match.group() for match in later if match.group(1) in used]
     in_use = {
         layer: not used.isdisjoint(names.values()) for layer, names in _by_layer(saved).items()
     }
     families = {layer.family for layer in in_use if in_use[layer]}
-    return sorted(layer.scope for layer in in_use if layer.family in families and not in_use[layer])
+    unused += [layer.scope for layer in in_use if layer.family in families and not in_use[layer]]
+    return sorted(unused)
