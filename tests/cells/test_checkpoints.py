@@ -182,6 +182,19 @@ def test_distinct_keras_cells_into_a_tied_keras_stack(save):
         restored(path, tied)
 
 
+@pytest.mark.skipif(not TF1, reason="later Keras gives each cell of a stack its own scope")
+def test_a_tied_keras_stack_into_distinct_keras_cells(save):
+    def cell():
+        return tf.keras.layers.SimpleRNNCell(UNITS)
+
+    path, expected = save(lambda: tf.keras.layers.RNN([cell()] * 2)(sequences()))
+    distinct = tf.keras.layers.RNN([cell(), cell()])(sequences())
+    with session() as opened:
+        report = tso.restore_checkpoint(opened, path, untie=True)
+        np.testing.assert_allclose(opened.run(distinct), expected, rtol=1e-6)
+    assert report.mapped["rnn/recurrent_kernel_1"] == "rnn/recurrent_kernel"
+
+
 def test_slots_of_partitions_that_are_saved_under_separate_names(save):
     def build():
         with tf.variable_scope("model"):  # inside a scope, TensorFlow garbles the slots' names

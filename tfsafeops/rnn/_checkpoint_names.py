@@ -88,8 +88,9 @@ def tied_sources(
 
     A tied cell has the names of its first use, so that is an earlier layer or direction.
     """
+    missing, saved = set(missing), set(saved)
     saved_layers = _by_layer(saved)
-    sources = {}
+    sources = _tied_keras_sources(missing, saved)
     for layer, names in _by_layer(missing).items():
         if layer in saved_layers:
             continue
@@ -107,6 +108,21 @@ def tied_sources(
         if origin is not None:
             sources.update(candidates[origin])
     return sources
+
+
+def _tied_keras_sources(missing: Set[str], saved: Set[str]) -> Dict[str, str]:
+    """Map the numbered weights of a Keras 1.15 stack that was saved with a single cell."""
+
+    def stacks(names: Set[str]) -> Set[str]:
+        later = filter(None, map(_LATER_KERAS_LAYER.fullmatch, names))
+        return {match.group(1) for match in later}
+
+    sources = {}
+    for first in (stacks(missing) & saved) - stacks(saved):
+        scope = re.escape(first.rpartition("/")[0])
+        number = re.compile(rf"((?<![^/]){scope}/(?:kernel|recurrent_kernel|bias))_\d+(?![^/])")
+        sources.update({name: number.sub(r"\1", name) for name in missing if number.search(name)})
+    return {name: source for name, source in sources.items() if source in saved}
 
 
 def _nearest(layer: _Layer, candidates: List[_Layer]) -> Optional[_Layer]:
