@@ -49,7 +49,6 @@ cases(
     dense=lambda d: tf.nn.bias_add(d.floats(4) @ d.weight(4, 5), d.weight(5)),
     wide_dense=lambda d: d.floats(40) @ d.weight(40, 30),
     wide_sequence=lambda d: tf.tensordot(d.floats(3, 40), d.weight(40, 30), 1),
-    long_and_wide=lambda d: tf.tensordot(d.floats(64, 128), d.weight(128, 96), 1) / 50,
     unknown_length=lambda d: tf.tensordot(d.floats(3, 40, unknown=[1]), d.weight(40, 30), 1),
     unknown_long_length=lambda d: tf.tensordot(d.floats(9, 8, unknown=[1]), d.weight(8, 9), 1),
     transposed_kernel=lambda d: tf.matmul(d.floats(4), d.weight(5, 4), transpose_b=True),

@@ -16,7 +16,6 @@ from tfsafeops.per_example._rules import meetings, parameters
 # One of each form, and each way to move one.
 SAMPLE = [
     "wide_dense",
-    "long_and_wide",
     "unknown_long_length",
     "matrix_for_each_head",
     "conv2d_wide_same",

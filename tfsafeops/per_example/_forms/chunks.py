@@ -9,7 +9,6 @@ from tfsafeops.per_example._forms.shapes import leading_size
 Select = Callable[[tf.Tensor], tf.Tensor]
 
 CHUNK_ELEMENTS = 1 << 19  # what a CPU's cache holds
-NARROWING = 32  # for matmuls, since a CPU has a faster kernel for one matrix than for a stack
 _GPU_FACTOR = 64  # a GPU needs large kernels
 
 
@@ -34,7 +33,7 @@ class Chunks:
     ) -> None:
         room = CHUNK_ELEMENTS * (_GPU_FACTOR if _has_gpu() else 1)
         self._batch = leading_size(sample)
-        self.size = 1 if width is None else max(1, room // max(width, 1))
+        self._size = 1 if width is None else max(1, room // max(width, 1))
         self._needs = [sample, *needs]
 
     def concatenate(self, function: Callable[[Select], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
@@ -73,12 +72,12 @@ class Chunks:
     def _count(self) -> tf.Tensor:
         # An empty batch is one empty chunk, which gives the result its shape.
         with tf.control_dependencies(self._needs):
-            return tf.maximum((self._batch + self.size - 1) // self.size, 1)
+            return tf.maximum((self._batch + self._size - 1) // self._size, 1)
 
     def _fold(self, count: tf.Tensor, initial: Any, step: Callable[..., Any]) -> Any:
         def body(index: tf.Tensor, state: Any) -> Any:
-            start = tf.reshape(index * self.size, [1])
-            stop, stride = start + self.size, tf.constant([1])
+            start = tf.reshape(index * self._size, [1])
+            stop, stride = start + self._size, tf.constant([1])
 
             def select(tensor: tf.Tensor) -> tf.Tensor:
                 chunk = tf.strided_slice(tensor, start, stop, stride)

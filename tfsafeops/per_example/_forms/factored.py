@@ -3,7 +3,7 @@
 from typing import Any, Callable, List, Sequence, Tuple
 
 from tfsafeops._tf import tf
-from tfsafeops.per_example._forms.chunks import NARROWING, Chunks, Select, everything
+from tfsafeops.per_example._forms.chunks import Select
 from tfsafeops.per_example._forms.form import Dense, Form, Norms, elements
 from tfsafeops.per_example._forms.shapes import (
     Shape,
@@ -14,12 +14,6 @@ from tfsafeops.per_example._forms.shapes import (
     squared_row_norms,
     static_shape,
 )
-
-# Formed gradients are kept while they are at most this much larger than their factors.
-_GROWTH = 2
-# Between these ratios of a gradient's size to its factors', it is cheapest to form and drop it,
-_STREAMED_GROWTHS = (0.25, 4)
-_STREAMED_PRODUCTS = 1 << 19  # if that takes at least this many multiplications for an example
 
 
 class Factored(Form):
@@ -40,8 +34,8 @@ class Factored(Form):
         return all(None not in shape for shape in self.term_shapes)
 
     def is_compact_when_formed(self, terms: Any) -> Any:
-        factors = _GROWTH * sum(map(elements, self.term_shapes))
-        return terms >= -(-elements(self.shape) // factors)
+        """Say whether the gradients are no larger than that many terms, and so also cheaper."""
+        return terms >= -(-elements(self.shape) // sum(map(elements, self.term_shapes)))
 
     def compacted(self) -> Form:
         """Return the cheaper of this form and its formed gradients."""
@@ -57,12 +51,6 @@ class Outer(Factored):
     def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Outer":
         return Outer(first, second)
 
-    @property
-    def is_best_streamed(self) -> bool:
-        size, terms = elements(self.shape), self.terms or 0
-        least, most = (g * terms * sum(map(elements, self.term_shapes)) for g in _STREAMED_GROWTHS)
-        return least < size <= most and terms * size >= _STREAMED_PRODUCTS
-
     def compacted(self) -> Form:
         if self.terms is not None or self.is_compact_when_formed(1):
             return super().compacted()
@@ -73,23 +61,20 @@ class Outer(Factored):
         return Either(small, Dense(gradients), _ByGram(*self.parts))
 
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
-        if select is everything and self.is_best_streamed:
-            chunks = Chunks(self.sample, NARROWING * self.width, self.parts)
-            return chunks.concatenate(lambda chunk: self.formed([], chunk), self.dtype)
         left, right = map(select, self.parts)
-        if self.terms == 1:
-            return tf.transpose(left, [0, 2, 1]) * right
+        if self.terms == 1:  # this transpose is free, and gives the fastest kernel
+            return tf.matmul(tf.transpose(left, [0, 2, 1]), right)
         return tf.matmul(left, right, transpose_a=True)
 
     def squared_norms(self) -> Norms:
         if self.terms == 1:
             left, right = map(squared_row_norms, self.parts)
             return Norms(left * right)
-        break_even = elements(self.shape) // sum(map(elements, self.term_shapes))
         if self.terms is not None:
-            return self._gram_norms() if self.terms <= break_even else super().squared_norms()
-        few = tf.shape(self.parts[1])[1] <= break_even
-        return _chosen_norms(few, self._gram_norms, super().squared_norms)
+            many = self.is_compact_when_formed(self.terms)
+            return super().squared_norms() if many else self._gram_norms()
+        many = self.is_compact_when_formed(tf.shape(self.parts[1])[1])
+        return _chosen_norms(many, super().squared_norms, self._gram_norms)
 
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
         left, right = self.parts

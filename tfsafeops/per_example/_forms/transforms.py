@@ -4,7 +4,7 @@ import contextlib
 from typing import Any, Callable, ContextManager, Optional
 
 from tfsafeops._tf import tf
-from tfsafeops.per_example._forms.factored import Either, Factored, Outer, Rows
+from tfsafeops.per_example._forms.factored import Either, Factored, Rows
 from tfsafeops.per_example._forms.form import Dense, Derived, Form, Scaled
 from tfsafeops.per_example._forms.placed import Structure
 from tfsafeops.per_example._forms.sums import Sum
@@ -72,6 +72,4 @@ def compacted(form: Form) -> Form:
         return form  # an embedding, which is never formed for a whole batch
     if isinstance(form, Structure):
         return form.with_children([compacted(child) for child in form.children])
-    if isinstance(form, Outer) and form.is_best_streamed:
-        return form
     return form.compacted() if isinstance(form, Factored) else form
