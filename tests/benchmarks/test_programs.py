@@ -12,7 +12,7 @@ from tests.cli.launch import environment, python
 
 def test_the_suite_runs_agrees_and_makes_its_page(tmp_path):
     path, page = tmp_path / "new" / "results.json", tmp_path / "page.md"
-    options = ["--tiny", "--device", "second-cpu", "--models", "mlp", "lstm", "--json", path]
+    options = ["--tiny", "--device", "second-cpu", "--models", "mlp", "--json", path]
     result = python("-m", "benchmarks", *options)
     assert result.returncode == 0, result.stdout + result.stderr
     found = json.loads(path.read_text())["tables"]

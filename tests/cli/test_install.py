@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.cli.launch import ROOT, environment, python
+from tests.support import TF1
 
 OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
 
@@ -38,7 +39,10 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+once = pytest.mark.skipif(not TF1, reason="a URL gives the wheel's files, on any TensorFlow")
+
+
+@pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=once)])
 def test_the_installed_demo_runs(tmp_path, source, package):
     site, home = tmp_path / "site", tmp_path / "home"
     pip("install", "--target", site, package(source))

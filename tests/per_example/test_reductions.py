@@ -77,12 +77,12 @@ def test_an_infinite_loss_spoils_only_its_own_row():
 
 def test_reductions_of_one_loss_share_the_backward_pass(graph):
     data = Data()
-    ys, xs = tf.tanh(dense(data, data.floats(3), 2)), tf.trainable_variables()
+    ys, xs = tf.nn.relu(dense(data, data.floats(3), 2)), tf.trainable_variables()
     tso.per_example_gradient_norms(ys, xs)
     tso.clipped_gradient_sum(ys, xs, 1.0)
     tso.squared_gradient_sum(ys, xs[:1])
     tso.per_example_gradient_dots(ys, xs, xs)
-    assert [op.type for op in graph.get_operations()].count("TanhGrad") == 1
+    assert [op.type for op in graph.get_operations()].count("ReluGrad") == 1
 
 
 def largest_tensor(fetches, feed):
