@@ -20,6 +20,12 @@ def gradient_function(op: tf.Operation) -> GradientFunction:
     return _lookup(op)
 
 
+def can_carry(tensor: tf.Tensor) -> bool:
+    """Say whether `tensor` has a dtype that a gradient passes through."""
+    dtype = tensor.dtype.base_dtype
+    return dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant)
+
+
 def has_gradient(op: tf.Operation) -> bool:
     try:
         return _lookup(op) is not None

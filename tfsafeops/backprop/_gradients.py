@@ -96,7 +96,14 @@ def _check_choices(aggregation_method: Optional[int], unconnected_gradients: Any
             f"aggregation_method is {aggregation_method!r}. Pass None or a member of "
             f"tf.AggregationMethod: {', '.join(methods)}."
         )
-    if getattr(unconnected_gradients, "value", unconnected_gradients) not in ("none", "zero"):
+    wants_zeros(unconnected_gradients)
+
+
+def wants_zeros(unconnected_gradients: Any) -> bool:
+    """Read the argument of that name, and raise if it is neither choice."""
+    choice = getattr(unconnected_gradients, "value", unconnected_gradients)
+    if not isinstance(choice, str) or choice not in ("none", "zero"):
         raise InvalidArgumentError(
             f'unconnected_gradients is {unconnected_gradients!r}. Pass "none" or "zero".'
         )
+    return choice == "zero"

@@ -8,6 +8,7 @@ import contextlib
 from typing import Any, Iterator, List, Optional
 
 from tfsafeops._tf import tf
+from tfsafeops.backprop._gradients import wants_zeros
 from tfsafeops.per_example import _arguments as arguments
 from tfsafeops.per_example import _bounds as bounds
 from tfsafeops.per_example._batch import Batch, ByTarget, building
@@ -140,7 +141,7 @@ class _Call:
 
     def __init__(self, function: str, ys: Any, xs: Any, method: Any, unconnected: Any) -> None:
         self._function, self._method = function, arguments.checked_method(method)
-        self.zeros = arguments.wants_zeros(unconnected)
+        self.zeros = wants_zeros(unconnected)
         self._ys = arguments.checked_loss(function, ys)
         self.targets = arguments.checked_targets(self._ys, xs)
         self.plan = Plan(self._ys, self.targets, method)

@@ -99,15 +99,6 @@ def checked_method(method: Any) -> str:
     return method
 
 
-def wants_zeros(unconnected_gradients: Any) -> bool:
-    choice = getattr(unconnected_gradients, "value", unconnected_gradients)
-    if not isinstance(choice, str) or choice not in ("none", "zero"):
-        raise InvalidArgumentError(
-            f'unconnected_gradients is {unconnected_gradients!r}. Pass "none" or "zero".'
-        )
-    return choice == "zero"
-
-
 def is_positive_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0
 

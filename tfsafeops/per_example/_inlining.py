@@ -33,7 +33,7 @@ def inlined(call: tf.Operation, last_read: int) -> Optional[Copy]:
                 None if original.dtype == tf.resource and _may_change(original) else argument
                 for original, argument in zip(call.inputs, arguments)
             ]
-            carriers = [_can_carry(argument) for argument in arguments]
+            carriers = [op_gradients.can_carry(argument) for argument in arguments]
             results = _copy_body(call, usable, carriers, list(call.outputs)).values
         copies[call] = Copy(arguments, results)
     arguments, results = copies[call]
@@ -63,7 +63,9 @@ def _copy_body(
             found = _copy_body(op, inputs, flags, [exposed.get(t.name) for t in op.outputs])
         else:
             carries = any(flags) and not op_gradients.stops_gradients(op)
-            found = _Results(_repeated(op, inputs), [carries and _can_carry(t) for t in op.outputs])
+            found = _Results(
+                _repeated(op, inputs), [carries and op_gradients.can_carry(t) for t in op.outputs]
+            )
         for output, value, carries in zip(op.outputs, *found):
             if value is None and not carries and exposed.get(output.name) is not None:
                 value = tf.stop_gradient(exposed[output.name])
@@ -82,11 +84,6 @@ def _repeated(op: tf.Operation, inputs: Tensors) -> Tensors:
     if not repeatable or any(tensor is None for tensor in inputs):
         return [None] * len(op.outputs)
     return list(calls.copy_op(op, inputs).outputs)
-
-
-def _can_carry(tensor: tf.Tensor) -> bool:
-    dtype = tensor.dtype
-    return dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant)
 
 
 def _may_change(handle: tf.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Callable, Dict, List, Optional, Sequence, Set
 
-from tfsafeops._tf import op_gradients, tf
+from tfsafeops._tf import op_gradients
 from tfsafeops.per_example._proof import arithmetic, movement
 from tfsafeops.per_example._proof.graph import JOIN, ForwardGraph, Node
 from tfsafeops.per_example._proof.layout import REGROUPINGS, Layout
@@ -14,8 +14,7 @@ Obstacle = Callable[[Node, int], Optional[str]]
 
 
 def is_differentiable(node: Node, index: int) -> bool:
-    dtype = node.tensor.dtype.base_dtype
-    if not (dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant)):
+    if not op_gradients.can_carry(node.tensor):
         return False
     if index >= len(node.inputs) - node.choosers:
         return False

@@ -178,10 +178,11 @@ class ForwardGraph:
             inputs, node.kind = [self._captured[key]], CAPTURE
         else:
             inputs, node.override = list(op.inputs), op_gradients.gradient_override(op)
+            sharded = sharded_gather_inputs(op)
             if op.type == "IdentityN" and node.override is None:
                 inputs, node.kind = [inputs[node.tensor.value_index]], "Identity"
-            elif sharded_gather_inputs(op):
-                inputs, node.kind = sharded_gather_inputs(op) or [], SHARDED_GATHER
+            elif sharded:
+                inputs, node.kind = sharded, SHARDED_GATHER
             elif op.type == "Placeholder" and node.tensor.dtype == tf.resource:
                 node.kind = "Variable"
             elif node.kind == "Merge" and not inputs[0].op.type.endswith("Enter"):

@@ -32,10 +32,6 @@ class Meeting(NamedTuple):
     def operand(self) -> Node:
         return self.node.inputs[self.position]
 
-    def unfolding_of(self, index: int) -> Unfolding:
-        label = output_labels(self.node)[self.unfolding.axis]
-        return self.unfolding._replace(axis=input_labels(self.node, index).index(label))
-
 
 def _summed(meeting: Meeting, gradient: tf.Tensor) -> Form:
     node, index, _, unfolding, examples = meeting
