@@ -1,12 +1,13 @@
-"""Find the temporary variables that Grappler would put in loops, without running anything."""
+"""Show the races in stock loops, whichever way a run of them happens to go."""
 
 import collections
 
+import pytest
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import device_properties_pb2
 from tensorflow.python.grappler import cluster, item, tf_optimizer
 
-from tests.support import session
+from tests.support import run, session
 
 _DEVICE = "/job:localhost/replica:0/task:0/device:CPU:0"
 
@@ -60,6 +61,12 @@ def assert_collides(fetch):
         assert temporaries_at_run_time(fetch)
     except tf.errors.AlreadyExistsError as error:
         assert "tmp_var" in error.message
+
+
+def assert_iterations_share_an_array(fetches):
+    """Iterations race for one gradient array, so either a second write or a second read fails."""
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Could not (write to|read index)"):
+        run(fetches)
 
 
 def partition_graphs(fetches, feed=None, config=None):

@@ -10,7 +10,7 @@ from tensorflow.python.ops import gradients_impl
 
 import tfsafeops as tso
 from tests.backprop import loops, placements
-from tests.hazards import has_wide_sum, temporaries_in_loops
+from tests.hazards import assert_iterations_share_an_array, has_wide_sum, temporaries_in_loops
 from tests.support import control_flow, needs_contrib, needs_tf2, run, weight
 
 cells = tf.nn.rnn_cell
@@ -105,8 +105,7 @@ def test_gradients_work_inside_map_fn_and_scan(each):
             w, x = weight("w", 5, 3), placements.data(4, 5)
             return each(lambda row: tf.gradients(row, w)[0], x @ w), x
 
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Could not write to TensorArray"):
-        run(build())
+    assert_iterations_share_an_array(build())
     with tso.patch():
         rows, x = run(build())
     np.testing.assert_allclose(rows, np.repeat(x[..., None], 3, 2), rtol=1e-6)

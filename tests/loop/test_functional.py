@@ -32,8 +32,7 @@ def test_gradient_inside_map_fn():
         h = tf.matmul(tf.random_normal([4, 5]), w)
         stock = tf.map_fn(lambda row: tf.gradients(row, w)[0], h)
         ours = tso.map_fn(lambda row: tf.gradients(row, w)[0], h)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="already been read"):
-        run(stock)
+    hazards.assert_iterations_share_an_array(stock)
     assert_equal_in_one_run(ours, rows_of(h, w, 4))
 
 
