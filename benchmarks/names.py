@@ -21,6 +21,7 @@ KERAS_ONE_MASK = "Keras, implementation=2"
 FUSED = "LSTMBlockFusedCell, no dropout"
 PYTORCH = "PyTorch, no dropout"
 MATMULS = "three matmuls"
+STEPWISE = "their work, step by step"
 
 STOCK = "stock"
 SAFE = "tso"

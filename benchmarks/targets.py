@@ -59,6 +59,7 @@ def _lstm_targets() -> List[Target]:
             for (label, peer, ours), bounds in zip(faster, [(2, 3), (1.5, 2), (1.5, 2)])
         ),
         Target("`lstm_layer` / three matmuls", "lstm", one, [names.MATMULS], 1.4, 1.15),
+        Target("Step by step / three matmuls", "lstm", names.STEPWISE, [names.MATMULS], None),
         Target("`lstm_layer` / PyTorch", "lstm", one, [names.PYTORCH], None, 1),
     ]
 
@@ -104,6 +105,8 @@ def ratios(target: Target, results: Results) -> Dict[str, float]:
 def verdict(target: Target, measured: Dict[str, float]) -> str:
     if not measured:
         return "not measured"
+    if target.limit is None and target.aim is None:
+        return "for scale"
     for word, bound in (("aim reached", target.aim), ("met", target.limit)):
         if bound is not None and all(target.holds(ratio, bound) for ratio in measured.values()):
             return word

@@ -95,6 +95,34 @@ def _three_matmuls(size: sizes.Size, stage: Stage) -> List[tf.Tensor]:
     return [gates, *tf.gradients(gates, [x, kernel], cotangent)]
 
 
+def _stepwise_matmuls(size: sizes.Size, stage: Stage) -> List[tf.Tensor]:
+    """The same multiplications in the order that a recurrence forces, and nothing else."""
+    batch, steps, units = size["batch"], size["steps"], size["units"]
+
+    def ones(*shape: int) -> tf.Tensor:
+        return tf.convert_to_tensor(stage.hold(np.ones(shape, np.float32)))
+
+    def in_turn(depth: int, width: int, after: tf.Tensor) -> tf.Tensor:
+        rows, kernel = ones(batch, depth), ones(depth, width)
+
+        def step(time: tf.Tensor, last: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor]:
+            with tf.control_dependencies([last]):
+                return time + 1, tf.matmul(rows, kernel)
+
+        with tf.control_dependencies([after]):
+            first = tf.zeros([batch, width])
+        return tf.while_loop(lambda time, _: time < steps, step, (0, first))[1]
+
+    x, h, cotangent = (ones(batch * steps, n) for n in (size["inputs"], units, 4 * units))
+    kernel = ones(size["inputs"], 4 * units)
+    shares = tf.matmul(x, kernel)
+    forward = in_turn(units, 4 * units, after=shares)
+    backward = in_turn(4 * units, units, after=forward)
+    with tf.control_dependencies([backward]):
+        of_weights = [tf.matmul(read, cotangent, transpose_a=True) for read in (x, h)]
+        return [shares, *of_weights, tf.matmul(cotangent, kernel, transpose_b=True)]
+
+
 def _entries(size: sizes.Size, setting: Setting, rate: float) -> Iterator[Entry]:
     """At rate 0, the candidates give norms that can be compared."""
     problem = problems.lstm_layer(**size)
@@ -135,8 +163,9 @@ def tables(setting: Setting) -> Iterator[Table]:
     for size in sizes.LAYERS[setting.sizes]:
         pairs = zip(_entries(size, setting, RATE), checks)
         entries = [entry for entry, check in pairs if check not in failed]
-        matmuls = functools.partial(_three_matmuls, size)
-        floor = functools.partial(GraphCandidate, matmuls, setting.device)
-        entries.append(Entry(names.MATMULS, floor, peer=False))
+        for name, matmuls in (names.MATMULS, _three_matmuls), (names.STEPWISE, _stepwise_matmuls):
+            build = functools.partial(matmuls, size)
+            floor = functools.partial(GraphCandidate, build, setting.device)
+            entries.append(Entry(name, floor, peer=False))
         case = " x ".join(map(str, size.values()))
         yield table(case, size, compare(entries, setting.seconds) + failed)

@@ -5,7 +5,12 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
-from tests.hazards import temporaries_at_run_time, temporaries_in_loops, wide_sums_in_loops
+from tests.hazards import (
+    assert_collides,
+    temporaries_at_run_time,
+    temporaries_in_loops,
+    wide_sums_in_loops,
+)
 from tests.lstm.reference import (
     BATCH,
     FEATURES,
@@ -41,20 +46,12 @@ def message_passing(nodes):
     return nodes
 
 
-def assert_stock_is_at_risk(fetch):
-    """It is a race, so a run that survives must still hold the variable that iterations share."""
-    try:
-        assert temporaries_at_run_time(fetch)
-    except tf.errors.AlreadyExistsError as error:
-        assert "tmp_var" in error.message
-
-
 @pytest.mark.regression
 @pytest.mark.parametrize("head", [tf.identity, message_passing])
 def test_recurrent_dropout_under_memory_pressure(head):
     if TF_VERSION <= (2, 1):  # later versions do not collide
         with tf.Graph().as_default(), control_flow(1):
-            assert_stock_is_at_risk(reported_model(keras.layers.LSTM, head))
+            assert_collides(reported_model(keras.layers.LSTM, head))
     with control_flow(1):
         fetch = reported_model(tso.lstm_layer, head)
     assert temporaries_at_run_time(fetch) == []
@@ -88,6 +85,30 @@ def test_stock_gradients_leave_no_wide_sum_in_a_loop(version, options):
         x = tf.placeholder(tf.float32, X.shape)
         output = layer(x, mask=tf.placeholder(tf.bool, PRESENT.shape), training=True)
         assert wide_sums_in_loops(tf.gradients(output**2, [x, *layer.weights])) == []
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_a_step_split_by_gate_for_speed_equals_one_of_ordinary_ops(rate):
+    batch, units = 32, 128
+    options = {"dropout": rate, "recurrent_dropout": rate, "implementation": 2, "dtype": "float64"}
+    layer = tso.lstm_layer(units, return_sequences=True, **options)
+    x, present = tf.constant(normal(batch, 3, FEATURES)), tf.constant(normal(batch, 3) > -1)
+    masks = layer.draw_masks(batch, input_dim=FEATURES)
+
+    def results():
+        output = layer(x, mask=present, dropout_masks=masks)
+        return [output, *tf.gradients(weighted_sum(output), [x, *layer.weights])]
+
+    fused = results()
+    ops = tf.get_default_graph().get_operations()
+    in_loops = [op for op in ops if op.type == "MatMul" and "/while/" in op.name]
+    if not tf.test.is_built_with_gpu_support():
+        assert len(in_loops) == 2 * 4
+    assert wide_sums_in_loops(fused) == []
+    layer.unroll = True
+    ordinary = results()
+    with quick_session() as opened:
+        assert_all_close(*opened.run([fused, ordinary]))
 
 
 @pytest.mark.parametrize("version", [1, 2])

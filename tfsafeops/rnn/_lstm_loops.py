@@ -1,7 +1,7 @@
 """The fused recurrence's two loops, which autodiff never sees.
 
 The forward loop notes how each step's results depend on its gates. So the backward loop is a few
-products and one matmul a step, whatever the activations, and it leaves the gates' gradients for
+products and one matmul per block and step, whatever the activations, and it leaves the gates' gradients for
 one large matmul per weight.
 """
 
@@ -29,6 +29,10 @@ from tfsafeops.rnn._lstm_step import (
 
 _SLOPES = 6
 
+# Eigen shares a matmul among threads from about this many multiplications.
+_THREADED_FROM = 1_700_000
+_USUAL_BATCH = 32
+
 
 class Record(NamedTuple):
     """What the backward pass reads. The order is part of the fused op's stored format."""
@@ -38,12 +42,25 @@ class Record(NamedTuple):
     slopes: tf.Tensor  # a tensor list, with six [batch, units] entries a step
 
 
+def _blocks_in_a_step(operands: Operands) -> int:
+    """Go gate by gate where that keeps each of a step's matmuls on one CPU thread.
+
+    At such sizes, waking the threads costs more than they save. A GPU is best with the fewest
+    kernels, and the device is not known yet, so a build that may use one is left alone.
+    """
+    batch = operands.h.shape.as_list()[0] or _USUAL_BATCH
+    one_gate = batch * operands.units**2
+    if one_gate < _THREADED_FROM <= GATES * one_gate and not tf.test.is_built_with_gpu_support():
+        return GATES
+    return operands.blocks
+
+
 def forward(
     operands: Operands, settings: Settings, record: bool
 ) -> Tuple[Results, Optional[Record]]:
-    act, gate, blocks = settings.activation, settings.gate, operands.blocks
+    act, gate, blocks = settings.activation, settings.gate, _blocks_in_a_step(operands)
     length = tf.shape(operands.inputs)[0]
-    shares = project(operands)
+    shares = project(operands, blocks)
     kernels = columns(operands.recurrent_kernel, blocks)
     masks = unpack(operands.recurrent_masks)
 
@@ -76,7 +93,7 @@ def backward(
     operands: Operands, record: Record, gradients: Results
 ) -> Tuple[List[tf.Tensor], tf.Tensor, tf.Tensor]:
     """Return the gradients of each block's z, [time, batch, columns], and of the first h and c."""
-    blocks = operands.blocks
+    blocks, stored_blocks = _blocks_in_a_step(operands), operands.blocks
     length = tf.shape(operands.inputs)[0]
     # A matmul that transposes its weight at every step takes two to five times as long.
     kernels = [tf.transpose(block) for block in columns(operands.recurrent_kernel, blocks)]
@@ -94,17 +111,17 @@ def backward(
         if present is not None:
             dh, dc = choose_rows(present, dh, zeros), choose_rows(present, dc, zeros)
         dc = dc + dh * h_by_c
-        dz = [by_i * dc, by_f * dc, by_g * dc, by_o * dh]
-        if blocks == 1:
-            dz = [tf.concat(dz, axis=1)]
+        gates = [by_i * dc, by_f * dc, by_g * dc, by_o * dh]
+        stored = gates if stored_blocks == GATES else [tf.concat(gates, axis=1)]
+        dz = gates if blocks == GATES else stored
         dh = unmasked([tf.matmul(*pair) for pair in zip(dz, kernels)], masks)
         dc = c_by_c * dc
         if present is not None:
             dh, dc = choose_rows(present, dh, later_dh), choose_rows(present, dc, later_dc)
-        return [dh, dc, notes], dz
+        return [dh, dc, notes], stored
 
-    spare = tf.tile(zeros, [1, GATES // blocks])
-    arrays = [new_array(spare, length) for _ in range(blocks)]
+    spare = tf.tile(zeros, [1, GATES // stored_blocks])
+    arrays = [new_array(spare, length) for _ in range(stored_blocks)]
     state = [gradients.h, gradients.c, record.slopes]
     (dh, dc, _), arrays = scan(step, state, arrays, length, reverse=True, back_prop=False)
     dz = [array.stack()[1:] for array in arrays]

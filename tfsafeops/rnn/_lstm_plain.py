@@ -57,7 +57,7 @@ def plain(operands: Operands, settings: Settings, unroll: bool) -> Results:
 def _unrolled(operands: Operands, settings: Settings) -> Results:
     cell = _Cell(operands, settings, lambda tensor, uses: [tensor] * uses)
     length = int(operands.inputs.shape[0])
-    shares = zip(*[tf.unstack(share, length) for share in project(operands)])
+    shares = zip(*[tf.unstack(share, length) for share in project(operands, operands.blocks)])
     present = [None] * length if operands.present is None else tf.unstack(operands.present, length)
     h, c, outputs = operands.h, operands.c, []
     for shares_now, present_now in zip(shares, present):
@@ -71,7 +71,7 @@ def _looped(operands: Operands, settings: Settings) -> Results:
     length = tf.shape(operands.inputs)[0]
     shares = [
         tf.TensorArray(share.dtype, length, element_shape=share.shape[1:]).unstack(share)
-        for share in project(operands)
+        for share in project(operands, operands.blocks)
     ]
 
     def step(time: tf.Tensor, state: List[tf.Tensor]) -> Step:

@@ -1,7 +1,7 @@
 """The LSTM's equations, shared by the fused recurrence and the one of ordinary ops.
 
 The four gates (input, forget, candidate, output) are computed in *blocks* of the weights'
-columns: one block if they all read the same values, and four if each has its own mask.
+columns: one block serves if they all read the same values, and a mask per gate needs four.
 """
 
 from typing import Any, Callable, List, NamedTuple, Optional, Sequence, Tuple
@@ -80,9 +80,8 @@ def as_steps(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return sequence
 
 
-def project(operands: Operands) -> List[tf.Tensor]:
+def project(operands: Operands, blocks: int) -> List[tf.Tensor]:
     """Return the inputs' share of each block for all steps at once, with the bias."""
-    blocks = operands.blocks
     reads = masked(operands.inputs, unpack(operands.input_masks), blocks)
     kernels = columns(operands.kernel, blocks)
     shares = [tf.matmul(as_rows(read), kernel) for read, kernel in zip(reads, kernels)]
