@@ -1,7 +1,7 @@
 """The fused recurrence's two loops, which autodiff never sees.
 
 The forward loop notes how each step's results depend on its gates. So the backward loop is a few
-products and one matmul per block and step, whatever the activations, and it leaves the gates' gradients for
+products and a matmul per block, whatever the activations, and it leaves the gates' gradients for
 one large matmul per weight.
 """
 
