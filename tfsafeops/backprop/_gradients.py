@@ -62,15 +62,19 @@ def gradients(
     return results
 
 
+def called_eagerly(function: str, arguments: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"tso.{function} was called eagerly, but it differentiates a graph. Compute ys and call "
+        "it inside one function:\n\n"
+        "    @tf.function\n"
+        "    def step(batch):\n"
+        f"        return tso.{function}({arguments})"
+    )
+
+
 def _graph_of(ys: Any, xs: Any) -> tf.Graph:
     if tf.executing_eagerly():
-        raise InvalidArgumentError(
-            "tso.gradients was called eagerly, but it differentiates a graph. Compute ys and call "
-            "it inside one function:\n\n"
-            "    @tf.function\n"
-            "    def step(batch):\n"
-            "        return tso.gradients(loss(batch), variables)"
-        )
+        raise called_eagerly("gradients", "loss(batch), variables")
     values = []
     for argument, given in (("ys", ys), ("xs", xs)):
         for index, value in enumerate(given if isinstance(given, (list, tuple)) else [given]):

@@ -4,6 +4,7 @@ import numbers
 from typing import Any, List, NamedTuple, Optional, Tuple
 
 from tfsafeops._tf import tensors, tf
+from tfsafeops.backprop._gradients import called_eagerly
 from tfsafeops.errors import InvalidArgumentError
 from tfsafeops.per_example._forms.shapes import sizes_of
 from tfsafeops.per_example._one_pass.checks import assertion
@@ -42,13 +43,7 @@ def checked_loss(function: str, ys: Any) -> tf.Tensor:
     if eager or (
         tf.executing_eagerly() and getattr(getattr(ys, "graph", None), "building_function", True)
     ):
-        raise InvalidArgumentError(
-            f"tso.{function} was called eagerly, but it differentiates a graph. Compute ys and "
-            "call it inside one function:\n\n"
-            "    @tf.function\n"
-            "    def step(batch):\n"
-            f"        return tso.{function}(losses(batch), variables, ...)"
-        )
+        raise called_eagerly(function, "losses(batch), variables, ...")
     if isinstance(ys, tf.Variable):
         ys = tf.convert_to_tensor(ys)
     if not isinstance(ys, tf.Tensor):

@@ -1,8 +1,9 @@
 """Walks over a graph, without recursion."""
 
-from typing import Callable, Iterable, List, Set
+from typing import Callable, Iterable, List
 
 from tfsafeops._tf import tf
+from tfsafeops.per_example._ordering import sources_first
 
 _PASS_HANDLES_ON = frozenset({"Enter", "Switch", "Identity"})
 
@@ -14,23 +15,7 @@ def inputs_first(
 
     The exception is a loop's Merge, which comes before the NextIteration that closes the cycle.
     """
-    ordered = []
-    seen: Set[tf.Operation] = set()
-    pending = [(op, False) for op in last]
-    back_edges: List[tf.Operation] = []
-    while pending or back_edges:
-        op, is_ready = pending.pop() if pending else (back_edges.pop(), False)
-        if is_ready:
-            ordered.append(op)
-        elif op not in seen:
-            seen.add(op)
-            pending.append((op, True))
-            for source in sources(op):
-                if is_back_edge(source):
-                    back_edges.append(source)
-                elif source not in seen:
-                    pending.append((source, False))
-    return ordered
+    return sources_first(last, lambda op: ((each, is_back_edge(each)) for each in sources(op)))
 
 
 def is_back_edge(op: tf.Operation) -> bool:

@@ -4,6 +4,7 @@ import collections
 from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
 from tfsafeops._tf import calls, contexts, op_gradients, tensors, tf
+from tfsafeops.per_example._ordering import sources_first
 from tfsafeops.per_example._proof.shards import SHARDED_GATHER, sharded_gather_inputs
 from tfsafeops.per_example._proof.size import Size
 
@@ -96,12 +97,12 @@ class ForwardGraph:
         self._loop_arguments: Set[int] = set()
         self._around_loss = [None, *contexts.lineage(contexts.context_of(ys))]
         self._consumers: Dict[Node, List[Tuple[Node, int]]] = {}
-        self.nodes: List[Node] = []
         self.batch_sources: Set[Node] = set()
         self.root = self._node(ys)
-        self._sort()
+        self.nodes = sources_first([self.root], self._edges)
         read_outputs = collections.Counter(node.op for node in self.nodes)
-        for node in self.nodes:
+        for position, node in enumerate(self.nodes):
+            node.position = position
             node.has_siblings = read_outputs[node.op] > 1
 
     def find(self, tensor: tf.Tensor) -> Optional[Node]:
@@ -139,25 +140,9 @@ class ForwardGraph:
             self._nodes[id(tensor)] = Node(tensor, self._callers.get(tensor.graph))
         return self._nodes[id(tensor)]
 
-    def _sort(self) -> None:
-        opened: Set[Node] = set()
-        roots = [self.root]
-        while roots:
-            stack = [(roots.pop(), False)]
-            while stack:
-                node, finished = stack.pop()
-                if finished:
-                    node.position = len(self.nodes)
-                    self.nodes.append(node)
-                elif node not in opened:
-                    opened.add(node)
-                    self._connect(node)
-                    stack.append((node, True))
-                    for index, operand in enumerate(node.inputs):
-                        if self._is_back_edge(node, index):
-                            roots.append(operand)
-                        else:
-                            stack.append((operand, False))
+    def _edges(self, node: Node) -> List[Tuple[Node, bool]]:
+        self._connect(node)
+        return [(each, self._is_back_edge(node, index)) for index, each in enumerate(node.inputs)]
 
     def _is_back_edge(self, node: Node, index: int) -> bool:
         if id(node.tensor) in self._loop_arguments:
