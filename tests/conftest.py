@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -7,6 +8,7 @@ os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 import hypothesis
 import pytest
 import tensorflow.compat.v1 as tf
+from tensorflow.python.util import deprecation
 
 tf.logging.set_verbosity(tf.logging.ERROR)
 # Graphs are many small objects, which the collector would otherwise scan again and again.
@@ -19,6 +21,13 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "eager: runs outside the default graph")
     config.addinivalue_line("markers", "regression: stock fails, tso passes; also run on 2.1")
+
+
+@pytest.fixture(autouse=True)
+def skip_deprecation_checks(request):
+    """They take an eighth of the time to build a graph. Tests that read the log keep them."""
+    with contextlib.nullcontext() if "caplog" in request.fixturenames else deprecation.silence():
+        yield
 
 
 @pytest.fixture(autouse=True)

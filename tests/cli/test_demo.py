@@ -1,8 +1,5 @@
-import re
-
 import pytest
 
-from tests.cli.launch import environment, tfsafeops
 from tfsafeops.cli._corpus import MIN_PASSAGES, STEPS, load_corpus
 from tfsafeops.cli._main import main
 
@@ -59,21 +56,3 @@ def test_a_bad_duration_is_refused(capsys, seconds):
     with pytest.raises(SystemExit, match="2"):
         main(["demo", "--seconds", seconds])
     assert "positive number" in capsys.readouterr().err
-
-
-def test_demo_learns_and_finds_the_odd_passage_without_noise(tmp_path):
-    usual = "the quick brown fox jumps over the lazy old dog."
-    odd = "Zqé7Xé9Kw#Jé4Vy%Qé2Zx&Wé8Kq@Xé5Jz!Vé3Qw?Yé6Zk+Ké"
-    path = tmp_path / "text.txt"
-    path.write_bytes((usual * 200 + odd + usual * 200).encode("utf-16"))
-    ascii_only = environment(PYTHONIOENCODING="ascii")
-    result = tfsafeops("demo", "--text", path, "--seconds", 3, env=ascii_only)
-
-    assert result.returncode == 0, result.stderr
-    assert all(line.startswith("Training") for line in result.stderr.splitlines() if line)
-    assert "100%" in result.stderr
-    first, last = re.search(r"from (\S+) to (\S+) bits", result.stdout).groups()
-    assert float(last) < float(first)
-    assert "match tf.gradients" in result.stdout
-    first, second = result.stdout.splitlines()[-2:]
-    assert first.endswith(ascii(odd)) and second.endswith(ascii(usual))

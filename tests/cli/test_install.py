@@ -1,5 +1,6 @@
 """Installs a copy of the project, and runs it from a folder that has no checkout in sight."""
 
+import re
 import shutil
 import subprocess
 
@@ -43,7 +44,7 @@ once = pytest.mark.skipif(not TF1, reason="a URL gives the wheel's files, on any
 
 
 @pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=once)])
-def test_the_installed_demo_runs(tmp_path, source, package):
+def test_the_installed_demo_learns_and_finds_the_odd_passage(tmp_path, source, package):
     site, home = tmp_path / "site", tmp_path / "home"
     pip("install", "--target", site, package(source))
     shutil.rmtree(source)
@@ -55,8 +56,18 @@ def test_the_installed_demo_runs(tmp_path, source, package):
     assert modules[0] == modules[1]
 
     home.mkdir()
-    (home / "text.txt").write_text("A line of text that is said again. " * 20)
+    usual = "the quick brown fox jumps over the lazy old dog."
+    odd = "Zqé7Xé9Kw#Jé4Vy%Qé2Zx&Wé8Kq@Xé5Jz!Vé3Qw?Yé6Zk+Ké"
+    (home / "text.txt").write_bytes((usual * 100 + odd + usual * 100).encode("utf-16"))
     start = [site / "bin" / "tfsafeops"] if package is as_wheel else ["-m", "tfsafeops"]
-    demo = ["demo", "--text", "text.txt", "--seconds", 0.1]
-    result = python(*start, *demo, cwd=home, env=environment(site))
-    assert result.returncode == 0 and "match tf.gradients" in result.stdout, result.stderr
+    demo = ["demo", "--text", "text.txt", "--seconds", 2]
+    result = python(*start, *demo, cwd=home, env=environment(site, PYTHONIOENCODING="ascii"))
+
+    assert result.returncode == 0, result.stderr
+    assert all(line.startswith("Training") for line in result.stderr.splitlines() if line)
+    assert "100%" in result.stderr
+    first, last = re.search(r"from (\S+) to (\S+) bits", result.stdout).groups()
+    assert float(last) < float(first)
+    assert "match tf.gradients" in result.stdout
+    first, second = result.stdout.splitlines()[-2:]
+    assert first.endswith(ascii(odd)) and second.endswith(ascii(usual))
