@@ -1,11 +1,13 @@
 import contextlib
 import gc
 import os
+import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 
 import hypothesis
+import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from tensorflow.python.util import deprecation
@@ -33,6 +35,8 @@ def skip_deprecation_checks(request):
 @pytest.fixture(autouse=True)
 def graph(request):
     """A fresh, seeded default graph."""
+    random.seed(0)  # Keras draws its own seeds from these two
+    np.random.seed(0)
     if request.node.get_closest_marker("eager"):
         yield None
         return

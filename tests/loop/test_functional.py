@@ -235,7 +235,7 @@ def test_gradients_reach_eager_variables_in_a_function():
         totals = tso.scan(lambda total, row: total + gradient(row), h[0], tf.zeros([2]))
         return found, totals, tf.reshape(rows_of(tf.reshape(h * offset * w, [6, 2]), w, 6), h.shape)
 
-    found, totals, expected = both(tf.random_normal([2, 3, 2]))
+    found, totals, expected = both(tf.constant(np.random.randn(2, 3, 2), tf.float32))
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-7)
     np.testing.assert_allclose(totals, np.cumsum(expected[0], 0), rtol=1e-5, atol=1e-7)
 

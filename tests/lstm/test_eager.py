@@ -118,7 +118,7 @@ def test_ragged_inputs(go_backwards):
 
 @needs_current
 def test_fit_in_mixed_precision():
-    layer = tso.lstm_layer(8, recurrent_dropout=0.1, dtype="mixed_float16")
+    layer = tso.lstm_layer(8, recurrent_dropout=0.1, dtype="mixed_float16", seed=0)
     model = keras.Sequential([layer, keras.layers.Dense(1)])
     model.compile(keras.optimizers.Adam(0.05), "mse")
     losses = model.fit(X, np.ones([BATCH, 1]), epochs=10, verbose=0).history["loss"]

@@ -108,6 +108,7 @@ def test_estimator(tmp_path):
         step = tf.train.AdamOptimizer(0.05).minimize(loss, tf.train.get_global_step())
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
 
-    estimator = tf.estimator.Estimator(model_fn, str(tmp_path))
+    seeded = tf.estimator.RunConfig(tf_random_seed=0)
+    estimator = tf.estimator.Estimator(model_fn, str(tmp_path), seeded)
     estimator.train(lambda: tf.constant(X), steps=40)
     assert estimator.evaluate(lambda: tf.constant(X), steps=1)["loss"] < 0.05

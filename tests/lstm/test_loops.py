@@ -88,7 +88,8 @@ def test_stock_gradients_leave_no_wide_sum_in_a_loop(version, options):
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
-def test_a_step_split_by_gate_for_speed_equals_one_of_ordinary_ops(rate):
+def test_a_step_split_by_gate_for_speed_equals_one_of_ordinary_ops(rate, monkeypatch):
+    monkeypatch.setattr(tf.test, "is_built_with_gpu_support", lambda: False)
     batch, units = 32, 128
     options = {"dropout": rate, "recurrent_dropout": rate, "implementation": 2, "dtype": "float64"}
     layer = tso.lstm_layer(units, return_sequences=True, **options)
@@ -100,10 +101,10 @@ def test_a_step_split_by_gate_for_speed_equals_one_of_ordinary_ops(rate):
         return [output, *tf.gradients(weighted_sum(output), [x, *layer.weights])]
 
     fused = results()
-    ops = tf.get_default_graph().get_operations()
-    in_loops = [op for op in ops if op.type == "MatMul" and "/while/" in op.name]
-    if not tf.test.is_built_with_gpu_support():
-        assert len(in_loops) == 2 * 4
+    definition = tf.get_default_graph().as_graph_def()
+    in_loops = [node for node in definition.node if "/while/" in node.name]
+    in_loops += [node for body in definition.library.function for node in body.node_def]
+    assert sum(node.op == "MatMul" for node in in_loops) == 2 * 4
     assert wide_sums_in_loops(fused) == []
     layer.unroll = True
     ordinary = results()
