@@ -60,7 +60,8 @@ def test_the_installed_demo_learns_and_finds_the_odd_passage(tmp_path, source, p
     odd = "Zqé7Xé9Kw#Jé4Vy%Qé2Zx&Wé8Kq@Xé5Jz!Vé3Qw?Yé6Zk+Ké"
     (home / "text.txt").write_bytes((usual * 100 + odd + usual * 100).encode("utf-16"))
     start = [site / "bin" / "tfsafeops"] if package is as_wheel else ["-m", "tfsafeops"]
-    demo = ["demo", "--text", "text.txt", "--seconds", 2]
+    # Exactly two steps on any machine, since the ranking changes as the model learns.
+    demo = ["demo", "--text", "text.txt", "--seconds", 0.0001]
     result = python(*start, *demo, cwd=home, env=environment(site, PYTHONIOENCODING="ascii"))
 
     assert result.returncode == 0, result.stderr
