@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tfsafeops as tso
 from tests.cells import zoo
 from tests.cells.zoo import UNITS, contrib, rnn_cell, sequences, unroll
-from tests.hazards import temporaries_in_loops
+from tests.hazards import assert_iterations_share_an_array, temporaries_in_loops
 from tests.support import TF1, control_flow, needs_tf2, run, under_memory_pressure, weight
 
 both_control_flows = pytest.mark.parametrize("version", [1, 2])
@@ -233,8 +233,7 @@ def test_gradient_in_map_fn(mapper):
         assert audit() == []
         failing = mapper(lambda row: tf.gradients(row, w)[0], h)
     assert kinds() == ["gradient_in_map_fn"]
-    with pytest.raises(tf.errors.InvalidArgumentError, match="TensorArray"):
-        run(failing)
+    assert_iterations_share_an_array(failing)
 
 
 @pytest.mark.skipif(not TF1, reason="TensorFlow 2 has no XLA_CPU device by default")

@@ -35,6 +35,7 @@ def temporary_variable():
     total = under_memory_pressure([loss] + tf.gradients(loss, layer.trainable_weights))
     if temporaries_at_run_time(total):
         raise ValueError("This run survived the race.")
+    assert all(np.isfinite(run(total)) for _ in range(3))
 
 def nested_loops():
     with tf.device("/cpu:1"):
