@@ -51,12 +51,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING or "tensorflow" in sys.modules or not started_as_command():
-    from tfsafeops.adoption._audit import audit
-    from tfsafeops.adoption._optimizer import safe_optimizer
-    from tfsafeops.adoption._patch import patch
-    from tfsafeops.adoption._session_config import session_config
-    from tfsafeops.backprop._gradients import gradients
-    from tfsafeops.per_example._api import (
+    from tfsafeops._adoption.optimizer import safe_optimizer
+    from tfsafeops._adoption.patch import patch
+    from tfsafeops._adoption.session_config import session_config
+    from tfsafeops._audit.api import audit
+    from tfsafeops._backprop.functional import map_fn, scan
+    from tfsafeops._backprop.gradients import gradients
+    from tfsafeops._per_example.api import (
         clipped_gradient_sum,
         explain,
         per_example_gradient_dots,
@@ -64,13 +65,12 @@ if TYPE_CHECKING or "tensorflow" in sys.modules or not started_as_command():
         per_example_gradients,
         squared_gradient_sum,
     )
-    from tfsafeops.per_example._declarations import declare_separable
-    from tfsafeops.per_example._functional import map_fn, scan
-    from tfsafeops.rnn._checkpoints import restore_checkpoint
-    from tfsafeops.rnn._cloning import clone_cell
-    from tfsafeops.rnn._dropout_wrapper import RecurrentDropoutWrapper
-    from tfsafeops.rnn._layer import LSTM, custom_objects, lstm_layer
-    from tfsafeops.rnn._stacking import multi_rnn_cell
+    from tfsafeops._per_example.declarations import declare_separable
+    from tfsafeops._rnn.checkpoints import restore_checkpoint
+    from tfsafeops._rnn.cloning import clone_cell
+    from tfsafeops._rnn.dropout_wrapper import RecurrentDropoutWrapper
+    from tfsafeops._rnn.layer import LSTM, custom_objects, lstm_layer
+    from tfsafeops._rnn.stacking import multi_rnn_cell
 else:
     # The command line puts those imports off until a name is used: `doctor` must work without
     # TensorFlow, `demo` silences it first, and under `run` the program configures it.

@@ -1,6 +1,6 @@
 import sys
 
-from tfsafeops.cli._main import main
+from tfsafeops._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

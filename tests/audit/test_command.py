@@ -7,13 +7,13 @@ import tfsafeops as tso
 from tests.audit.test_audit import loop, three_terms
 from tests.cells.zoo import UNITS, rnn_cell, unroll
 from tests.support import session
-from tfsafeops.adoption import _audit_files
-from tfsafeops.cli._main import main
+from tfsafeops._audit import files
+from tfsafeops._cli.main import main
 
 
 @pytest.fixture(autouse=True)
 def already_loaded(monkeypatch):
-    monkeypatch.setattr("tfsafeops.cli._main.load_tensorflow_quietly", lambda: None)
+    monkeypatch.setattr("tfsafeops._cli.main.load_tensorflow_quietly", lambda: None)
 
 
 def write_saved_model(path, as_text):
@@ -69,7 +69,7 @@ def test_the_report_and_the_exit_status(tmp_path, capsys):
 
 def too_large(path):
     with path.open("wb") as file:
-        file.truncate(_audit_files.MAX_BINARY_MIB * 2**20 + 1)
+        file.truncate(files.MAX_BINARY_MIB * 2**20 + 1)
 
 
 def truncated(path):

@@ -1,7 +1,7 @@
 import pytest
 
-from tfsafeops.cli._corpus import MIN_PASSAGES, STEPS, load_corpus
-from tfsafeops.cli._main import main
+from tfsafeops._cli.corpus import MIN_PASSAGES, STEPS, load_corpus
+from tfsafeops._cli.main import main
 
 TEXTS = {
     "accents": "Señor Müller paid £5 for a crème brûlée.\nOù est la forêt, José?\n" * 10,

@@ -4,9 +4,9 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from tests.cli.launch import ROOT, environment, tfsafeops
-from tfsafeops.cli import _installation
-from tfsafeops.cli._doctor import diagnose
-from tfsafeops.cli._installation import Card, Installation
+from tfsafeops._cli import installation
+from tfsafeops._cli.doctor import diagnose
+from tfsafeops._cli.installation import Card, Installation
 
 V100, A100 = Card("Tesla V100", (7, 0)), Card("A100", (8, 0))
 CPU_WHEEL = Installation([("tensorflow", "1.15.5"), ("protobuf", "3.20.3")], "1.15.5")
@@ -88,7 +88,7 @@ def test_cards_come_from_the_driver_or_from_tensorflows_log(tmp_path, monkeypatc
     program.write_text(f"#!/bin/sh\n{driver}\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    assert _installation._cards(log) == [A100]
+    assert installation._cards(log) == [A100]
 
 
 def test_doctor_describes_the_real_installation():

@@ -15,7 +15,7 @@ def tripwire(tmp_path):
 def test_the_command_starts_without_tensorflow(tmp_path, tripwire):
     script = tmp_path / "bin" / "tfsafeops"
     script.parent.mkdir()
-    script.write_text("from tfsafeops.cli._main import main; main()")
+    script.write_text("from tfsafeops._cli.main import main; main()")
     for result in (tfsafeops("--version", env=tripwire), python(script, "--version", env=tripwire)):
         assert (result.returncode, result.stdout) == (0, f"tfsafeops {tso.__version__}\n")
 

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tests.support import session
-from tfsafeops.per_example._loop import fold_examples
+from tfsafeops._per_example.loop import fold_examples
 
 
 def trainable():

@@ -12,7 +12,7 @@ import tfsafeops as tso
 from tests import hazards
 from tests.loop.rows import check_rows, flat, looped_rows, trainable
 from tests.support import control_flow, needs_tf2, run, session, weight
-from tfsafeops.per_example._loop import fold_examples
+from tfsafeops._per_example.loop import fold_examples
 
 STEPS = np.random.RandomState(0).normal(size=[4, 3, 2]).astype(np.float32)
 W = np.float32([0.3, -0.7])

@@ -6,12 +6,12 @@ import tensorflow.compat.v1 as tf
 from tests.per_example.checker import Data, check, per_example
 from tests.per_example.rule_cases import CASES
 from tests.support import TF1
-from tfsafeops.per_example._arguments import checked_targets
-from tfsafeops.per_example._forms import chunks
-from tfsafeops.per_example._plan import Plan
-from tfsafeops.per_example._proof.arithmetic import ELEMENTWISE
-from tfsafeops.per_example._proof.layout import Layout
-from tfsafeops.per_example._rules import meetings, parameters
+from tfsafeops._per_example.arguments import checked_targets
+from tfsafeops._per_example.forms import chunks
+from tfsafeops._per_example.plan import Plan
+from tfsafeops._per_example.proof.arithmetic import ELEMENTWISE
+from tfsafeops._per_example.proof.layout import Layout
+from tfsafeops._per_example.rules import meetings, parameters
 
 # One of each form, and each way to move one.
 SAMPLE = [

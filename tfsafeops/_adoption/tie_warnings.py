@@ -1,0 +1,54 @@
+"""Warn when a patched program uses one cell for several layers or directions."""
+
+import contextlib
+import inspect
+import traceback
+import warnings
+from typing import Any, Callable
+
+from tfsafeops._rnn.holdings import repeated_cells
+from tfsafeops._tf import patching
+from tfsafeops.errors import SafetyWarning
+
+_NOT_THE_PROGRAM = ("tfsafeops", "tensorflow", "tensorflow_core", "tf_keras", "keras")
+
+
+def install(scopes: contextlib.ExitStack) -> None:
+    for site in patching.stack_sites():
+        scopes.enter_context(patching.wrapped(site, _check_stack))
+    for site in patching.bidirectional_sites():
+        scopes.enter_context(patching.wrapped(site, _check_directions, exported=True))
+
+
+def _check_stack(stock: Callable[..., None], args: tuple, kwargs: dict) -> None:
+    stock(*args, **kwargs)
+    cells = inspect.signature(stock).bind(*args, **kwargs).arguments["cells"]
+    for layers in repeated_cells(cells):
+        _warn(
+            f"Layers {', '.join(map(str, layers))} of this {type(args[0]).__name__} use one "
+            f"{type(cells[layers[0]]).__name__}, so they share their weights. tso.patch() leaves "
+            "them tied. For distinct weights use tso.multi_rnn_cell(cells); if the tie is meant, "
+            "pass it share_weights=True."
+        )
+
+
+def _check_directions(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    if repeated_cells([given["cell_fw"], given["cell_bw"]]):
+        _warn(
+            f"cell_fw and cell_bw of this {stock.__name__} use one cell, so both directions share "
+            "their weights. tso.patch() leaves them tied. For distinct weights pass "
+            "cell_bw=tso.clone_cell(cell_fw)."
+        )
+    return stock(*args, **kwargs)
+
+
+def _warn(message: str) -> None:
+    """Blame the program's own line, unless it asked this library for the tie."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe()), start=1):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("tfsafeops._rnn."):
+            return
+        if module.partition(".")[0] not in _NOT_THE_PROGRAM:
+            warnings.warn(message, SafetyWarning, stacklevel=level)
+            return

@@ -1,0 +1,1 @@
+"""Finding the hazards in a graph without running it."""

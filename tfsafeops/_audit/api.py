@@ -1,0 +1,104 @@
+"""`tso.audit` and its findings."""
+
+import os
+from typing import Any, Dict, List, NamedTuple, Optional
+
+from tfsafeops._audit.files import read_graphs
+from tfsafeops._audit.hazards import kernels, loop_gradients, sums, ties
+from tfsafeops._audit.nodes import Node, flattened
+from tfsafeops._tf import registry, tf
+from tfsafeops.errors import InvalidArgumentError
+
+_CHECKS: Dict[str, Any] = {
+    "temporary_variable": sums,
+    "tied_cells": ties,
+    "gradient_in_map_fn": loop_gradients,
+    "no_device_kernel": kernels,
+}
+_LIBRARIES = {"tensorflow", "tensorflow_core", "tensorflow_estimator", "tf_keras", "keras", "wrapt"}
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+
+class Finding(NamedTuple):
+    """One hazard."""
+
+    kind: str
+    op: str  # its name; in a function, after the name of the op that calls it
+    source: Optional[str]  # "file:line" of the user's code, if the graph was built in this process
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        where = f" ({self.source})" if self.source else ""
+        return f"{self.kind}: {self.op}{where}\n  {self.message}\n  Fix: {self.fix}"
+
+
+def audit(graph: Any) -> List[Finding]:
+    """Return the hazards in `graph`, without running or changing it.
+
+    The kinds are "temporary_variable", "tied_cells", "gradient_in_map_fn" and "no_device_kernel".
+
+    Args:
+        graph: A `Graph`, a `GraphDef`, a `MetaGraphDef`, a concrete function, or the path of a
+            .meta, .pb or .pbtxt file or of a SavedModel.
+    """
+    if isinstance(graph, (str, os.PathLike)):
+        found = [finding for each in read_graphs(os.fspath(graph)) for finding in audit(each)]
+        return list(dict.fromkeys(found))
+    if isinstance(graph, tf.MetaGraphDef):
+        return _findings(graph.graph_def, _methods(graph))
+    if isinstance(graph, tf.GraphDef):
+        return _findings(graph, [])
+    live = getattr(graph, "graph", graph)
+    if not isinstance(live, tf.Graph):
+        raise InvalidArgumentError(
+            f"graph={graph!r} is not a graph. Pass tf.get_default_graph(), a GraphDef, a path, or "
+            "for a tf.function its get_concrete_function(...)."
+        )
+    return _findings(live.as_graph_def(add_shapes=True), [], live)
+
+
+def _methods(meta_graph: tf.MetaGraphDef) -> List[str]:
+    """Return the functions that a TensorFlow 2 SavedModel's root object has as attributes."""
+    objects = dict(enumerate(meta_graph.object_graph_def.nodes))
+    children = [child.node_id for child in objects[0].children] if objects else []
+    return [
+        name for at in children if at in objects for name in objects[at].function.concrete_functions
+    ]
+
+
+def _findings(
+    graph_def: tf.GraphDef, methods: List[str], live: Optional[tf.Graph] = None
+) -> List[Finding]:
+    nodes = flattened(graph_def, methods)
+    has_shapes = any("_output_shapes" in node.attr for node in graph_def.node)
+    if not has_shapes and sums.wide_sums(nodes):
+        nodes = flattened(registry.with_inferred_shapes(graph_def), methods)
+    return [
+        Finding(kind, node.name, _source(node, live), message, check.FIX)
+        for kind, check in _CHECKS.items()
+        for node, message in check.find(nodes)
+    ]
+
+
+def _source(node: Node, live: Optional[tf.Graph]) -> Optional[str]:
+    if live is None or not node.anchor:
+        return None
+    for frame in reversed(list(live.get_operation_by_name(node.anchor).traceback or ())):
+        file, line = frame[0], frame[1]
+        if not _is_library(file):
+            return f"{file}:{line}"
+    return None
+
+
+def _is_library(file: str) -> bool:
+    folders = os.path.dirname(file).split(os.sep)
+    return (
+        os.path.abspath(file).startswith(_OWN_FOLDER)
+        or os.path.dirname(file) == _STANDARD_LIBRARY
+        or any(
+            folder.endswith("-packages") and package in _LIBRARIES
+            for folder, package in zip(folders, folders[1:])
+        )
+    )

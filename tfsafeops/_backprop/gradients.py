@@ -1,0 +1,113 @@
+"""`tf.gradients`, safe in loops and across devices."""
+
+import contextlib
+from typing import Any, List, Optional
+
+from tfsafeops._backprop.arrays import safe_array_sources
+from tfsafeops._backprop.placement import safe_colocation
+from tfsafeops._backprop.sums import safe_sums
+from tfsafeops._tf import autodiff, contexts, functional, tf
+from tfsafeops.errors import InvalidArgumentError
+
+
+@functional.not_converted
+def gradients(
+    ys: Any,
+    xs: Any,
+    grad_ys: Any = None,
+    name: Optional[str] = "gradients",
+    colocate_gradients_with_ops: bool = True,
+    gate_gradients: bool = False,
+    aggregation_method: Optional[int] = None,
+    stop_gradients: Any = None,
+    unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+) -> List[Any]:
+    """Return the gradient of `sum(ys)` for each of `xs`, as `tf.gradients` does.
+
+    The arguments and the values are those of `tf.gradients`, with four differences:
+
+    - No backward loop holds a sum that can fail with `AlreadyExistsError ... tmp_var`.
+    - Each backward op runs on its forward op's device wherever it can, whatever `tf.device` scope
+      is open. Pass `colocate_gradients_with_ops=False` for TensorFlow's default placement.
+    - Any `name` works, also through a `TensorArray`.
+    - The gradient of a gradient is not lost where it enters a `TensorArray`.
+    """
+    graph = _graph_of(ys, xs)
+    _check_choices(aggregation_method, unconnected_gradients)
+    with contextlib.ExitStack() as scopes:
+        scopes.enter_context(graph.as_default())
+        # After an error TensorFlow would go on building inside the unfinished backward loop.
+        scopes.callback(contexts.reset, graph, contexts.current_context(graph))
+        scopes.enter_context(safe_sums(graph))
+        scopes.enter_context(safe_array_sources(graph))
+        if autodiff.pfor_rejects_attributes():
+            colocate_gradients_with_ops = False
+        if colocate_gradients_with_ops:
+            scopes.enter_context(safe_colocation(graph))
+        # TensorArrays tell backward passes apart by a unique scope that starts with "gradients".
+        if name is not None and ("/" in name or not name.startswith("gradients")):
+            scopes.enter_context(tf.name_scope(name))
+            name = "gradients"
+        results = autodiff.stock_gradients(
+            ys,
+            xs,
+            grad_ys,
+            name,
+            colocate_gradients_with_ops,
+            gate_gradients,
+            aggregation_method,
+            stop_gradients,
+            unconnected_gradients,
+        )
+    return results
+
+
+def called_eagerly(function: str, arguments: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"tso.{function} was called eagerly, but it differentiates a graph. Compute ys and call "
+        "it inside one function:\n\n"
+        "    @tf.function\n"
+        "    def step(batch):\n"
+        f"        return tso.{function}({arguments})"
+    )
+
+
+def _graph_of(ys: Any, xs: Any) -> tf.Graph:
+    if tf.executing_eagerly():
+        raise called_eagerly("gradients", "loss(batch), variables")
+    values = []
+    for argument, given in (("ys", ys), ("xs", xs)):
+        for index, value in enumerate(given if isinstance(given, (list, tuple)) else [given]):
+            if value is None:
+                raise InvalidArgumentError(
+                    f"{argument}[{index}] is None, which has no gradient. Pass tensors or "
+                    "variables; an earlier gradient is None where its x is not connected."
+                )
+            values.append(value)
+    try:
+        return autodiff.graph_of(values)
+    except ValueError as error:
+        raise InvalidArgumentError(
+            f"ys and xs belong to different graphs: {error} Build the model and take its "
+            "gradients under one graph.as_default()."
+        ) from None
+
+
+def _check_choices(aggregation_method: Optional[int], unconnected_gradients: Any) -> None:
+    methods = {k: v for k, v in vars(tf.AggregationMethod).items() if k.isupper()}
+    if aggregation_method is not None and aggregation_method not in methods.values():
+        raise InvalidArgumentError(
+            f"aggregation_method is {aggregation_method!r}. Pass None or a member of "
+            f"tf.AggregationMethod: {', '.join(methods)}."
+        )
+    wants_zeros(unconnected_gradients)
+
+
+def wants_zeros(unconnected_gradients: Any) -> bool:
+    """Read the argument of that name, and raise if it is neither choice."""
+    choice = getattr(unconnected_gradients, "value", unconnected_gradients)
+    if not isinstance(choice, str) or choice not in ("none", "zero"):
+        raise InvalidArgumentError(
+            f'unconnected_gradients is {unconnected_gradients!r}. Pass "none" or "zero".'
+        )
+    return choice == "zero"

@@ -1,0 +1,142 @@
+"""Checking what the per-example functions are given."""
+
+import numbers
+from typing import Any, List, NamedTuple, Optional, Tuple
+
+from tfsafeops._backprop.gradients import called_eagerly
+from tfsafeops._per_example.forms.shapes import sizes_of
+from tfsafeops._per_example.one_pass.checks import assertion
+from tfsafeops._tf import tensors, tf
+from tfsafeops.errors import InvalidArgumentError
+
+METHODS = ("auto", "loop", "one_pass")
+UNREDUCED = (
+    "so it has no example axis. Pass the loss before it is averaged, for instance with "
+    "reduction=tf.losses.Reduction.NONE."
+)
+
+
+class Target(NamedTuple):
+    """One of `xs`."""
+
+    given: Any
+    tensor: tf.Tensor  # what TensorFlow differentiates: a reference, a handle or a value
+    name: str
+
+    @property
+    def dtype(self) -> tf.DType:
+        return getattr(self.given, "true_dtype", self.given.dtype).base_dtype
+
+    @property
+    def shape(self) -> Optional[Tuple[Optional[int], ...]]:
+        return None if self.given.shape.ndims is None else tuple(self.given.shape.as_list())
+
+    def sizes(self) -> Any:
+        """Return the shape as a list, or as a tensor if even the rank is unknown."""
+        if self.shape is not None:
+            return sizes_of(self.tensor, self.shape)
+        return tf.shape(self.given)
+
+
+def checked_loss(function: str, ys: Any) -> tf.Tensor:
+    eager = tensors.is_eager(ys)
+    if eager or (
+        tf.executing_eagerly() and getattr(getattr(ys, "graph", None), "building_function", True)
+    ):
+        raise called_eagerly(function, "losses(batch), variables, ...")
+    if isinstance(ys, tf.Variable):
+        ys = tf.convert_to_tensor(ys)
+    if not isinstance(ys, tf.Tensor):
+        raise InvalidArgumentError(
+            f"ys is a {type(ys).__name__}, not a tensor. Pass one tensor whose axis 0 is the "
+            "example; join several losses with tf.add_n, or a list of examples with tf.stack."
+        )
+    if ys.shape.ndims == 0:
+        raise InvalidArgumentError(f"ys is the scalar '{ys.name}', {UNREDUCED}")
+    if not ys.dtype.is_floating:
+        raise InvalidArgumentError(
+            f"ys is '{ys.name}', of dtype {ys.dtype.name}, which is not a real floating-point "
+            "loss and so has no gradient. Pass the float losses of the examples."
+        )
+    return ys
+
+
+def checked_targets(ys: tf.Tensor, xs: Any) -> List[Target]:
+    items = list(xs) if isinstance(xs, (list, tuple)) else [xs]
+    if not items:
+        raise InvalidArgumentError(
+            "xs is empty, so there is nothing to differentiate by. Pass variables or tensors, "
+            "such as tf.trainable_variables() once the model is built."
+        )
+    return [_target(ys, f"xs[{position}]", item) for position, item in enumerate(items)]
+
+
+def _target(ys: tf.Tensor, argument: str, item: Any) -> Target:
+    if not isinstance(item, (tf.Tensor, tf.Variable)) and not hasattr(item, "handle"):
+        parts = " For a partitioned variable, pass list(variable)." * hasattr(item, "as_tensor")
+        raise InvalidArgumentError(
+            f"{argument} is a {type(item).__name__}. Pass a variable or a tensor, or a flat list "
+            f"of them.{parts}"
+        )
+    tensor = tensors.differentiated_as(item)
+    name = argument if tensors.is_eager(item) else f"'{item.name}'"
+    if not tensors.is_eager(tensor) and tensor.graph not in tensors.enclosing_graphs(ys.graph):
+        raise InvalidArgumentError(
+            f"ys ('{ys.name}') and {argument} ({name}) belong to different graphs. Build the model "
+            "and take its gradients under one graph.as_default()."
+        )
+    return Target(item, tensor, name)
+
+
+def checked_method(method: Any) -> str:
+    if not isinstance(method, str) or method not in METHODS:
+        raise InvalidArgumentError(f'method is {method!r}. Pass "auto", "loop" or "one_pass".')
+    return method
+
+
+def is_positive_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0
+
+
+def checked_clip_norm(clip_norm: Any, dtype: tf.DType) -> tf.Tensor:
+    advice = "Pass one positive number, the largest norm that an example's gradient may have."
+    if not tf.is_tensor(clip_norm):
+        number = clip_norm[()] if getattr(clip_norm, "shape", None) == () else clip_norm
+        if not is_positive_number(number):
+            raise InvalidArgumentError(f"clip_norm is {clip_norm!r}. {advice}")
+        return tf.constant(float(number), dtype)
+    if not clip_norm.shape.is_compatible_with([]):
+        raise InvalidArgumentError(f"clip_norm has the shape {clip_norm.shape}. {advice}")
+    bound = tf.reshape(tf.cast(clip_norm, dtype), [])
+    with tf.control_dependencies([assertion(bound > 0, f"{advice} But clip_norm is:", bound)]):
+        return tf.identity(bound)
+
+
+def checked_vectors(vectors: Any, xs: Any, targets: List[Target]) -> List[tf.Tensor]:
+    lone = not isinstance(xs, (list, tuple)) and not (
+        isinstance(vectors, (list, tuple)) and len(vectors) == 1 and hasattr(vectors[0], "shape")
+    )
+    items = [vectors] if lone or not isinstance(vectors, (list, tuple)) else list(vectors)
+    if len(items) != len(targets):
+        raise InvalidArgumentError(
+            f"vectors has {len(items)} entries, but xs has {len(targets)}. Pass a list with one "
+            "array or tensor for each of xs."
+        )
+    return [_vector(f"vectors[{i}]", *pair) for i, pair in enumerate(zip(items, targets))]
+
+
+def _vector(argument: str, vector: Any, target: Target) -> tf.Tensor:
+    if vector is None:
+        return tf.zeros(target.sizes(), target.dtype)  # as tf.gradients gives for an unconnected x
+    try:
+        tensor = tf.convert_to_tensor(vector, preferred_dtype=target.dtype)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"{argument} cannot be made a tensor: {error}. Pass an array or a tensor."
+        ) from None
+    if not tensor.shape.is_compatible_with(target.shape):
+        raise InvalidArgumentError(
+            f"{argument} has the shape {tensor.shape}, but {target.name} has "
+            f"{target.given.shape}. Pass one vector of the same shape for each of xs, in order."
+        )
+    return tensor if tensor.shape.is_fully_defined() else tf.ensure_shape(tensor, target.shape)

@@ -1,0 +1,229 @@
+"""Forms that are a sum of terms, each of which is far smaller than the gradient."""
+
+from typing import Any, Callable, List, Sequence, Tuple
+
+from tfsafeops._per_example.forms.chunks import Select
+from tfsafeops._per_example.forms.form import Dense, Form, Norms, elements
+from tfsafeops._per_example.forms.shapes import (
+    Shape,
+    leading_size,
+    row_sums,
+    scale_rows,
+    sizes_of,
+    squared_row_norms,
+    static_shape,
+)
+from tfsafeops._tf import tf
+
+
+class Factored(Form):
+    """Two parts of shape `[examples, terms, ...]`. The gradient is linear in the second."""
+
+    def __init__(self, shape: Shape, first: tf.Tensor, second: tf.Tensor) -> None:
+        super().__init__(shape, second)
+        self.parts = (first, second)
+        self.term_shapes = tuple(tuple(part.shape.as_list()[2:]) for part in self.parts)
+        self.terms = second.shape.as_list()[1]
+        self.key = self.term_shapes
+
+    def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Factored":
+        raise NotImplementedError
+
+    @property
+    def is_stackable(self) -> bool:
+        return all(None not in shape for shape in self.term_shapes)
+
+    def is_compact_when_formed(self, terms: Any) -> Any:
+        """Say whether the gradients are no larger than that many terms, and so also cheaper."""
+        return terms >= -(-elements(self.shape) // sum(map(elements, self.term_shapes)))
+
+    def compacted(self) -> Form:
+        """Return the cheaper of this form and its formed gradients."""
+        return Dense(self.dense()) if self.is_compact_when_formed(self.terms or 1) else self
+
+
+class Outer(Factored):
+    """A matrix' gradients as sums of outer products of `left` and `right`."""
+
+    def __init__(self, left: tf.Tensor, right: tf.Tensor) -> None:
+        super().__init__([part.shape.as_list()[2] for part in (left, right)], left, right)
+
+    def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Outer":
+        return Outer(first, second)
+
+    def compacted(self) -> Form:
+        if self.terms is not None or self.is_compact_when_formed(1):
+            return super().compacted()
+        small = self.is_compact_when_formed(tf.shape(self.parts[1])[1])
+        nothing = lambda: tf.zeros([0, *self.shape], self.dtype)  # noqa: E731
+        gradients = tf.cond(small, self.dense, nothing)
+        gradients.set_shape([None, *self.shape])
+        return Either(small, Dense(gradients), _ByGram(*self.parts))
+
+    def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
+        left, right = map(select, self.parts)
+        if self.terms == 1:  # this transpose is free, and gives the fastest kernel
+            return tf.matmul(tf.transpose(left, [0, 2, 1]), right)
+        return tf.matmul(left, right, transpose_a=True)
+
+    def squared_norms(self) -> Norms:
+        if self.terms == 1:
+            left, right = map(squared_row_norms, self.parts)
+            return Norms(left * right)
+        if self.terms is not None:
+            many = self.is_compact_when_formed(self.terms)
+            return super().squared_norms() if many else self._gram_norms()
+        many = self.is_compact_when_formed(tf.shape(self.parts[1])[1])
+        return _chosen_norms(many, super().squared_norms, self._gram_norms)
+
+    def dots(self, vector: tf.Tensor) -> tf.Tensor:
+        left, right = self.parts
+        if elements(self.shape[:1]) < elements(self.shape[1:]):
+            image, other = tf.matmul(_flat(right), vector, transpose_b=True), left
+        else:
+            image, other = tf.matmul(_flat(left), vector), right
+        return row_sums(tf.reshape(image, tf.shape(other)) * other)
+
+    def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        parts = list(self.parts)
+        smaller = int(elements(self.shape[1:]) < elements(self.shape[:1]))
+        parts[smaller] = scale_rows(parts[smaller], weights)
+        return tf.matmul(*map(_flat, parts), transpose_a=True)
+
+    def squared_sum(self) -> tf.Tensor:
+        if self.terms != 1:
+            return super().squared_sum()
+        return tf.matmul(*(tf.square(_flat(part)) for part in self.parts), transpose_a=True)
+
+    def _gram_norms(self) -> Norms:
+        left, right = (tf.matmul(part, part, transpose_b=True) for part in self.parts)
+        products = left * right
+        return Norms(row_sums(products), row_sums(tf.matrix_diag_part(products)))
+
+
+class _ByGram(Outer):
+    def squared_norms(self) -> Norms:
+        return self._gram_norms()
+
+
+class Either(Form):
+    """Two forms of the same gradients, of which a run computes only one."""
+
+    def __init__(self, use_first: tf.Tensor, first: Form, second: Form) -> None:
+        super().__init__(second.shape, second.sample, [second])
+        self.use_first, self.options = use_first, (first, second)
+
+    def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
+        return children[0]
+
+    def squared_norms(self) -> Norms:
+        return _chosen_norms(self.use_first, *(form.squared_norms for form in self.options))
+
+    def dots(self, vector: tf.Tensor) -> tf.Tensor:
+        first, second = self.options
+        return tf.cond(self.use_first, lambda: first.dots(vector), lambda: second.dots(vector))
+
+    def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        first, second = self.options
+        return tf.cond(
+            self.use_first,
+            lambda: first.weighted_sum(weights),
+            lambda: second.weighted_sum(weights),
+        )
+
+
+def _chosen_norms(use_first: tf.Tensor, *options: Callable[[], Norms]) -> Norms:
+    def complete(option: Callable[[], Norms]) -> Callable[[], Tuple[tf.Tensor, tf.Tensor]]:
+        def branch() -> Tuple[tf.Tensor, tf.Tensor]:
+            squared, magnitude = option()
+            return squared, tf.zeros_like(squared) if magnitude is None else magnitude
+
+        return branch
+
+    return Norms(*tf.cond(use_first, *map(complete, options)))
+
+
+def _flat(part: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(part, [-1, *part.shape.as_list()[2:]])
+
+
+class Heads(Factored):
+    """A stack of matrices' gradients. The parts have the stack's axis after the terms'."""
+
+    def __init__(self, left: tf.Tensor, right: tf.Tensor) -> None:
+        shape = [*left.shape.as_list()[2:], right.shape.as_list()[3]]
+        super().__init__(shape, left, right)
+
+    def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Heads":
+        return Heads(first, second)
+
+    def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
+        left, right = (tf.transpose(select(part), [0, 2, 1, 3]) for part in self.parts)
+        return tf.matmul(left, right, transpose_a=True)
+
+
+class Rows(Factored):
+    """A table's gradients as `values` for the rows `ids`, which may repeat."""
+
+    def __init__(self, ids: tf.Tensor, values: tf.Tensor, row_count: Any) -> None:
+        super().__init__([*static_shape([row_count]), values.shape.as_list()[2]], ids, values)
+        self.row_count = row_count
+
+    @classmethod
+    def within(cls, ids: tf.Tensor, values: tf.Tensor, row_count: Any) -> "Rows":
+        """Drop the ids that are outside the table, which a GPU's gather lets pass."""
+        ids = tf.cast(ids, tf.int64)
+        clipped = tf.maximum(tf.minimum(ids, tf.cast(row_count - 1, tf.int64)), 0)
+        inside = tf.cast(tf.equal(ids, clipped), values.dtype)
+        return cls(clipped, values * tf.expand_dims(inside, 2), row_count)
+
+    def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Rows":
+        return Rows(first, second, self.row_count)
+
+    def is_compact_when_formed(self, terms: Any) -> Any:
+        return False
+
+    def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
+        ids, values = map(select, self.parts)
+        batch, _, width = sizes_of(values)
+        slots = tf.cast(batch, tf.int64) * tf.cast(self.row_count, tf.int64)
+        rows = tf.unsorted_segment_sum(values, self._slots(ids), slots)
+        return tf.reshape(rows, [batch, self.row_count, width])
+
+    def squared_norms(self) -> Norms:
+        slots, values = self._distinct()
+        batch = leading_size(self.sample)
+        squares = squared_row_norms(values)
+        return Norms(tf.unsorted_segment_sum(squares, slots // self.row_count, batch))
+
+    def dots(self, vector: tf.Tensor) -> tf.Tensor:
+        ids, values = self.parts
+        return row_sums(tf.gather(vector, ids) * values)
+
+    def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        ids, values = self.parts
+        return tf.unsorted_segment_sum(scale_rows(values, weights), ids, self.row_count)
+
+    def squared_sum(self) -> tf.Tensor:
+        slots, values = self._distinct()
+        rows = slots - slots // self.row_count * self.row_count
+        return tf.unsorted_segment_sum(tf.square(values), rows, self.row_count)
+
+    def inner_products(self, other: Outer) -> tf.Tensor:
+        """Return each example's gradient dotted with its gradient in `other`."""
+        (ids, values), (left, right) = self.parts, other.parts
+        batch, terms, _ = sizes_of(left)
+        starts = tf.range(tf.cast(batch * terms, tf.int64)) * self.row_count
+        entries = tf.reshape(starts, [batch, terms, 1]) + tf.expand_dims(ids, 1)
+        picked = tf.gather(tf.reshape(left, [-1]), entries)
+        return row_sums(picked * tf.matmul(right, values, transpose_b=True))
+
+    def _slots(self, ids: tf.Tensor) -> tf.Tensor:
+        """Number the rows of all examples' gradients through."""
+        examples = tf.range(tf.cast(leading_size(ids), tf.int64))
+        return ids + tf.expand_dims(examples * tf.cast(self.row_count, tf.int64), 1)
+
+    def _distinct(self) -> Sequence[tf.Tensor]:
+        ids, values = self.parts
+        slots, positions = tf.unique(tf.reshape(self._slots(ids), [-1]))
+        return slots, tf.unsorted_segment_sum(_flat(values), positions, tf.size(slots))

@@ -1,0 +1,75 @@
+"""Changes that apply to every term of a form and keep its structure."""
+
+import contextlib
+from typing import Any, Callable, ContextManager, Optional
+
+from tfsafeops._per_example.forms.factored import Either, Factored, Rows
+from tfsafeops._per_example.forms.form import Dense, Derived, Form, Scaled
+from tfsafeops._per_example.forms.placed import Structure
+from tfsafeops._per_example.forms.sums import Sum
+from tfsafeops._tf import tf
+
+
+def map_terms(
+    form: Form,
+    function: Callable[[Form], Form],
+    scope: Callable[[], ContextManager[Any]] = contextlib.nullcontext,
+) -> Form:
+    """Apply `function` to each term, and put the results together again inside `scope`."""
+    if not isinstance(form, Structure):
+        return function(form)
+    children = [map_terms(child, function, scope) for child in form.children]
+    with scope():
+        return form.with_children(children)
+
+
+def cast(form: Form, dtype: tf.DType) -> Form:
+    def convert(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tensor, dtype) if tensor.dtype.is_floating else tensor
+
+    def of_term(term: Form) -> Form:
+        if isinstance(term, Either):
+            return Either(term.use_first, *map(of_term, term.options))
+        if isinstance(term, Factored):
+            return term.with_parts(*map(convert, term.parts))
+        if isinstance(term, Scaled):
+            return Scaled(convert(term.multiples), convert(term.base))
+        if isinstance(term, Dense):
+            return Dense(convert(term.gradients))
+        return Derived(term, term.shape, convert, dtype)
+
+    return form if form.dtype == dtype else map_terms(form, of_term)
+
+
+def scale(form: Form, factor: tf.Tensor) -> Form:
+    """Multiply by a scalar."""
+
+    def of_term(term: Form) -> Form:
+        if isinstance(term, Factored):
+            return term.with_parts(term.parts[0], term.parts[1] * factor)
+        if isinstance(term, Scaled):
+            return Scaled(term.multiples, term.base * factor)
+        return derive(term, term.shape, lambda stack: stack * factor)
+
+    return map_terms(form, of_term)
+
+
+def derive(
+    form: Form,
+    shape: tuple,
+    pull: Callable[[tf.Tensor], tf.Tensor],
+    dtype: Optional[tf.DType] = None,
+) -> Form:
+    """Apply `pull` to the gradients: now if that takes no more memory than they do, else later."""
+    derived = Derived(form, shape, pull, dtype)
+    small = isinstance(form, Dense) and derived.width == form.width
+    return Dense(derived.dense()) if small else derived
+
+
+def compacted(form: Form) -> Form:
+    """Form the gradients wherever that is cheaper than working on their factors."""
+    if isinstance(form, Sum) and any(isinstance(term, Rows) for term in form.children):
+        return form  # an embedding, which is never formed for a whole batch
+    if isinstance(form, Structure):
+        return form.with_children([compacted(child) for child in form.children])
+    return form.compacted() if isinstance(form, Factored) else form

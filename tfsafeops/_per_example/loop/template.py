@@ -1,0 +1,105 @@
+"""A backward pass that is built beside its forward pass, and copied into the example loop.
+
+`tf.gradients` attaches each backward v1 loop to its forward loop, so it cannot be called in
+another loop. The template itself never runs.
+"""
+
+from typing import Any, List, Sequence
+
+from tfsafeops._backprop.gradients import gradients
+from tfsafeops._backprop.sums import safe_sums
+from tfsafeops._per_example.loop.copying import copy_into_loop
+from tfsafeops._per_example.loop.recording import Recording
+from tfsafeops._per_example.loop.walk import inputs_first
+from tfsafeops._tf import contexts, loops, tf
+from tfsafeops.errors import UnsupportedGraphError
+
+V1_CONTROL_FLOW = frozenset(
+    {"Enter", "RefEnter", "Switch", "RefSwitch", "Merge", "TensorArrayGradV3"}
+    | {f"TensorArray{verb}V3" for verb in ("Write", "Scatter", "Split")}
+)
+
+# A gradient function may create these, and a copy would be another, uninitialised or unfed one.
+_UNIQUE_OPS = frozenset({"VariableV2", "VarHandleOp", "Placeholder", "PlaceholderWithDefault"})
+
+
+class Template:
+    """The gradients of `ys` for `xs`, given a cotangent that is not known yet."""
+
+    def __init__(self, ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> None:
+        graph = ys.graph
+        # Outside any cond, so that counters and records can be added to the loops before it.
+        self._frame = contexts.innermost_loop(contexts.context_of(ys))
+        with contexts.inside(graph, self._frame), tf.name_scope("template"):
+            self._cotangent = tf.placeholder_with_default(tf.zeros_like(ys), ys.shape)
+            self._version, known = graph.version, len(graph.get_operations())
+            self._gradients = self._differentiate(ys, xs)
+            self.recording = Recording(graph.get_operations()[known:], self._version, self._frame)
+        self._ops = self._backward_ops()
+        self.recording.track_gradient_arrays(self._ops)
+
+    def copy(self, cotangent: tf.Tensor) -> List[Any]:
+        """Return the gradients for `cotangent`, which is a tensor of the v1 loop being built."""
+        copies = copy_into_loop(
+            self._ops,
+            self._results(),
+            {self._cotangent.op: cotangent.op},
+            self.recording.reads,
+            self._frame,
+        )
+        if any(op.type in V1_CONTROL_FLOW for op in self._ops):
+            message = "per-example gradients through v1 loops and conds have no gradient"
+            copies = [tf.raw_ops.PreventGradient(input=one, message=message) for one in copies]
+        remaining = iter(copies)
+        return tf.nest.map_structure(
+            lambda tensor: None if tensor is None else next(remaining),
+            self._gradients,
+            expand_composites=True,
+        )
+
+    def _differentiate(self, ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> List[Any]:
+        try:
+            with safe_sums(ys.graph, everywhere=True):
+                return gradients(ys, list(xs), self._cotangent)
+        except ValueError as error:
+            if not loops.crosses_an_outer_loop(error):
+                raise
+            raise UnsupportedGraphError(
+                f"'{ys.name}' is computed in a loop, and depends on xs through another v1 loop "
+                "that ran before it. TensorFlow has no gradient for that. Stack the losses, and "
+                "ask for their per-example gradients after the loop."
+            ) from error
+        except TypeError as error:
+            if "Second-order" not in str(error):
+                raise
+            raise UnsupportedGraphError(
+                f"'{ys.name}' depends on the gradient of a v1 loop, which TensorFlow cannot "
+                "differentiate again. Unroll the loop, or build it after "
+                "tf.enable_control_flow_v2()."
+            ) from error
+
+    def _results(self) -> List[tf.Tensor]:
+        parts = tf.nest.flatten(self._gradients, expand_composites=True)
+        return [tensor for tensor in parts if tensor is not None]
+
+    def _backward_ops(self) -> List[tf.Operation]:
+        """Return the ops that each example runs, inputs first."""
+        reads = self.recording.reads
+
+        def sources(op: tf.Operation) -> List[tf.Operation]:
+            return backward([*(tensor.op for tensor in op.inputs), *op.control_inputs])
+
+        def backward(ops: List[tf.Operation]) -> List[tf.Operation]:
+            return [reads.get(op, op) for op in ops if self._is_backward(op)]
+
+        return inputs_first(backward([tensor.op for tensor in self._results()]), sources)
+
+    def _is_backward(self, op: tf.Operation) -> bool:
+        if not loops.is_newer(op, self._version):
+            return False
+        if op.type in _UNIQUE_OPS or op in self.recording.arrays:
+            return False
+        loop = contexts.innermost_loop(contexts.context_of(op))
+        if loop is self._frame:
+            return op.type not in ("Enter", "RefEnter")
+        return loop is not None and loops.is_newer(loop.pivot.op, self._version)

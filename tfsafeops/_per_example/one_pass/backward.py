@@ -1,0 +1,92 @@
+"""One backward pass that notes the cotangents wherever the examples meet something shared."""
+
+import functools
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+
+from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
+from tfsafeops._backprop.gradients import gradients
+from tfsafeops._per_example.inlining import Copy
+from tfsafeops._per_example.one_pass.checks import Checks
+from tfsafeops._per_example.proof.gradient_paths import GradientPaths
+from tfsafeops._per_example.proof.graph import Node
+from tfsafeops._per_example.proof.layout import Layout
+from tfsafeops._per_example.proof.trace import Shared, State
+from tfsafeops._per_example.rules.examples import Examples
+from tfsafeops._tf import contexts, op_gradients, tf
+
+_ADVICE = 'Pass method="loop", which assumes nothing.'
+
+
+class Record(NamedTuple):
+    context: contexts.Context
+    output_gradients: List[Any]
+    input_gradients: List[Any]
+    factors: Optional[Dict[int, List[WeightFactors]]]
+
+
+class BackwardPass:
+    """Differentiates the loss for `targets`, after asserting what the proof assumed."""
+
+    def __init__(self, paths: GradientPaths, targets: Sequence[Node], count: Any) -> None:
+        self.states: Dict[Node, State] = paths.leading_to(targets)
+        self.examples = Examples(paths.batch, count)
+        self.records: Dict[tf.Operation, Record] = {}
+        self.meetings: List[Node] = []
+        self._checks = Checks(self.examples, _ADVICE)
+        self._checked_late: Dict[tf.Operation, List[Node]] = {}
+
+        early, watched, wanted = [], {}, set(targets)
+        for node, state in self.states.items():
+            if isinstance(state, Shared) and node.kind == "Enter":
+                watched[node.op] = node
+            if not isinstance(state, Layout):
+                continue
+            meets = any(node.inputs[i] in self.states for i in paths.shared_operands(node))
+            if meets:
+                self.meetings.append(node)
+                watched[node.op] = node
+            if meets or node in wanted or paths.is_assumed(node, state):
+                if paths.graph.is_top_level(node):
+                    early.append(self._checks.confirm(node, state, node.tensor))
+                else:
+                    self._checked_late.setdefault(node.op, []).append(node)
+                    watched[node.op] = node
+
+        ys = paths.graph.root.tensor
+        checks = [check for check in early if check is not None]
+        self.examples.unfold_after(checks)
+        with tf.control_dependencies(checks):
+            ones = tf.ones_like(ys)
+        replacements = {
+            op: functools.partial(self._differentiate, op_gradients.gradient_function(op), node)
+            for op, node in watched.items()
+        }
+        for op, copy in paths.graph.copies.items():
+            replacements[op] = functools.partial(_through_copy, copy)
+        with op_gradients.replaced_gradients(replacements):
+            found = gradients(ys, [node.tensor for node in targets], ones)
+        self.gradients = dict(zip(targets, found))
+
+    def _differentiate(self, stock: Any, node: Node, op: tf.Operation, *given: Any) -> List[Any]:
+        cotangents = list(given)
+        for late in self._checked_late.get(op, ()):
+            index, layout = late.tensor.value_index, self.states[late]
+            if cotangents[index] is not None and isinstance(layout, Layout):
+                cotangent = tf.convert_to_tensor(cotangents[index])
+                check = self._checks.confirm(late, layout, cotangent)
+                if check is not None:
+                    with tf.control_dependencies([check]):
+                        cotangents[index] = tf.identity(cotangent)
+        factors = None
+        if node.override in FUSED_OPS:
+            found, factors = FUSED_OPS[str(node.override)].backward(op, cotangents)
+        else:
+            found = stock(op, *cotangents)
+        found = op_gradients.as_list(found)
+        self.records[op] = Record(contexts.current_context(op.graph), cotangents, found, factors)
+        return found
+
+
+def _through_copy(copy: Copy, call: tf.Operation, *cotangents: Any) -> List[Any]:
+    results, given = zip(*(pair for pair in zip(copy.results, cotangents) if pair[1] is not None))
+    return gradients(list(results), copy.arguments, list(given))

@@ -1,0 +1,84 @@
+"""Assertions for what the proof assumed and static shapes leave open."""
+
+import functools
+from typing import Any, List, Optional, Set
+
+from tfsafeops._per_example.proof.graph import Node
+from tfsafeops._per_example.proof.layout import Layout
+from tfsafeops._per_example.proof.own_rows import own_rows
+from tfsafeops._per_example.rules.broadcasts import input_labels, output_labels, value_of
+from tfsafeops._per_example.rules.examples import Examples
+from tfsafeops._tf import tf
+
+
+def assertion(condition: tf.Tensor, *message: Any) -> tf.Operation:
+    """Like `tf.Assert`, without the cond that it builds around the op."""
+    # The op would print each quotation mark around a name with a backslash.
+    parts = [part.replace("'", "") if isinstance(part, str) else part for part in message]
+    return tf.raw_ops.Assert(condition=condition, data=parts)
+
+
+class Checks:
+    def __init__(self, examples: Examples, advice: str) -> None:
+        self._examples, self._advice = examples, advice
+        self._done: Set[Any] = set()
+
+    def confirm(
+        self, node: Node, layout: Layout, like: tf.Tensor, may_be_one: bool = False
+    ) -> Optional[tf.Operation]:
+        """Return an op that fails unless `node`, whose shape `like` has, is laid out as proved."""
+        conditions: List[tf.Tensor] = []
+        if node.dims is not None and node.tensor.shape.ndims is None:
+            conditions.append(tf.equal(tf.rank(like), node.rank))
+        size = node.dims[layout.axis] if node.dims and layout.axis < len(node.dims) else None
+        if size is None or not layout.follows_from(size, self._examples.size):
+            # A cotangent exists only where its branch runs, so its check covers nothing else.
+            key = (size or node, layout.outer, layout.inner, may_be_one)
+            if like is not node.tensor or key not in self._done:
+                conditions.append(self._fits(like, layout, may_be_one))
+            if like is node.tensor:
+                self._done.add(key)
+        table = own_rows(node, self._examples.size)
+        if table is not None:
+            conditions.append(self._own_rows(node, layout, table.axis))
+        if not conditions:
+            return None
+        holds = functools.reduce(tf.logical_and, conditions) | (self._examples.count <= 1)
+        return assertion(
+            holds,
+            f"tfsafeops expected {node} to keep the examples apart along axis {layout.axis}, but "
+            f"this run does not confirm that. {self._advice} Its shape, and the batch size:",
+            tf.shape(like),
+            self._examples.count,
+        )
+
+    def _fits(self, like: tf.Tensor, layout: Layout, may_be_one: bool) -> tf.Tensor:
+        shape = tf.shape(like)
+        if like.shape.ndims is None:
+            shape = tf.concat([shape, [1] * (layout.axis + 1)], 0)
+        size, unit, spare = shape[layout.axis], self._examples.count, 0
+        for factor in layout.stated:
+            if factor != 1:
+                quotient, remainder = self._examples.fraction(factor)
+                unit, spare = unit * quotient, spare + remainder
+        if len(layout.stated) == 2:
+            fits = tf.equal(size, unit)
+        else:
+            fits = tf.equal(size % tf.maximum(unit, 1), 0)
+        if not isinstance(spare, int):
+            fits &= tf.equal(spare, 0)
+        return fits | tf.equal(size, 1) if may_be_one else fits
+
+    def _own_rows(self, node: Node, layout: Layout, axis: int) -> tf.Tensor:
+        label, labels = output_labels(node)[layout.axis], input_labels(node, 1)
+        if label not in labels:
+            return tf.constant(True)
+        examples, indices = self._examples, value_of(node.inputs[1])
+        if node.kind == "GatherNd":
+            indices = indices[..., axis]
+        unfolding = examples.unfolding(node, layout)._replace(axis=labels.index(label))
+        picked = tf.cast(examples.stacked(indices, unfolding, []), tf.int32)
+        rows, count = tf.shape(node.inputs[0].tensor)[axis], tf.maximum(examples.count, 1)
+        owners = picked // tf.maximum(rows // count, 1)
+        own = tf.equal(owners, tf.expand_dims(tf.range(examples.count), 1))
+        return tf.reduce_all(own) & tf.equal(rows % count, 0)

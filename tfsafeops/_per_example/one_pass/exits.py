@@ -1,0 +1,104 @@
+"""Carrying a form out of a v1 loop or a branch of a v1 cond."""
+
+import contextlib
+from typing import Any, Callable, ContextManager, List
+
+from tfsafeops._per_example.forms import transforms
+from tfsafeops._per_example.forms.factored import Factored
+from tfsafeops._per_example.forms.form import Dense, Form
+from tfsafeops._per_example.forms.shapes import transposed
+from tfsafeops._per_example.proof.graph import Node
+from tfsafeops._per_example.rules.broadcasts import sizes_for
+from tfsafeops._tf import contexts, tf
+
+Sizes = Callable[[], List[Any]]
+
+
+class Exit:
+    """Joins what the loop or branch behind `node` gave each time that it ran, perhaps never."""
+
+    def __init__(self, node: Node, batch: Any) -> None:
+        self._node, self._batch = node, batch
+
+    def leave(self, form: Form) -> Form:
+        """Call this in the context of `form`."""
+        operand = self._node.inputs[0]
+        if None in (*operand.static_shape, *form.shape):
+            return Dense(self._summed(form.dense(), lambda: sizes_for(operand)))
+        return transforms.map_terms(form, self._of_term, self._outside)
+
+    def _of_term(self, term: Form) -> Form:
+        if (
+            isinstance(term, Factored)
+            and term.is_stackable
+            and not term.is_compact_when_formed(term.terms or 1)
+        ):
+            return term.with_parts(*map(self._stacked, term.parts))
+        return Dense(self._summed(term.dense(), lambda: list(term.shape)))
+
+    def _outside(self) -> ContextManager[None]:
+        raise NotImplementedError
+
+    def _stacked(self, part: tf.Tensor) -> tf.Tensor:
+        """Concatenate along the axis of the terms."""
+        raise NotImplementedError
+
+    def _summed(self, stack: tf.Tensor, sizes: Sizes) -> tf.Tensor:
+        raise NotImplementedError
+
+
+class BranchExit(Exit):
+    def _outside(self) -> ContextManager[None]:
+        return contextlib.nullcontext()  # the backward pass of a cond has no context of its own
+
+    def _stacked(self, part: tf.Tensor) -> tf.Tensor:
+        return self._or_zeros(part, [0, *part.shape.as_list()[2:]])
+
+    def _summed(self, stack: tf.Tensor, sizes: Sizes) -> tf.Tensor:
+        return self._or_zeros(stack, sizes())
+
+    def _or_zeros(self, tensor: tf.Tensor, sizes: List[Any]) -> tf.Tensor:
+        predicate, branch = self._node.op.inputs[1], self._node.tensor.value_index
+        taken = tf.raw_ops.Switch(data=tensor, pred=predicate)[branch]
+        zero = tf.raw_ops.Switch(data=tf.zeros([], tensor.dtype), pred=predicate)[1 - branch]
+        return tf.raw_ops.Merge(inputs=[taken, tf.fill([self._batch, *sizes], zero)])[0]
+
+
+class LoopExit(Exit):
+    def __init__(self, node: Node, batch: Any, backward_loop: contexts.Context) -> None:
+        super().__init__(node, batch)
+        self._loop = backward_loop
+
+    def _outside(self) -> ContextManager[None]:
+        return contexts.inside(tf.get_default_graph(), contexts.outer(self._loop))
+
+    def _stacked(self, part: tf.Tensor) -> tf.Tensor:
+        rest = part.shape.as_list()[2:]
+        order = [1, 0, *range(2, 2 + len(rest))]
+        # A GPU has no TensorArray of integers, and float64 holds any row number exactly.
+        piece = transposed(part if part.dtype.is_floating else tf.cast(part, tf.float64), order)
+        with self._outside():
+            array, flow = tf.raw_ops.TensorArrayV3(size=1, dtype=piece.dtype, dynamic_size=True)
+            empty = tf.zeros([0, self._batch, *rest], piece.dtype)
+            flow = tf.raw_ops.TensorArrayWriteV3(handle=array, index=0, value=empty, flow_in=flow)
+            initial = [tf.constant(1), flow]
+
+        def append(state: List[tf.Tensor]) -> List[tf.Tensor]:
+            index, flow = state
+            flow = tf.raw_ops.TensorArrayWriteV3(
+                handle=array, index=index, value=piece, flow_in=flow
+            )
+            return [index + 1, flow]
+
+        _, flow = contexts.add_loop_variables(self._loop, initial, append)
+        with self._outside():
+            whole, _ = tf.raw_ops.TensorArrayConcatV3(handle=array, flow_in=flow, dtype=piece.dtype)
+            whole.set_shape([None, None, *rest])
+            return tf.cast(transposed(whole, order), part.dtype)
+
+    def _summed(self, stack: tf.Tensor, sizes: Sizes) -> tf.Tensor:
+        with self._outside():
+            zeros = tf.zeros([self._batch, *sizes()], stack.dtype)
+        (total,) = contexts.add_loop_variables(self._loop, [zeros], lambda sums: [sums[0] + stack])
+        total.set_shape(zeros.shape)
+        return total

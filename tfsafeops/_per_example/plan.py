@@ -1,0 +1,142 @@
+"""Choosing a method for each of `xs`, and saying why."""
+
+import collections
+import enum
+import itertools
+import sys
+import traceback
+import warnings
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+
+from tfsafeops._per_example.arguments import Target
+from tfsafeops._per_example.inlining import Copy, inlined
+from tfsafeops._per_example.proof.gradient_paths import GradientPaths
+from tfsafeops._per_example.proof.graph import Node
+from tfsafeops._per_example.proof.inference import analyse
+from tfsafeops._per_example.proof.trace import Unproved
+from tfsafeops._per_example.rules import meetings, parameters
+from tfsafeops._tf import calls, tensors, tf
+from tfsafeops.errors import FallbackWarning, SafetyWarning, UnsupportedGraphError
+
+_LIBRARIES = ("tfsafeops.", "tensorflow.", "contextlib")
+_NAMES_SHOWN = 4
+
+
+class Method(enum.Enum):
+    ONE_PASS = "one_pass"
+    LOOP = "loop"
+    UNCONNECTED = "unconnected"
+
+
+class Choice(NamedTuple):
+    target: Target
+    nodes: List[Node]
+    method: Method
+    reason: str
+
+
+class Plan:
+    def __init__(self, ys: tf.Tensor, targets: Sequence[Target], method: str) -> None:
+        self.ys = ys
+        self._prove(targets, method, copies={})
+        if method != "loop" and self.paths.meets_in_function:
+            last_read: Dict[tf.Operation, int] = {}
+            for node in self.paths.states:
+                if node.caller is node.op and node.op.type in calls.TYPES:
+                    last_read[node.op] = max(node.tensor.value_index, last_read.get(node.op, 0))
+            copies = {op: inlined(op, index) for op, index in last_read.items()}
+            if any(copies.values()):
+                self._prove(targets, method, {op: copy for op, copy in copies.items() if copy})
+
+    def _prove(self, targets: Sequence[Target], method: str, copies: Dict[Any, Copy]) -> None:
+        self.graph = analyse(self.ys, method == "one_pass", copies)
+        nodes = [self.graph.standing_for(target.tensor) for target in targets]
+        every = [node for group in nodes for node in group]
+        self.paths = GradientPaths(self.graph, every, meetings.obstacle, parameters.obstacle)
+        self.choices = [self._choose(*pair, method) for pair in zip(targets, nodes)]
+
+    @property
+    def has_one_example(self) -> bool:
+        return self.paths.batch == 1
+
+    def chosen(self, method: Method) -> Dict[int, Choice]:
+        return {i: choice for i, choice in enumerate(self.choices) if choice.method is method}
+
+    def _choose(self, target: Target, nodes: List[Node], method: str) -> Choice:
+        nodes = [node for node in nodes if node in self.paths.states]
+        if not nodes or not (target.dtype.is_floating or target.dtype.is_complex):
+            return Choice(target, [], Method.UNCONNECTED, "no gradient of ys reaches it")
+        reason = "it was asked for" if method == "loop" else None
+        reason = reason or next(filter(None, map(self._obstacle, nodes)), None)
+        if reason is None:
+            return Choice(target, nodes, Method.ONE_PASS, "every op up to ys keeps examples apart")
+        return Choice(target, nodes, Method.LOOP, reason)
+
+    def _obstacle(self, node: Node) -> Optional[str]:
+        state = self.paths.states[node]
+        if node.tensor.dtype.is_complex or not self.graph.is_top_level(node):
+            return f"{node} is complex, or inside the model's control flow"
+        if node.dims is None:
+            return f"the rank of {node} is unknown; set_shape may help"
+        return state.reason if isinstance(state, Unproved) and not self.has_one_example else None
+
+    def enforce(self, method: str) -> None:
+        """Raise or warn if `method` promised more than the plan gives."""
+        if not self.chosen(Method.ONE_PASS) and not self.chosen(Method.LOOP):
+            warnings.warn(
+                f"ys ('{self.ys.name}') depends on none of xs ({_names(self.choices)}), so there "
+                "is no gradient. A slice, a cast or a read that is made after the loss is a new "
+                "tensor: pass the variable itself, or the very tensor that the model uses.",
+                SafetyWarning,
+                stacklevel=_users_stack_level(),
+            )
+        by_reason: Dict[str, List[Choice]] = collections.defaultdict(list)
+        for choice in self.chosen(Method.LOOP).values():
+            by_reason[choice.reason].append(choice)
+        if method == "loop" or not by_reason:
+            return
+        causes = " ".join(f"For {_names(group)}: {reason}." for reason, group in by_reason.items())
+        if method == "one_pass":
+            raise UnsupportedGraphError(
+                f'method="one_pass" cannot give exact gradients here. {causes} Pass method="auto", '
+                "which is exact on any model, at the cost of one backward pass for each example."
+            )
+        warned = tensors.private_store(self.ys.graph, "fallbacks")
+        if not warned.keys() >= by_reason.keys():
+            warned.update(dict.fromkeys(by_reason))
+            warnings.warn(
+                "Per-example gradients fall back to a loop, which is exact but costs one whole "
+                f'backward pass for each example. {causes} Pass method="loop" to accept that, and '
+                "see tso.explain for each variable's method.",
+                FallbackWarning,
+                stacklevel=_users_stack_level(),
+            )
+
+
+def _users_stack_level() -> int:
+    frames = traceback.walk_stack(sys._getframe(1))
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return 1 + len(list(itertools.takewhile(lambda name: name.startswith(_LIBRARIES), modules)))
+
+
+def _names(choices: Sequence[Choice]) -> str:
+    shown = ", ".join(choice.target.name for choice in choices[:_NAMES_SHOWN])
+    hidden = len(choices) - _NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
+
+
+class Entry(NamedTuple):
+    x: object
+    name: str
+    method: str
+    reason: str
+
+
+class Explanation(tuple):
+    """One `Entry` for each of `xs`. It prints as a table."""
+
+    def __str__(self) -> str:
+        names, methods = (max(len(entry[column]) for entry in self) for column in (1, 2))
+        return "\n".join(f"{e.name:{names}}  {e.method:{methods}}  {e.reason}" for e in self)
+
+    __repr__ = __str__

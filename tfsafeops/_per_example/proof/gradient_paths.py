@@ -1,0 +1,108 @@
+"""The proof that one backward pass gives each example's gradient of some tensors."""
+
+from typing import Callable, Dict, List, Optional, Sequence, Set
+
+from tfsafeops._per_example.proof import arithmetic, movement
+from tfsafeops._per_example.proof.graph import JOIN, ForwardGraph, Node
+from tfsafeops._per_example.proof.layout import REGROUPINGS, Layout
+from tfsafeops._per_example.proof.own_rows import own_rows
+from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
+from tfsafeops._tf import op_gradients
+
+# Say why a gradient cannot be split by example on its way to an op's input, or give None.
+Obstacle = Callable[[Node, int], Optional[str]]
+
+
+def is_differentiable(node: Node, index: int) -> bool:
+    if not op_gradients.can_carry(node.tensor):
+        return False
+    if index >= len(node.inputs) - node.choosers:
+        return False
+    if node.signature is not None and index in node.signature.ignored:
+        return False
+    return node.kind == JOIN or not node.op.inputs or not op_gradients.stops_gradients(node.op)
+
+
+class GradientPaths(Trace):
+    """The states of the tensors between `targets` and the loss.
+
+    Where a tensor with a layout is computed from a shared one, the two sides meet.
+    """
+
+    def __init__(
+        self,
+        graph: ForwardGraph,
+        targets: Sequence[Node],
+        at_meeting: Obstacle,
+        among_parameters: Obstacle,
+    ) -> None:
+        self._on_path = graph.descendants(targets, is_differentiable)
+        self._at_meeting, self._among_parameters = at_meeting, among_parameters
+        self.meets_in_function = False
+        super().__init__(graph)
+
+    def follows(self, node: Node, index: int) -> bool:
+        on_path = node in self._on_path and node.inputs[index] in self._on_path
+        return on_path and is_differentiable(node, index)
+
+    def operand_state(self, node: Node, index: int, state: State) -> Optional[State]:
+        found = super().operand_state(node, index, state)
+        if isinstance(found, Shared):
+            return self._vetted(node, index, state, found)
+        if node.caller is not None and isinstance(state, Layout) and self.is_assumed(node, state):
+            self.meets_in_function = True
+            return Unproved(f"the shapes at {node} cannot be checked inside a function")
+        return found
+
+    def is_assumed(self, node: Node, layout: Layout) -> bool:
+        """Say whether the layout behind `node` rests on something that only a run can confirm."""
+        if self.assumes_rank(node) or own_rows(node, self.batch):
+            return True
+        signature = node.signature
+        if node.kind not in REGROUPINGS or signature is None or node.dims is None:
+            return False
+        regroups = layout.axis >= len(signature.output) or signature.output[layout.axis] is None
+        return regroups and not layout.follows_from(node.dims[layout.axis], self.batch)
+
+    def assumes_rank(self, node: Node) -> bool:
+        if node.dims is None or node.tensor.shape.ndims is not None:
+            return False
+        return node.assumed_rank or any(
+            operand.tensor.shape.ndims is None and operand not in self._on_path
+            for operand in node.inputs
+        )
+
+    def shared_operands(self, node: Node) -> List[int]:
+        return [
+            index
+            for index, operand in enumerate(node.inputs)
+            if isinstance(self.states.get(operand), Shared) and self.follows(node, index)
+        ]
+
+    def leading_to(self, targets: Sequence[Node]) -> Dict[Node, State]:
+        """Return the states between `targets` and the loss, in the order of the graph."""
+        between: Set[Node] = self.graph.descendants(targets, self.follows)
+        return {n: self.states[n] for n in self.graph.nodes if n in between and n in self.states}
+
+    def _vetted(self, node: Node, index: int, state: State, found: Shared) -> State:
+        operand = node.inputs[index]
+        if node.caller is not None:
+            self.meets_in_function = True
+            return Unproved(f"{node} uses weights inside a function, which one pass cannot open")
+        if operand.tensor.dtype.base_dtype.is_complex:
+            return Unproved(f"{node} takes complex weights")
+        if operand.dims is None or found.use is Use.UNALIGNED:
+            return Unproved(f"{node} takes an input of unknown rank; set_shape may help")
+        if operand.holds_batch_data:
+            return mixing(found._replace(reader=_reduction_behind(operand) or node))
+        check = self._at_meeting if isinstance(state, Layout) else self._among_parameters
+        obstacle = check(node, index)
+        return found if obstacle is None else Unproved(obstacle)
+
+
+def _reduction_behind(node: Node) -> Optional[Node]:
+    """Return the op that made a statistic of the batch, which a message should name."""
+    passing = arithmetic.ELEMENTWISE | movement.IDENTITIES | {"ExpandDims", "Reshape", "Squeeze"}
+    while node.kind in passing:
+        node = next(operand for operand in node.inputs if operand.holds_batch_data)
+    return node if node.kind in arithmetic.REDUCTIONS else None

@@ -1,0 +1,211 @@
+"""The tensors that a loss is computed from, with function bodies laid open."""
+
+import collections
+from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
+
+from tfsafeops._per_example.ordering import sources_first
+from tfsafeops._per_example.proof.shards import SHARDED_GATHER, sharded_gather_inputs
+from tfsafeops._per_example.proof.size import Size
+from tfsafeops._tf import calls, contexts, op_gradients, tensors, tf
+
+if TYPE_CHECKING:
+    from tfsafeops._per_example.proof.signature import Signature
+
+JOIN = "<join>"  # equals one of its inputs, as an argument or a result of a function does
+CAPTURE = "<capture>"  # stands for a tensor of an outer graph
+
+_BRANCHES = frozenset({"If", "StatelessIf"})
+_LOOPS = frozenset({"While", "StatelessWhile"})
+_SYNONYMS = {
+    **{f"Ref{kind}": kind for kind in ("Enter", "Exit", "Merge", "NextIteration", "Switch")},
+    **dict.fromkeys(("RefIdentity", "ReadVariableOp", "Snapshot"), "Identity"),
+    **dict.fromkeys(("FusedBatchNormV2", "FusedBatchNormV3"), "FusedBatchNorm"),
+    **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), "MatMul"),
+    **dict.fromkeys(("GatherV2", "ResourceGather"), "Gather"),
+    "ResourceGatherNd": "GatherNd",
+    "AddV2": "Add",
+    "BiasAddV1": "BiasAdd",
+    "VariableV2": "Variable",
+    "VarHandleOp": "Variable",
+}
+
+Dims = Optional[Tuple[Size, ...]]
+
+
+class Node:
+    """One tensor, and what the proof knows about it."""
+
+    def __init__(self, tensor: tf.Tensor, caller: Optional[tf.Operation]) -> None:
+        self.tensor, self.op = tensor, tensor.op
+        self.caller = caller  # the outermost op that calls the function this tensor is in
+        self.kind: str = _SYNONYMS.get(self.op.type, self.op.type)
+        self.inputs: List[Node] = []
+        self.choosers = 0  # how many of a join's last inputs only decide among the others
+        self.override: Optional[str] = None
+        self.position = -1
+        self.signature: Optional[Signature] = None
+        self.dims: Dims = None
+        self.assumed_rank = False
+        self.is_known = False  # of a kind that has a signature, given enough static shapes
+        self.has_siblings = False  # the loss reads other outputs of its op too
+        self.reads_feeds = False
+        self.holds_batch_data = False
+        self.value: Any = None  # of a small integer tensor: an array of sizes and Nones
+
+    @property
+    def rank(self) -> Optional[int]:
+        return None if self.dims is None else len(self.dims)
+
+    @property
+    def static_shape(self) -> Tuple[Any, ...]:
+        assert self.dims is not None
+        return tuple(size if isinstance(size, int) else None for size in self.dims)
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        try:
+            value = self.op.get_attr(name)
+        except ValueError:
+            return default
+        return value.decode() if isinstance(value, bytes) else value
+
+    def __str__(self) -> str:
+        place = (
+            "" if self.caller is None or self.caller is self.op else f" inside '{self.caller.name}'"
+        )
+        return f"'{self.op.name}' ({self.op.type}){place}"
+
+
+class ForwardGraph:
+    """The ancestors of `ys`. In `nodes`, each follows its inputs, loops' back edges apart.
+
+    `copies` has results of calls that were computed again in the caller's graph.
+    """
+
+    def __init__(self, ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> None:
+        self.copies = copies
+        self._nodes: Dict[int, Node] = {}  # by identity: TensorFlow 2 cannot hash tensors
+        self._joins: Dict[int, Tuple[List[tf.Tensor], int]] = {}
+        self._callers: Dict[tf.Graph, tf.Operation] = {}
+        self._captured: Dict[int, tf.Tensor] = {}
+        self._eager_captures: Dict[int, List[tf.Tensor]] = {}
+        for graph in tensors.enclosing_graphs(ys.graph):
+            for outer, placeholder in tensors.captures(graph):
+                if tensors.is_eager(outer):
+                    self._eager_captures.setdefault(id(outer), []).append(placeholder)
+                else:
+                    self._captured[id(placeholder)] = outer
+        self._loop_arguments: Set[int] = set()
+        self._around_loss = [None, *contexts.lineage(contexts.context_of(ys))]
+        self._consumers: Dict[Node, List[Tuple[Node, int]]] = {}
+        self.batch_sources: Set[Node] = set()
+        self.root = self._node(ys)
+        self.nodes = sources_first([self.root], self._edges)
+        read_outputs = collections.Counter(node.op for node in self.nodes)
+        for position, node in enumerate(self.nodes):
+            node.position = position
+            node.has_siblings = read_outputs[node.op] > 1
+
+    def find(self, tensor: tf.Tensor) -> Optional[Node]:
+        return self._nodes.get(id(tensor))
+
+    def standing_for(self, tensor: tf.Tensor) -> List[Node]:
+        """Return the node of `tensor`, or those of the placeholders for an eager one."""
+        found = map(self.find, self._eager_captures.get(id(tensor), [tensor]))
+        return [node for node in found if node is not None]
+
+    def readers(self, node: Node) -> List[Node]:
+        """Return the nodes that read more of `node` than its shape."""
+        return [
+            reader
+            for reader, index in self._consumers.get(node, ())
+            if reader.signature is None or index not in reader.signature.ignored
+        ]
+
+    def is_top_level(self, node: Node) -> bool:
+        """Say whether `node` exists once whenever the loss does."""
+        return node.caller is None and contexts.context_of(node.tensor) in self._around_loss
+
+    def descendants(self, sources: Sequence[Node], follows: Any) -> Set[Node]:
+        """Return `sources` and the nodes that they reach by edges `follows(node, index)`."""
+        reached, pending = set(sources), list(sources)
+        while pending:
+            for node, index in self._consumers.get(pending.pop(), ()):
+                if node not in reached and follows(node, index):
+                    reached.add(node)
+                    pending.append(node)
+        return reached
+
+    def _node(self, tensor: tf.Tensor) -> Node:
+        if id(tensor) not in self._nodes:
+            self._nodes[id(tensor)] = Node(tensor, self._callers.get(tensor.graph))
+        return self._nodes[id(tensor)]
+
+    def _edges(self, node: Node) -> List[Tuple[Node, bool]]:
+        self._connect(node)
+        return [(each, self._is_back_edge(node, index)) for index, each in enumerate(node.inputs)]
+
+    def _is_back_edge(self, node: Node, index: int) -> bool:
+        if id(node.tensor) in self._loop_arguments:
+            return index > 0
+        return node.inputs[index].kind == "NextIteration"
+
+    def _connect(self, node: Node) -> None:
+        op, key = node.op, id(node.tensor)
+        results = self.copies[op].results[node.tensor.value_index :] if op in self.copies else []
+        if results:
+            inputs, node.kind = results[:1], JOIN
+        elif key in self._joins or op.type in calls.TYPES | _BRANCHES | _LOOPS:
+            if key not in self._joins:
+                self._open(op, node.caller or op)
+            inputs, node.choosers = self._joins[key]
+            node.kind, node.caller = JOIN, node.caller or op
+        elif key in self._captured:
+            inputs, node.kind = [self._captured[key]], CAPTURE
+        else:
+            inputs, node.override = list(op.inputs), op_gradients.gradient_override(op)
+            sharded = sharded_gather_inputs(op)
+            if op.type == "IdentityN" and node.override is None:
+                inputs, node.kind = [inputs[node.tensor.value_index]], "Identity"
+            elif sharded:
+                inputs, node.kind = sharded, SHARDED_GATHER
+            elif op.type == "Placeholder" and node.tensor.dtype == tf.resource:
+                node.kind = "Variable"
+            elif node.kind == "Merge" and not inputs[0].op.type.endswith("Enter"):
+                # A branch may reach its predicate by control edges alone.
+                branch = contexts.context_of(inputs[0])
+                if contexts.is_cond(branch):
+                    inputs, node.choosers = [*inputs, contexts.cond_branch(branch)[0]], 1
+        node.inputs = [self._node(tensor) for tensor in inputs]
+        for index, operand in enumerate(node.inputs):
+            self._consumers.setdefault(operand, []).append((node, index))
+
+    def _open(self, op: tf.Operation, caller: tf.Operation) -> None:
+        """Join the tensors of the functions that `op` calls to its inputs and outputs."""
+        inputs = list(op.inputs)
+        if op.type in _LOOPS:
+            body, test = (self._body(op, name, op.outputs, caller) for name in ("body", "cond"))
+            for index, argument in enumerate(body.inputs):
+                following = body.outputs[index]
+                changes = [] if following is argument else [following]
+                self._joins[id(argument)] = ([inputs[index], *changes], 0)
+                self._joins[id(test.inputs[index])] = ([argument], 0)
+                self._joins[id(op.outputs[index])] = ([argument, test.outputs[0]], 1)
+                self._loop_arguments.add(id(argument))
+            return
+        choosers = inputs[:1] if op.type in _BRANCHES else []
+        arguments = inputs[len(choosers) :]
+        names = ("then_branch", "else_branch") if choosers else ("f",)
+        bodies = [self._body(op, name, arguments, caller) for name in names]
+        for body in bodies:
+            for parameter, argument in zip(body.inputs, arguments):
+                self._joins[id(parameter)] = ([argument], 0)
+        for index, output in enumerate(op.outputs):
+            results = [body.outputs[index] for body in bodies]
+            self._joins[id(output)] = (results + choosers, len(choosers))
+
+    def _body(
+        self, op: tf.Operation, name: str, arguments: Sequence[tf.Tensor], caller: tf.Operation
+    ) -> tf.Graph:
+        body = tensors.function_body(op, name, arguments)
+        self._callers[body] = caller
+        return body

@@ -1,0 +1,81 @@
+"""The one way in which examples may meet: the longest sequence decides how many steps run."""
+
+from typing import List
+
+from tfsafeops._per_example.proof import movement
+from tfsafeops._per_example.proof.graph import JOIN, ForwardGraph, Node
+from tfsafeops._per_example.proof.signature import kinds
+from tfsafeops._per_example.proof.trace import Use
+from tfsafeops._tf import contexts, tf
+
+_COMPARISONS = kinds("Equal Greater GreaterEqual Less LessEqual NotEqual")
+_PASSING = movement.IDENTITIES | movement.JOINS
+
+
+def serves_loop(graph: ForwardGraph, join: Node) -> bool:
+    """Say whether the result of a cond is inside a loop, or only starts one."""
+    return _is_in_loop(graph, join) or all(
+        _is_in_loop(graph, n) for n in _users(graph, join) or [join]
+    )
+
+
+def _is_in_loop(graph: ForwardGraph, node: Node) -> bool:
+    if node.caller is not None:
+        return node.caller.type.endswith("While")
+    around = contexts.lineage(contexts.context_of(node.op))
+    return not graph.is_top_level(node) and any(map(contexts.is_loop, around))
+
+
+def _users(graph: ForwardGraph, node: Node) -> List[Node]:
+    """Return the readers of `node`, past the ops that only hand it on."""
+    found, pending = [], graph.readers(node)
+    while pending:
+        reader = pending.pop()
+        hands_on = reader.kind in ("Identity", "Switch") or (
+            reader.kind == JOIN and len(reader.inputs) == 1
+        )
+        if hands_on and not _is_in_loop(graph, reader):
+            pending += graph.readers(reader)
+        else:
+            found.append(reader)
+    return found
+
+
+def _masks_steps(graph: ForwardGraph, lengths: Node) -> bool:
+    """Say whether each example is also stopped at its own length, as `static_rnn` does it."""
+    tests = [user for user in _users(graph, lengths) if user.kind in ("GreaterEqual", "LessEqual")]
+    return any(user.kind.startswith("Select") for test in tests for user in _users(graph, test))
+
+
+def finds_longest(graph: ForwardGraph, node: Node, use: Use) -> bool:
+    """Say whether `node` is the extreme of some lengths, or asks whether all have been reached."""
+    if node.kind in ("Max", "Min"):
+        is_length = use is not Use.BRANCH or _masks_steps(graph, node.inputs[0])
+        return node.tensor.dtype.is_integer and is_length
+    if node.kind not in ("All", "Any") or use is Use.BRANCH:
+        return False
+    pending, seen = [node.inputs[0]], set()
+    while pending:
+        flag = pending.pop()
+        if flag in seen or flag.tensor.dtype != tf.bool:
+            continue
+        seen.add(flag)
+        if flag.kind in _COMPARISONS:
+            # A decoder's loop also ends when every example has given its last token.
+            allowed = use is Use.LOOP_BOUND or any(map(_may_be_the_time, flag.inputs))
+            if not (allowed and flag.inputs[0].tensor.dtype.is_integer):
+                return False
+        elif flag.kind in _PASSING:
+            pending += flag.inputs[
+                : 1 if flag.kind == "Switch" else len(flag.inputs) - flag.choosers
+            ]
+        elif flag.kind.startswith(("Logical", "Select")):
+            pending += flag.inputs
+        elif flag.kind not in ("Const", "Fill", "Tile", "ZerosLike"):
+            return False
+    return True
+
+
+def _may_be_the_time(node: Node) -> bool:
+    """A loop's counter has no static value, except that it starts at zero."""
+    return node.dims == () and (node.value is None or node.value[()] in (0, None))

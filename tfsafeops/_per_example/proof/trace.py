@@ -1,0 +1,157 @@
+"""Following the examples backward from the loss, op by op."""
+
+import enum
+import heapq
+from typing import Dict, List, NamedTuple, Optional, Set, Tuple, Union
+
+from tfsafeops._per_example.proof.graph import ForwardGraph, Node
+from tfsafeops._per_example.proof.layout import REGROUPINGS, Layout, tiles_whole, unified
+from tfsafeops._per_example.proof.own_rows import own_rows
+from tfsafeops._per_example.proof.signature import UnknownAxes
+from tfsafeops._per_example.proof.size import Size, Symbol, expect_equal, of_symbol
+
+
+class Use(enum.IntEnum):
+    """What the examples do with a shared tensor, from the least telling to the most."""
+
+    LOOP_BOUND = enum.auto()
+    SETTING = enum.auto()
+    BRANCH = enum.auto()  # it chooses a branch that has nothing to do with a loop
+    UNALIGNED = enum.auto()  # of unknown rank, so either broadcast or one row for each example
+    VALUE = enum.auto()
+    STATISTIC = enum.auto()  # a value that is reduced on its way
+
+
+class Shared(NamedTuple):
+    """Every example may read all of the tensor."""
+
+    use: Use
+    entry: Node  # the op that hands it, or something made of it, to each example
+    reader: Node  # the op that reads it
+
+
+class Unproved(NamedTuple):
+    reason: str
+
+
+State = Union[Layout, Shared, Unproved]
+
+
+def mixing(state: Shared) -> Unproved:
+    handed = "" if state.entry is state.reader else f", and {state.entry} hands the result to each"
+    return Unproved(f"{state.reader} reads all the examples together{handed}")
+
+
+class Trace:
+    """The state of each tensor that the loss reaches by the edges that a subclass `follows`.
+
+    A `Layout` says that `ys[i]` reads only the entries that it assigns to example `i`.
+    """
+
+    def __init__(self, graph: ForwardGraph) -> None:
+        self.graph = graph
+        root = graph.root
+        self.batch: Size = root.dims[0] if root.dims else of_symbol(Symbol(root.tensor, 0, True))
+        self.states: Dict[Node, State] = {}
+        self._queue: List[Tuple[int, Node]] = []
+        self._queued: Set[Node] = set()
+        self.assign(root, Layout(0))
+        while self._queue:
+            node = heapq.heappop(self._queue)[1]
+            self._queued.remove(node)
+            self.visit(node)
+
+    def follows(self, node: Node, index: int) -> bool:
+        raise NotImplementedError
+
+    def visit(self, node: Node) -> None:
+        for index, operand in enumerate(node.inputs):
+            if self.follows(node, index):
+                state = self.operand_state(node, index, self.states[node])
+                if state is not None:
+                    self.assign(operand, state)
+
+    def operand_state(self, node: Node, index: int, state: State) -> Optional[State]:
+        if isinstance(state, Unproved):
+            return state
+        if isinstance(state, Shared):
+            return state._replace(reader=node)
+        try:
+            return self._behind_layout(node, index, state)
+        except UnknownAxes:
+            return _unknown_axes(node)
+
+    def assign(self, node: Node, state: State) -> None:
+        before = self.states.get(node)
+        if isinstance(state, Layout) and state[1:] == (1, 1):
+            for size in (node.dims or ())[state.axis : state.axis + 1]:
+                expect_equal(size, self.batch)
+        after = state if before is None else _combined(node, before, state)
+        if after is not before:
+            self.states[node] = after
+            if node not in self._queued:
+                self._queued.add(node)
+                heapq.heappush(self._queue, (-node.position, node))
+
+    def _behind_layout(self, node: Node, index: int, layout: Layout) -> State:
+        signature = node.signature
+        if signature is None:
+            return _without_signature(node)
+        if index not in signature.inputs:
+            return Shared(Use.SETTING, node, node)
+        label = signature.output[layout.axis] if layout.axis < len(signature.output) else None
+        if label in signature.across:
+            return Unproved(f"{node} works across the examples")
+        if label is None:
+            return self._regrouped(node, index, layout)
+        labels = signature.inputs[index]
+        if labels is None:
+            return Shared(Use.UNALIGNED, node, node)
+        if label not in labels:
+            picked = own_rows(node, self.batch) if index == 0 else None
+            return picked or Shared(Use.VALUE, node, node)
+        axis, sizes = labels.index(label), node.inputs[index].dims or ()
+        if sizes[axis : axis + 1] == (1,) and self.batch != 1:  # broadcast after a loop or a cond
+            return Shared(Use.VALUE, node, node)
+        return layout._replace(axis=axis)
+
+    def _regrouped(self, node: Node, index: int, layout: Layout) -> State:
+        if node.kind == "Tile" and tiles_whole(node, layout):
+            return Shared(Use.VALUE, node, node)
+        regroup = REGROUPINGS.get(node.kind)
+        found = regroup(node, index, layout, self.batch) if regroup else None
+        return found or Unproved(f"{node} moves values along the example axis")
+
+
+def _combined(node: Node, before: State, new: State) -> State:
+    """Return the state of a tensor that has both uses: `before` itself if that covers them."""
+    if isinstance(before, Unproved) or before == new:
+        return before
+    if isinstance(new, Unproved):
+        return new
+    if isinstance(before, Shared):
+        if isinstance(new, Shared):
+            return new if new.use > before.use else before
+        return new if before.use is Use.UNALIGNED else mixing(before)
+    if isinstance(new, Shared):
+        return before if new.use is Use.UNALIGNED else mixing(new)
+    both = unified(before, new)
+    if both is None:
+        return Unproved(f"the examples read {node} along two different axes")
+    return before if both == before else both
+
+
+def _without_signature(node: Node) -> Unproved:
+    declare = "; if it keeps them apart, say so with tso.declare_separable"
+    if node.override is not None:
+        return Unproved(f"{node} has a custom gradient, which may mix examples{declare}")
+    if node.is_known:
+        return _unknown_axes(node)
+    return Unproved(f"{node} is an op that may mix examples{declare}")
+
+
+def _unknown_axes(node: Node) -> Unproved:
+    return Unproved(
+        f"the example axis cannot be followed through {node}, since a rank or an axis is unknown "
+        "until run time; set_shape may help"
+    )

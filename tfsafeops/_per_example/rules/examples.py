@@ -1,0 +1,111 @@
+"""Bringing the example axis of a tensor to the front."""
+
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+from tfsafeops._per_example.forms.shapes import reshaped, sizes_of, static_shape, times, transposed
+from tfsafeops._per_example.proof.graph import Node
+from tfsafeops._per_example.proof.layout import Layout
+from tfsafeops._per_example.proof.size import Size, as_fraction
+from tfsafeops._tf import contexts, tf
+
+
+class Unfolding(NamedTuple):
+    """A layout whose factors are integers or tensors. One may be -1, for whatever remains."""
+
+    axis: int
+    outer: Any
+    inner: Any
+
+
+class Examples:
+    """The batch of one loss. `count` is an integer, or a tensor of the caller's context."""
+
+    def __init__(self, size: Size, count: Any) -> None:
+        self.size, self.count = size, count
+        self._checked_count = count
+        self._graph = tf.get_default_graph()
+        self._context = contexts.current_context(self._graph)
+        self._fractions: Dict[Size, Tuple[Any, Any]] = {}
+
+    def unfold_after(self, checks: List[tf.Operation]) -> None:
+        """Let an assertion fail before a reshape does, since it says more."""
+        if checks:
+            with tf.control_dependencies(checks):
+                self._checked_count = tf.identity(self.count)
+
+    def fraction(self, size: Size) -> Tuple[Any, Any]:
+        """Return the quotient and the remainder of `size`, which may not be whole in a run."""
+        if isinstance(size, int):
+            return size, 0
+        if size not in self._fractions:
+            with contexts.inside(self._graph, self._context):
+                top, bottom = as_fraction(size)
+                if not isinstance(bottom, int):
+                    bottom = tf.maximum(bottom, 1)
+                self._fractions[size] = top // bottom, top % bottom
+        return self._fractions[size]
+
+    def unfolding(self, node: Node, layout: Layout) -> Unfolding:
+        rest = layout.remainder(node.dims[layout.axis], self.size) if node.dims else None
+        outer, inner = (
+            (rest if isinstance(rest, int) else -1) if factor is None else self.fraction(factor)[0]
+            for factor in (layout.outer, layout.inner)
+        )
+        return Unfolding(layout.axis, outer, inner)
+
+    def stacked(
+        self,
+        tensor: tf.Tensor,
+        unfolding: Unfolding,
+        groups: Sequence[Sequence[int]],
+        folded: Optional[Sequence[int]] = None,
+    ) -> tf.Tensor:
+        """Return `tensor` as `[examples, terms, *groups]`, with each group of axes made one.
+
+        The terms are the other axes, in the order of `folded`.
+        """
+        grouped = [axis for group in groups for axis in group]
+        if folded is None:
+            folded = [axis for axis in range(tensor.shape.ndims) if axis not in grouped]
+        static = tensor.shape.as_list()
+        sizes = sizes_of(
+            tensor, [static[axis] if axis in grouped else 0 for axis in range(len(static))]
+        )
+        tensor, examples, places = self._unfolded(tensor, unfolding)
+        terms = [place for axis in folded for place in places[axis]]
+        known = [tensor.shape.as_list()[place] for place in terms]
+        tensor = transposed(tensor, [examples, *terms, *(places[axis][0] for axis in grouped)])
+        if not terms and all(len(group) == 1 for group in groups):
+            return tf.expand_dims(tensor, 1)
+        widths = [times(sizes[axis] for axis in group) for group in groups]
+        if None not in known and None not in static_shape(widths):
+            return reshaped(tensor, [-1, times(known), *widths])
+        return reshaped(tensor, [self.count, -1 if None in known else times(known), *widths])
+
+    def summed(self, tensor: tf.Tensor, unfolding: Unfolding, axes: Sequence[int]) -> tf.Tensor:
+        """Sum each example's entries along `axes`, and return `[examples, *other axes]`."""
+        tensor, examples, places = self._unfolded(tensor, unfolding)
+        gone = sorted({place for axis in (*axes, unfolding.axis) for place in places[axis]})
+        if gone:
+            tensor = tf.reduce_sum(tensor, gone)
+        examples -= sum(place < examples for place in gone)
+        others = [axis for axis in range(tensor.shape.ndims) if axis != examples]
+        return transposed(tensor, [examples, *others])
+
+    def _unfolded(
+        self, tensor: tf.Tensor, unfolding: Unfolding
+    ) -> Tuple[tf.Tensor, int, List[List[int]]]:
+        """Give the examples an axis of their own. Return it, and where each old axis now is."""
+        axis, rank = unfolding.axis, tensor.shape.ndims
+        if static_shape(unfolding[1:]) == (1, 1):
+            return tensor, axis, [[] if old == axis else [old] for old in range(rank)]
+        sizes = sizes_of(
+            tensor, [0 if old == axis else s for old, s in enumerate(tensor.shape.as_list())]
+        )
+        sizes[axis : axis + 1] = [unfolding.outer, self.count, unfolding.inner]
+        known = [None if size == -1 else size for size in static_shape(sizes)]
+        tensor = tf.reshape(tensor, [*sizes[: axis + 1], self._checked_count, *sizes[axis + 2 :]])
+        tensor.set_shape(known)
+        places = [[old + 2 * (old > axis)] for old in range(rank)]
+        places[axis] = [axis, axis + 2]
+        return tensor, axis + 1, places
