@@ -1,8 +1,7 @@
-"""The Keras that goes with the installed TensorFlow.
+"""The Keras in use: `tf.keras` under a plain `import tensorflow`.
 
-That is `tf.keras` under a plain `import tensorflow`: the bundled Keras on 1.15 and 2.1, and
-tf-keras later. Keras 3 cannot build TensorFlow 1 graphs, so there the package still imports,
-with stand-in base classes, and whatever needs Keras calls `require_keras` first.
+That is Keras 2 up to TensorFlow 2.15, and wherever tf-keras is selected. Otherwise it is Keras 3,
+which has no `RNNCell`. What needs one gets a stand-in base class, and calls `require_keras` first.
 """
 
 import inspect
@@ -15,21 +14,27 @@ from tfsafeops._tf import tf
 from tfsafeops.errors import UnsupportedTensorFlowError
 
 
-def _usable_keras() -> Any:
+def _keras_in_use() -> Any:
     try:
-        # Keras 3 dropped this class, and the lazy loader raises if the chosen Keras is missing.
-        usable = hasattr(tensorflow.keras.layers, "AbstractRNNCell")
+        tensorflow.keras.layers  # noqa: B018 (the lazy loader raises if the chosen Keras is missing)
     except ImportError:
         return None
-    return tensorflow.keras if usable else None
+    return tensorflow.keras
 
 
-keras: Any = _usable_keras()
-KERAS_USABLE = keras is not None
+keras: Any = _keras_in_use()
+KERAS_3 = keras is not None and hasattr(keras, "ops")
+KERAS_USABLE = keras is not None and not KERAS_3  # for TensorFlow 1's cells
+
+
+def backing_variable(value: Any) -> Any:
+    """Return the `tf.Variable` behind a variable of Keras 3, and anything else as it is."""
+    # The public `value` is a cast tensor under mixed precision.
+    return value._value if KERAS_3 and isinstance(value, keras.Variable) else value
 
 
 def require_keras(feature: str) -> None:
-    """Raise unless `tf.keras` is a Keras that `feature`, such as "tso.lstm_layer", can use."""
+    """Raise unless `tf.keras` is Keras 2, which `feature`, such as "tso.clone_cell", needs."""
     if not KERAS_USABLE:
         raise UnsupportedTensorFlowError(
             f"{feature} needs Keras 2, but tf.keras in TensorFlow {tf.__version__} is Keras 3 or "
@@ -69,6 +74,6 @@ def without_autograph(method: Any) -> Any:
 
 def serializable(cls: Any) -> Any:
     """Let Keras save `cls` as "tfsafeops>Name", where it can tell packages' classes apart."""
-    if KERAS_USABLE and hasattr(keras.utils, "register_keras_serializable"):
+    if keras is not None and hasattr(keras.utils, "register_keras_serializable"):
         keras.utils.register_keras_serializable("tfsafeops")(cls)
     return cls
