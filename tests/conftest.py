@@ -22,13 +22,14 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "eager: runs outside the default graph")
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
     config.addinivalue_line("markers", "regression: stock fails, tso passes; also run on 2.1")
 
 
 @pytest.fixture(autouse=True)
 def skip_deprecation_checks(request):
     """They take an eighth of the time to build a graph. Tests that read the log keep them."""
-    with contextlib.nullcontext() if "caplog" in request.fixturenames else deprecation.silence():
+    with contextlib.ExitStack() if "caplog" in request.fixturenames else deprecation.silence():
         yield
 
 

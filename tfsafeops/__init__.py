@@ -1,7 +1,7 @@
 """Drop-in replacements for the TensorFlow graph operations that crash or silently mislead."""
 
-import importlib
 import sys
+import types
 from typing import TYPE_CHECKING, Any
 
 from tfsafeops._startup import started_as_command
@@ -51,31 +51,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING or "tensorflow" in sys.modules or not started_as_command():
-    from tfsafeops._adoption.optimizer import safe_optimizer
-    from tfsafeops._adoption.patch import patch
-    from tfsafeops._adoption.session_config import session_config
-    from tfsafeops._audit.api import audit
-    from tfsafeops._backprop.functional import map_fn, scan
-    from tfsafeops._backprop.gradients import gradients
-    from tfsafeops._per_example.api import (
-        clipped_gradient_sum,
-        explain,
-        per_example_gradient_dots,
-        per_example_gradient_norms,
-        per_example_gradients,
-        squared_gradient_sum,
-    )
-    from tfsafeops._per_example.declarations import declare_separable
-    from tfsafeops._rnn.checkpoints import restore_checkpoint
-    from tfsafeops._rnn.cloning import clone_cell
-    from tfsafeops._rnn.dropout_wrapper import RecurrentDropoutWrapper
-    from tfsafeops._rnn.layer import LSTM, custom_objects, lstm_layer
-    from tfsafeops._rnn.stacking import multi_rnn_cell
+    from tfsafeops._api import *  # noqa: F403
 else:
-    # The command line puts those imports off until a name is used: `doctor` must work without
+    # The command line puts that import off until a name is used: `doctor` must work without
     # TensorFlow, `demo` silences it first, and under `run` the program configures it.
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        importlib.import_module("tensorflow")
-        return vars(importlib.reload(sys.modules[__name__]))[name]
+    class _Deferring(types.ModuleType):
+        def __getattr__(self, name: str) -> Any:
+            if name not in __all__:
+                raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            from tfsafeops import _api
+
+            return getattr(_api, name)
+
+    sys.modules[__name__].__class__ = _Deferring  # Python 3.6 ignores a module's own __getattr__

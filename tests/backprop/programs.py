@@ -22,7 +22,7 @@ class Program:
 
     def somewhere(self):
         device = self._random.choice([None, None, FIRST, SECOND])
-        return tf.device(device) if device else contextlib.nullcontext()
+        return tf.device(device) if device else contextlib.ExitStack()
 
     def _block(self, known, depth):
         known = list(known)

@@ -194,7 +194,7 @@ def test_a_gradient_across_an_earlier_loop_works_or_says_what_to_call(
 
     h = tf.cond(w[0] < 9, recurrence, lambda: tf.zeros([4, 3])) if in_cond else recurrence()
     refusal = pytest.raises(tso.UnsupportedGraphError, match="tso.per_example_gradients")
-    with refusal if either_control_flow == 1 else contextlib.nullcontext():
+    with refusal if either_control_flow == 1 else contextlib.ExitStack():
         found = tso.map_fn(lambda row: gradients(row, w)[0], h)
         assert_equal_in_one_run(found[-1], tf.gradients(h[-1], w)[0])
     assert run(h + 1).any()  # the graph is still usable

@@ -2,15 +2,11 @@
 
 import contextlib
 import inspect
-import traceback
-import warnings
 from typing import Any, Callable
 
 from tfsafeops._rnn.holdings import repeated_cells
-from tfsafeops._tf import patching
+from tfsafeops._tf import callers, patching
 from tfsafeops.errors import SafetyWarning
-
-_NOT_THE_PROGRAM = ("tfsafeops", "tensorflow", "tensorflow_core", "tf_keras", "keras")
 
 
 def install(scopes: contextlib.ExitStack) -> None:
@@ -45,10 +41,6 @@ def _check_directions(stock: Callable[..., Any], args: tuple, kwargs: dict) -> A
 
 def _warn(message: str) -> None:
     """Blame the program's own line, unless it asked this library for the tie."""
-    for level, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe()), start=1):
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("tfsafeops._rnn."):
-            return
-        if module.partition(".")[0] not in _NOT_THE_PROGRAM:
-            warnings.warn(message, SafetyWarning, stacklevel=level)
-            return
+    modules = (frame.f_globals.get("__name__", "") for frame in callers.library_frames())
+    if not any(module.startswith("tfsafeops._rnn.") for module in modules):
+        callers.warn(message, SafetyWarning)

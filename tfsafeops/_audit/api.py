@@ -6,7 +6,7 @@ from typing import Any, Dict, List, NamedTuple, Optional
 from tfsafeops._audit.files import read_graphs
 from tfsafeops._audit.hazards import kernels, loop_gradients, sums, ties
 from tfsafeops._audit.nodes import Node, flattened
-from tfsafeops._tf import registry, tf
+from tfsafeops._tf import callers, registry, tf
 from tfsafeops.errors import InvalidArgumentError
 
 _CHECKS: Dict[str, Any] = {
@@ -15,9 +15,6 @@ _CHECKS: Dict[str, Any] = {
     "gradient_in_map_fn": loop_gradients,
     "no_device_kernel": kernels,
 }
-_LIBRARIES = {"tensorflow", "tensorflow_core", "tensorflow_estimator", "tf_keras", "keras", "wrapt"}
-_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 class Finding(NamedTuple):
@@ -85,20 +82,4 @@ def _findings(
 def _source(node: Node, live: Optional[tf.Graph]) -> Optional[str]:
     if live is None or not node.anchor:
         return None
-    for frame in reversed(list(live.get_operation_by_name(node.anchor).traceback or ())):
-        file, line = frame[0], frame[1]
-        if not _is_library(file):
-            return f"{file}:{line}"
-    return None
-
-
-def _is_library(file: str) -> bool:
-    folders = os.path.dirname(file).split(os.sep)
-    return (
-        os.path.abspath(file).startswith(_OWN_FOLDER)
-        or os.path.dirname(file) == _STANDARD_LIBRARY
-        or any(
-            folder.endswith("-packages") and package in _LIBRARIES
-            for folder, package in zip(folders, folders[1:])
-        )
-    )
+    return callers.users_line(live.get_operation_by_name(node.anchor))

@@ -1,6 +1,5 @@
 """Reading the graphs in a file, whatever its extension."""
 
-import json
 import os
 import re
 import warnings
@@ -9,6 +8,7 @@ from typing import Any, List
 from google.protobuf import message, text_format  # type: ignore[import]
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
+from tfsafeops._text import as_text
 from tfsafeops._tf import tf
 from tfsafeops.errors import InvalidArgumentError
 
@@ -80,7 +80,7 @@ def _from_binary(data: bytes) -> List[tf.MetaGraphDef]:
 
 
 def _from_text(path: str, data: bytes) -> List[tf.MetaGraphDef]:
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = as_text(data) or ""
     first = _FIRST_FIELD.search(text, 0, 2**20)
     for form in _FORMS:
         if first and first.group(1) in form.DESCRIPTOR.fields_by_name:

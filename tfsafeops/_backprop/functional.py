@@ -11,10 +11,11 @@ from typing import Any, Callable, Iterator, Optional
 
 from tfsafeops._backprop.sums import safe_sums_in_gradients
 from tfsafeops._tf import contexts, functional, loops, tf
+from tfsafeops._tf.autograph import without_autograph
 from tfsafeops.errors import InvalidArgumentError, UnsupportedGraphError
 
 
-@functional.not_converted
+@without_autograph
 def map_fn(
     fn: Callable[[Any], Any],
     elems: Any,
@@ -36,7 +37,7 @@ def map_fn(
     """
     elems = _checked("map_fn", fn, elems)
 
-    @functional.not_converted
+    @without_autograph
     def body(element: Any) -> Any:
         with _differentiable("map_fn", element, elems) as sliced:
             return functional.as_map_fn_calls_it(fn)(sliced)
@@ -53,7 +54,7 @@ def map_fn(
     )
 
 
-@functional.not_converted
+@without_autograph
 def scan(
     fn: Callable[[Any, Any], Any],
     elems: Any,

@@ -6,11 +6,12 @@ from typing import Any, List, Optional
 from tfsafeops._backprop.arrays import safe_array_sources
 from tfsafeops._backprop.placement import safe_colocation
 from tfsafeops._backprop.sums import safe_sums
-from tfsafeops._tf import autodiff, contexts, functional, tf
+from tfsafeops._tf import autodiff, contexts, tf
+from tfsafeops._tf.autograph import without_autograph
 from tfsafeops.errors import InvalidArgumentError
 
 
-@functional.not_converted
+@without_autograph
 def gradients(
     ys: Any,
     xs: Any,

@@ -20,18 +20,18 @@ _WIDE_SUMS = frozenset({"AddN", "AccumulateNV2"})
 _SUMS = _WIDE_SUMS | {"Add", "AddV2", "Sub"}  # Grappler turns a - (-b) into a + b
 
 
-def safe_sums(graph: tf.Graph, *, everywhere: bool = False) -> ContextManager[None]:
+def safe_sums(graph: tf.Graph, *, everywhere: bool = False) -> ContextManager[Any]:
     """Make safe every sum that this thread creates in a loop of `graph`. Scopes may nest.
 
     Every function counts as a loop body, since a loop may call it later. Pass `everywhere` for
     ops that are built outside a loop and then copied into one: importing bypasses this scope.
     """
     if autodiff.pfor_rejects_attributes():
-        return contextlib.nullcontext()
+        return contextlib.ExitStack()
     return intercept(graph, _make_safe if everywhere else _make_safe_in_loops)
 
 
-def safe_sums_in_gradients(graph: tf.Graph) -> ContextManager[None]:
+def safe_sums_in_gradients(graph: tf.Graph) -> ContextManager[Any]:
     """Do as `safe_sums` does, but only for the ops that a call of `tf.gradients` creates."""
     return intercept(graph, _make_safe_in_gradients)
 

@@ -2,19 +2,18 @@
 
 import collections
 import unicodedata
+from pathlib import Path
 from typing import List, NamedTuple, Optional
 
-import charset_normalizer
 import numpy as np
 
+from tfsafeops._text import as_text
 from tfsafeops.errors import InvalidArgumentError
 
 STEPS = 48
 MIN_PASSAGES = 8
 _MAX_CHARACTERS = 2_000_000  # more than the demo has time to train on
 _MAX_ALPHABET = 256
-# Among all code pages, a text with few accents fits dozens, and most of them would garble it.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 class Corpus(NamedTuple):
@@ -52,9 +51,9 @@ def load_corpus(path: Optional[str]) -> Corpus:
 
 def _read(path: str) -> str:
     try:
-        match = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS).best()
+        text = as_text(Path(path).read_bytes())
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}.") from error
-    if match is None:
+    if text is None:
         raise InvalidArgumentError(f"{path} is not text in UTF-8, UTF-16 or Latin-1.")
-    return str(match)
+    return text

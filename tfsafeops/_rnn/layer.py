@@ -8,13 +8,13 @@ from tfsafeops._rnn.lstm_sequence import run_sequence
 from tfsafeops._rnn.lstm_step import GATES
 from tfsafeops._rnn.masks import checked_rate, checked_seed, checked_training, draw_mask
 from tfsafeops._tf import tf
+from tfsafeops._tf.autograph import without_autograph
 from tfsafeops._tf.keras import (
     base_class,
     keras,
     require_keras,
     sequence_and_state,
     serializable,
-    without_autograph,
 )
 from tfsafeops.errors import InvalidArgumentError
 

@@ -26,6 +26,7 @@ from tfsafeops._rnn.lstm_step import (
     unpack,
 )
 from tfsafeops._tf import tf
+from tfsafeops._tf.devices import has_gpu
 
 _SLOPES = 6
 
@@ -46,11 +47,11 @@ def _blocks_in_a_step(operands: Operands) -> int:
     """Go gate by gate where that keeps each of a step's matmuls on one CPU thread.
 
     At such sizes, waking the threads costs more than they save. A GPU is best with the fewest
-    kernels, and the device is not known yet, so a build that may use one is left alone.
+    kernels, and the device is not known yet, so a machine that has one is left alone.
     """
     batch = operands.h.shape.as_list()[0] or _USUAL_BATCH
     one_gate = batch * operands.units**2
-    if one_gate < _THREADED_FROM <= GATES * one_gate and not tf.test.is_built_with_gpu_support():
+    if one_gate < _THREADED_FROM <= GATES * one_gate and not has_gpu():
         return GATES
     return operands.blocks
 

@@ -3,12 +3,12 @@
 import collections.abc
 import inspect
 import numbers
-import warnings
 import weakref
 from typing import Any, Callable, List, MutableMapping, Optional
 
 from tfsafeops._rnn.cloning import unbuilt_copy
 from tfsafeops._rnn.holdings import holdings, is_cell, repeated_cells
+from tfsafeops._tf import callers
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf.keras import require_keras
 from tfsafeops._tf.wrappers import stock_stack
@@ -49,11 +49,10 @@ def multi_rnn_cell(
             for position, cell in enumerate(layers)
         ]
     elif len(layers) > 1 and not tied:
-        warnings.warn(
+        callers.warn(
             "share_weights=True ties nothing, because the list repeats no cell. Pass one cell "
             "and num_layers.",
             SafetyWarning,
-            stacklevel=2,
         )
     return stock_stack(layers, state_is_tuple, tied_on_purpose=share_weights)
 

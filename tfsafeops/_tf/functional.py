@@ -2,11 +2,9 @@
 
 import contextlib
 import inspect
-from typing import Any, Callable, Iterator, List, Optional, Tuple, TypeVar
+from typing import Any, Callable, Iterator, List, Optional, Tuple
 
 from tfsafeops._tf import internal, tf
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Read once, since `patch` replaces the modules' attributes.
 _MAP_FN = internal("ops.map_fn:map_fn")
@@ -16,12 +14,6 @@ _MAP_FN_IS_RECENT = "fn_output_signature" in inspect.signature(_MAP_FN).paramete
 _FuncGraph = internal("framework.func_graph:FuncGraph")
 _EagerTensor = internal("framework.ops:EagerTensor")
 Variable = internal("ops.variables:Variable")
-
-
-def not_converted(function: _Function) -> _Function:
-    """Keep AutoGraph out of `function`. Unlike `do_not_convert`, it stays on for callbacks."""
-    vars(function)["autograph_info__"] = None
-    return function
 
 
 def stock_map_fn(fn: Callable[..., Any], elems: Any, signature: Any, **options: Any) -> Any:

@@ -4,7 +4,6 @@ That is Keras 2 up to TensorFlow 2.15, and wherever tf-keras is selected. Otherw
 which has no `RNNCell`. What needs one gets a stand-in base class, and calls `require_keras` first.
 """
 
-import inspect
 import operator
 from typing import Any, List, Tuple
 
@@ -63,13 +62,6 @@ def sequence_and_state(layer: Any, inputs: Any, initial_state: Any) -> Tuple[Any
     """Split a call's arguments, and choose the first state, as this Keras' RNN layers do."""
     inputs, initial_state, _ = layer._process_inputs(inputs, initial_state, None)
     return inputs, list(initial_state)
-
-
-def without_autograph(method: Any) -> Any:
-    """Keep AutoGraph out of `method`, and keep the signature by which Keras passes it a mask."""
-    wrapper = tf.autograph.experimental.do_not_convert(method)
-    wrapper.__signature__ = inspect.signature(method)
-    return wrapper
 
 
 def serializable(cls: Any) -> Any:

@@ -1,0 +1,23 @@
+"""The public names that need TensorFlow. `x as x` tells type checkers that each is exported."""
+
+from tfsafeops._adoption.optimizer import safe_optimizer as safe_optimizer
+from tfsafeops._adoption.patch import patch as patch
+from tfsafeops._adoption.session_config import session_config as session_config
+from tfsafeops._audit.api import audit as audit
+from tfsafeops._backprop.functional import map_fn as map_fn
+from tfsafeops._backprop.functional import scan as scan
+from tfsafeops._backprop.gradients import gradients as gradients
+from tfsafeops._per_example.api import clipped_gradient_sum as clipped_gradient_sum
+from tfsafeops._per_example.api import explain as explain
+from tfsafeops._per_example.api import per_example_gradient_dots as per_example_gradient_dots
+from tfsafeops._per_example.api import per_example_gradient_norms as per_example_gradient_norms
+from tfsafeops._per_example.api import per_example_gradients as per_example_gradients
+from tfsafeops._per_example.api import squared_gradient_sum as squared_gradient_sum
+from tfsafeops._per_example.declarations import declare_separable as declare_separable
+from tfsafeops._rnn.checkpoints import restore_checkpoint as restore_checkpoint
+from tfsafeops._rnn.cloning import clone_cell as clone_cell
+from tfsafeops._rnn.dropout_wrapper import RecurrentDropoutWrapper as RecurrentDropoutWrapper
+from tfsafeops._rnn.layer import LSTM as LSTM
+from tfsafeops._rnn.layer import custom_objects as custom_objects
+from tfsafeops._rnn.layer import lstm_layer as lstm_layer
+from tfsafeops._rnn.stacking import multi_rnn_cell as multi_rnn_cell
