@@ -9,8 +9,8 @@ from typing import Any, Iterator, List, Optional
 
 from tfsafeops._backprop.gradients import wants_zeros
 from tfsafeops._per_example import arguments, bounds
-from tfsafeops._per_example.batch import Batch, ByTarget, building
 from tfsafeops._per_example.plan import Entry, Explanation, Method, Plan
+from tfsafeops._per_example.reductions import Batch, ByTarget, building
 from tfsafeops._tf import tf
 
 Results = List[Optional[tf.Tensor]]

@@ -4,8 +4,8 @@ import numbers
 from typing import Any, List, NamedTuple, Optional, Tuple
 
 from tfsafeops._backprop.gradients import called_eagerly
+from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.forms.shapes import sizes_of
-from tfsafeops._per_example.one_pass.checks import assertion
 from tfsafeops._tf import tensors, tf
 from tfsafeops.errors import InvalidArgumentError
 

@@ -3,8 +3,9 @@
 from typing import Any, List, Optional, Sequence
 
 from tfsafeops._per_example.arguments import Target, is_positive_number
+from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.forms.shapes import times
-from tfsafeops._per_example.one_pass.checks import Checks, assertion
+from tfsafeops._per_example.one_pass.checks import Checks
 from tfsafeops._per_example.plan import Plan
 from tfsafeops._per_example.proof.inference import analyse
 from tfsafeops._per_example.proof.layout import REGROUPINGS, Layout

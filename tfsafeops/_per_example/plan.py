@@ -9,7 +9,7 @@ import warnings
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._per_example.arguments import Target
-from tfsafeops._per_example.inlining import Copy, inlined
+from tfsafeops._per_example.graph.inlining import Copy, inlined
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.graph import Node
 from tfsafeops._per_example.proof.inference import analyse

@@ -2,7 +2,7 @@
 
 from typing import Callable, Iterable, List
 
-from tfsafeops._per_example.ordering import sources_first
+from tfsafeops._per_example.graph.ordering import sources_first
 from tfsafeops._tf import tf
 
 _PASS_HANDLES_ON = frozenset({"Enter", "Switch", "Identity"})

@@ -5,7 +5,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
-from tfsafeops._per_example.inlining import Copy
+from tfsafeops._per_example.graph.inlining import Copy
 from tfsafeops._per_example.one_pass.checks import Checks
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.graph import Node

@@ -3,19 +3,13 @@
 import functools
 from typing import Any, List, Optional, Set
 
+from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.proof.graph import Node
 from tfsafeops._per_example.proof.layout import Layout
 from tfsafeops._per_example.proof.own_rows import own_rows
 from tfsafeops._per_example.rules.broadcasts import input_labels, output_labels, value_of
 from tfsafeops._per_example.rules.examples import Examples
 from tfsafeops._tf import tf
-
-
-def assertion(condition: tf.Tensor, *message: Any) -> tf.Operation:
-    """Like `tf.Assert`, without the cond that it builds around the op."""
-    # The op would print each quotation mark around a name with a backslash.
-    parts = [part.replace("'", "") if isinstance(part, str) else part for part in message]
-    return tf.raw_ops.Assert(condition=condition, data=parts)
 
 
 class Checks:

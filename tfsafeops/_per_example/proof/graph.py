@@ -3,9 +3,9 @@
 import collections
 from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
-from tfsafeops._per_example.ordering import sources_first
+from tfsafeops._per_example.graph.ordering import sources_first
+from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.proof.shards import SHARDED_GATHER, sharded_gather_inputs
-from tfsafeops._per_example.proof.size import Size
 from tfsafeops._tf import calls, contexts, op_gradients, tensors, tf
 
 if TYPE_CHECKING:

@@ -4,6 +4,14 @@ from typing import Any, Callable, Dict, FrozenSet, List, Mapping, Optional, Sequ
 
 from tfsafeops._backprop.fused import FUSED_OPS, Role
 from tfsafeops._per_example.declarations import Declaration, declaration_of
+from tfsafeops._per_example.graph.size import (
+    Product,
+    Size,
+    Symbol,
+    expect_equal,
+    of_symbol,
+    product,
+)
 from tfsafeops._per_example.proof import arithmetic, movement
 from tfsafeops._per_example.proof.graph import JOIN, Dims, ForwardGraph, Node
 from tfsafeops._per_example.proof.signature import (
@@ -14,14 +22,6 @@ from tfsafeops._per_example.proof.signature import (
     aligned,
     dims,
     entries,
-)
-from tfsafeops._per_example.proof.size import (
-    Product,
-    Size,
-    Symbol,
-    expect_equal,
-    of_symbol,
-    product,
 )
 from tfsafeops._per_example.proof.sources import batch_sources, carries_values, is_fed, is_variable
 from tfsafeops._per_example.proof.values import value_of

@@ -2,9 +2,7 @@
 
 from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
 
-from tfsafeops._per_example.proof.graph import Node
-from tfsafeops._per_example.proof.signature import UnknownAxes, axes, dims, entries, integers
-from tfsafeops._per_example.proof.size import (
+from tfsafeops._per_example.graph.size import (
     Size,
     is_top_level,
     is_whole,
@@ -13,6 +11,8 @@ from tfsafeops._per_example.proof.size import (
     product,
     symbols,
 )
+from tfsafeops._per_example.proof.graph import Node
+from tfsafeops._per_example.proof.signature import UnknownAxes, axes, dims, entries, integers
 
 
 class Layout(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Optional
 
 import numpy as np
 
+from tfsafeops._per_example.graph.size import Size, expect_equal, likely, product
 from tfsafeops._per_example.proof.graph import Node
 from tfsafeops._per_example.proof.layout import Layout
 from tfsafeops._per_example.proof.movement import IDENTITIES, gather_axis
 from tfsafeops._per_example.proof.signature import UnknownAxes, dims, entries
-from tfsafeops._per_example.proof.size import Size, expect_equal, likely, product
 from tfsafeops._tf import tensors
 
 _KEEP_ORDER = IDENTITIES | {"Cast", "ExpandDims", "Reshape", "Squeeze", "Tile", "BroadcastTo"}

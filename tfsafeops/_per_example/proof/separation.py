@@ -2,10 +2,10 @@
 
 from typing import Optional
 
+from tfsafeops._per_example.graph.size import symbols
 from tfsafeops._per_example.proof import arithmetic, lengths, movement
 from tfsafeops._per_example.proof.graph import ForwardGraph, Node
 from tfsafeops._per_example.proof.layout import Layout
-from tfsafeops._per_example.proof.size import symbols
 from tfsafeops._per_example.proof.sources import is_fed, is_source, may_hold_batch
 from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
 from tfsafeops._tf import contexts

@@ -2,8 +2,8 @@
 
 from typing import Dict, FrozenSet, Hashable, List, NamedTuple, Optional, Tuple
 
+from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.proof.graph import Node
-from tfsafeops._per_example.proof.size import Size
 
 Labels = Tuple[Hashable, ...]
 

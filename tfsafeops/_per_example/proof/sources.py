@@ -5,10 +5,10 @@ from typing import Set
 import numpy as np
 
 from tfsafeops._per_example.declarations import declaration_of
+from tfsafeops._per_example.graph.size import Size, likely
 from tfsafeops._per_example.proof.arithmetic import CONVOLUTIONS
 from tfsafeops._per_example.proof.graph import ForwardGraph, Node
 from tfsafeops._per_example.proof.movement import IDENTITIES
-from tfsafeops._per_example.proof.size import Size, likely
 from tfsafeops._tf import tensors
 
 _FED = ("Placeholder", "IteratorGetNext", "QueueDequeue", "Unstage", "ParseExample")

@@ -4,11 +4,11 @@ import enum
 import heapq
 from typing import Dict, List, NamedTuple, Optional, Set, Tuple, Union
 
+from tfsafeops._per_example.graph.size import Size, Symbol, expect_equal, of_symbol
 from tfsafeops._per_example.proof.graph import ForwardGraph, Node
 from tfsafeops._per_example.proof.layout import REGROUPINGS, Layout, tiles_whole, unified
 from tfsafeops._per_example.proof.own_rows import own_rows
 from tfsafeops._per_example.proof.signature import UnknownAxes
-from tfsafeops._per_example.proof.size import Size, Symbol, expect_equal, of_symbol
 
 
 class Use(enum.IntEnum):

@@ -7,10 +7,10 @@ from typing import Any, Callable, Dict, Optional
 
 import numpy as np
 
+from tfsafeops._per_example.graph.size import Size, is_whole, product
 from tfsafeops._per_example.proof.graph import JOIN, Node
 from tfsafeops._per_example.proof.movement import IDENTITIES
 from tfsafeops._per_example.proof.signature import UnknownAxes, dims, entries, integers
-from tfsafeops._per_example.proof.size import Size, is_whole, product
 from tfsafeops._tf import tensors, tf
 
 _MAX_ENTRIES = 32

@@ -7,6 +7,7 @@ from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.placement import beside
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._per_example import arguments
+from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.forms.form import Dense, Form, total
 from tfsafeops._per_example.forms.norms import squared_norms
@@ -14,7 +15,6 @@ from tfsafeops._per_example.forms.shapes import leading_size, widened, working_d
 from tfsafeops._per_example.forms.streaming import is_best_streamed, weighted_sums
 from tfsafeops._per_example.forms.sums import merge
 from tfsafeops._per_example.loop import fold_examples
-from tfsafeops._per_example.one_pass.checks import assertion
 from tfsafeops._per_example.one_pass.collect import forms_of
 from tfsafeops._per_example.plan import Method, Plan
 from tfsafeops._per_example.proof.graph import Node

@@ -1,0 +1,1 @@
+"""Walking a graph, laying its functions open, and naming its sizes and axes."""
