@@ -3,11 +3,18 @@
 import contextlib
 
 import pytest
+import tensorflow
 import tensorflow.compat.v1 as tf
 
 TF_VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 TF1 = TF_VERSION < (2, 0)
+_LAYER = tensorflow.keras.layers.Layer
+KERAS_3 = hasattr(tensorflow.keras, "ops")
 
+needs_keras_2 = pytest.mark.skipif(KERAS_3, reason="Keras 3 has no TensorFlow 1 cells or layers")
+needs_tf_keras = pytest.mark.skipif(
+    not _LAYER.__module__.startswith("tf_keras."), reason="reads what the tf-keras package wrote"
+)
 needs_contrib = pytest.mark.skipif(not TF1, reason="tf.contrib exists only in TensorFlow 1")
 needs_tf2 = pytest.mark.skipif(TF1, reason="tests behaviour of TensorFlow 2")
 

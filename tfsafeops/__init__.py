@@ -4,6 +4,7 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
+from tfsafeops._old_paths import OldPaths as _OldPaths
 from tfsafeops._startup import started_as_command
 from tfsafeops.errors import (
     CheckpointError,
@@ -49,6 +50,8 @@ __all__ = [
     "session_config",
     "squared_gradient_sum",
 ]
+
+sys.meta_path.append(_OldPaths())
 
 if TYPE_CHECKING or "tensorflow" in sys.modules or not started_as_command():
     from tfsafeops._api import *  # noqa: F403

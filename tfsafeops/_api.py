@@ -1,5 +1,6 @@
 """The public names that need TensorFlow. `x as x` tells type checkers that each is exported."""
 
+from tfsafeops import _stored  # noqa: F401
 from tfsafeops._adoption.optimizer import safe_optimizer as safe_optimizer
 from tfsafeops._adoption.patch import patch as patch
 from tfsafeops._adoption.session_config import session_config as session_config
@@ -21,3 +22,8 @@ from tfsafeops._rnn.layer import LSTM as LSTM
 from tfsafeops._rnn.layer import custom_objects as custom_objects
 from tfsafeops._rnn.layer import lstm_layer as lstm_layer
 from tfsafeops._rnn.stacking import multi_rnn_cell as multi_rnn_cell
+
+# Pickles and Keras configs then hold the public path, and not one that may move.
+for _name, _value in list(globals().items()):
+    if not _name.startswith("_"):
+        _value.__module__ = "tfsafeops"

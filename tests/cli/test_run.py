@@ -124,7 +124,7 @@ def test_unmodified_scripts_that_crash_are_rescued(tmp_path):
     "start",
     [
         "from tfsafeops import *; lstm_layer",
-        "import tfsafeops._rnn.layer",
+        "import tfsafeops.rnn._layer",
         "try: import keras\nexcept ImportError: pass",
     ],
     ids=["the API", "an unpickled layer", "a Keras that loads TensorFlow and may then fail"],

@@ -1,0 +1,15 @@
+"""The private classes that end up in users' pickles, which name them by this module.
+
+So the classes may move, but this module and these names may not.
+"""
+
+from tfsafeops._audit.api import Finding
+from tfsafeops._per_example.plan import Entry, Explanation
+from tfsafeops._rnn.checkpoints import Restored
+from tfsafeops._rnn.dropout_wrapper import _Settings
+from tfsafeops._rnn.masked_cells import Dropout
+
+CLASSES = (Dropout, Entry, Explanation, Finding, Restored, _Settings)
+
+for _class in CLASSES:
+    _class.__module__ = __name__
