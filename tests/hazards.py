@@ -46,7 +46,7 @@ def has_wide_sum(graph):
 
 
 def temporaries_at_run_time(fetches, feed=None, config=None):
-    """Name those in the loops that a real session runs. Only large graphs have any."""
+    """Name those in the loops that a real session runs. Which get one depends on the machine."""
     return temporaries_in(partition_graphs(fetches, feed, config))
 
 
@@ -56,9 +56,13 @@ def temporaries_in(partitions):
 
 
 def assert_collides(fetch):
-    """The crash is a race, so a run that survives must still show the variables that race."""
+    """Grappler gives a loop a temporary variable, and the race for it is all that can fail.
+
+    A real device's simulated peak moves with its processor, so this asks the virtual one.
+    """
+    assert temporaries_in([_optimised(fetch, None).graph_def])
     try:
-        assert temporaries_at_run_time(fetch)
+        run(fetch)
     except tf.errors.AlreadyExistsError as error:
         assert "tmp_var" in error.message
 
@@ -95,9 +99,10 @@ def _optimised(fetches, config):
     rewrites.loop_optimization = rewrites.OFF  # it crashes on a virtual cluster
     rewrites.min_graph_nodes = -1
     device = device_properties_pb2.NamedDevice(name=_DEVICE)
+    # An ordinary processor (MHz, kB/s), but the same one on every machine.
     device.properties.MergeFrom(
         device_properties_pb2.DeviceProperties(
-            type="CPU", frequency=1000, num_cores=1, bandwidth=1000, memory_size=1
+            type="CPU", frequency=3000, num_cores=1, bandwidth=32_000_000, memory_size=1
         )
     )
     one_byte = cluster.Cluster(devices=[device])

@@ -6,6 +6,8 @@ import pytest
 import tensorflow
 import tensorflow.compat.v1 as tf
 
+from benchmarks import graphs
+
 TF_VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 TF1 = TF_VERSION < (2, 0)
 _LAYER = tensorflow.keras.layers.Layer
@@ -36,6 +38,14 @@ def session(config=None):
 def run(fetches, feed=None):
     with session() as opened:
         return opened.run(fetches, feed)
+
+
+def peak_bytes(fetch, feed=None):
+    """The most that a run holds at one time. It runs on this thread, so that no ops overlap."""
+    trace = tf.RunMetadata()
+    with session(tf.ConfigProto(inter_op_parallelism_threads=-1)) as opened:
+        opened.run(fetch, feed, tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE), trace)
+    return graphs.peak_bytes(trace)
 
 
 @contextlib.contextmanager

@@ -35,12 +35,19 @@ def single_process_values():
         return [session.run(results, {ids: cluster.batch(index)}) for index in range(2)]
 
 
-def free_addresses(count):
+@pytest.fixture
+def addresses():
+    """Ports that stay reserved until the test ends.
+
+    The system hands a bound port to nobody else, but lets a server that names it listen there.
+    """
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        sockets = [stack.enter_context(socket.socket()) for _ in range(3)]
         for one in sockets:
+            one.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             one.bind(("127.0.0.1", 0))
-        return [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
+        server, *workers = [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
+        yield {"ps": [server], "worker": workers}
 
 
 @contextlib.contextmanager
@@ -60,9 +67,8 @@ def started(addresses, job, task):
             process.kill()
 
 
-def test_a_parameter_server_and_two_workers(single_process_values):
-    server, *workers = free_addresses(3)
-    addresses = {"ps": [server], "worker": workers}
+@pytest.mark.slow
+def test_a_parameter_server_and_two_workers(single_process_values, addresses):
     with contextlib.ExitStack() as stack:
         stack.enter_context(started(addresses, "ps", 0))
         tasks = [stack.enter_context(started(addresses, "worker", task)) for task in range(2)]

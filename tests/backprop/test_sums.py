@@ -37,7 +37,7 @@ def seed_everything():
 
 
 def assert_cured_under_pressure(build):
-    """`build(gradients)` returns a fetch for which a real session rewrites stock's sums."""
+    """`build(gradients)` returns a fetch for which Grappler rewrites stock's sums."""
     with tf.Graph().as_default():
         seed_everything()
         fetch = build(tf.gradients)
@@ -48,7 +48,7 @@ def assert_cured_under_pressure(build):
         seed_everything()
         fetch = build(tso.gradients)
         got, partitions = run_and_inspect(fetch)
-    assert not temporaries_in(partitions)
+    assert not temporaries_in(partitions) and not temporaries_in_loops(fetch)
     np.testing.assert_allclose(got, expected, rtol=1e-4)
 
 

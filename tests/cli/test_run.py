@@ -20,7 +20,7 @@ sys.exit(7)
 HAZARDS = """
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tests.hazards import temporaries_at_run_time
+from tests.hazards import temporaries_in_loops
 from tests.support import run, under_memory_pressure, weight
 
 def gradient_inside_map_fn():
@@ -33,8 +33,8 @@ def temporary_variable():
     x = tf.placeholder_with_default(np.ones([256, 20, 4], "float32"), [None, None, 4])
     loss = tf.reduce_mean(tf.square(layer(x, training=True)))
     total = under_memory_pressure([loss] + tf.gradients(loss, layer.trainable_weights))
-    if temporaries_at_run_time(total):
-        raise ValueError("This run survived the race.")
+    if temporaries_in_loops(total):
+        raise ValueError("Iterations would race for a variable.")
     assert all(np.isfinite(run(total)) for _ in range(3))
 
 def nested_loops():

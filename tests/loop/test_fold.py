@@ -11,7 +11,7 @@ from tensorflow.python.framework import function
 import tfsafeops as tso
 from tests import hazards
 from tests.loop.rows import check_rows, flat, looped_rows, trainable
-from tests.support import control_flow, needs_tf2, run, session, weight
+from tests.support import control_flow, needs_tf2, peak_bytes, run, session, weight
 from tfsafeops._per_example.loop import fold_examples
 
 STEPS = np.random.RandomState(0).normal(size=[4, 3, 2]).astype(np.float32)
@@ -276,20 +276,6 @@ def test_no_loop_holds_a_wide_sum():
     ys = tf.reduce_sum(fan_out(tf.scan(lambda h, x: fan_out(h) * x * w, STEPS)), [0, 2])
     assert hazards.wide_sums_in_loops(tf.gradients(ys, w))
     assert not hazards.wide_sums_in_loops(looped_rows(ys, trainable()))
-
-
-def peak_bytes(fetch):
-    metadata = tf.RunMetadata()
-    with session() as opened:
-        opened.run(fetch, options=tf.RunOptions(trace_level="FULL_TRACE"), run_metadata=metadata)
-    changes = sorted(
-        (record.alloc_micros, record.alloc_bytes)
-        for device in metadata.step_stats.dev_stats
-        for node in device.node_stats
-        for memory in node.memory
-        for record in memory.allocation_records
-    )
-    return np.cumsum([size for _, size in changes]).max()
 
 
 def test_memory_stays_within_twice_a_plain_step():

@@ -25,7 +25,7 @@ from tests.lstm.reference import (
     quick_session,
     weighted_sum,
 )
-from tests.support import TF_VERSION, control_flow, session, under_memory_pressure
+from tests.support import TF_VERSION, control_flow, peak_bytes, session, under_memory_pressure
 
 X = normal(BATCH, STEPS, FEATURES)
 
@@ -54,7 +54,7 @@ def test_recurrent_dropout_under_memory_pressure(head):
             assert_collides(reported_model(keras.layers.LSTM, head))
     with control_flow(1):
         fetch = reported_model(tso.lstm_layer, head)
-    assert temporaries_at_run_time(fetch) == []
+    assert temporaries_at_run_time(fetch) == temporaries_in_loops(fetch) == []
     with session() as opened:
         assert all(0 < opened.run(fetch) < np.inf for _ in range(3))
 
@@ -89,7 +89,7 @@ def test_stock_gradients_leave_no_wide_sum_in_a_loop(version, options):
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 def test_a_step_split_by_gate_for_speed_equals_one_of_ordinary_ops(rate, monkeypatch):
-    monkeypatch.setattr(tf.test, "is_built_with_gpu_support", lambda: False)
+    monkeypatch.setattr("tfsafeops._rnn.lstm_loops.has_gpu", lambda: False)
     batch, units = 32, 128
     options = {"dropout": rate, "recurrent_dropout": rate, "implementation": 2, "dtype": "float64"}
     layer = tso.lstm_layer(units, return_sequences=True, **options)
@@ -142,16 +142,6 @@ def test_second_derivatives_need_unroll():
         assert_all_close(*opened.run(fetches))
 
 
-def peak_bytes(opened, fetch, feed):
-    """Replay the allocator's log of a run."""
-    metadata = tf.RunMetadata()
-    opened.run(fetch, feed, tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE), metadata)
-    nodes = [node for device in metadata.step_stats.dev_stats for node in device.node_stats]
-    log = [each for node in nodes for used in node.memory for each in used.allocation_records]
-    log.sort(key=lambda each: each.alloc_micros)
-    return np.cumsum([each.alloc_bytes for each in log]).max()
-
-
 def test_memory_is_linear_and_inference_keeps_no_record():
     batch, units = 8, 32
     layer = tso.lstm_layer(units, recurrent_activation="sigmoid")
@@ -159,13 +149,10 @@ def test_memory_is_linear_and_inference_keeps_no_record():
     output = layer(x)
     gradients = tf.gradients(output, layer.weights)
 
-    with session() as opened:
+    def states_a_step(fetch, steps):
+        return peak_bytes(fetch, {x: np.ones([batch, steps, 1])}) / (steps * batch * units * 4)
 
-        def states_a_step(fetch, steps):
-            feed = {x: np.ones([batch, steps, 1])}
-            return peak_bytes(opened, fetch, feed) / (steps * batch * units * 4)
-
-        short, long = states_a_step(gradients, 100), states_a_step(gradients, 1000)
-        inference = states_a_step(output, 100)
+    short, long = states_a_step(gradients, 100), states_a_step(gradients, 1000)
+    inference = states_a_step(output, 100)
     assert 6 < long < 1.1 * short < 14
     assert inference < 4.5  # the inputs' share of the four gates, and nothing else

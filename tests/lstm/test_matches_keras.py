@@ -52,7 +52,8 @@ def test_defaults():
 FLAGS = ["state", "use_bias", "return_sequences", "return_state", "go_backwards", "time_major"]
 
 
-@hypothesis.settings(max_examples=3)
+@pytest.mark.slow
+@hypothesis.settings(max_examples=25)
 @hypothesis.given(
     present=st.none() | st.lists(st.booleans(), min_size=20, max_size=20),
     options=st.fixed_dictionaries(dict.fromkeys([*FLAGS, "zero_output_for_mask"], st.booleans())),
