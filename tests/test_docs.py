@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import tfsafeops as tso
+from tests.support import KERAS_3, needs_tf2
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,12 +22,41 @@ def programs(page):
     ]
 
 
-@pytest.mark.parametrize("page", filter(programs, PAGES), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def for_tensorflow_2(page):
+    """A block with this import stands alone, and runs eagerly. A page's others share one graph."""
+    return [program for program in programs(page) if "\nimport tensorflow as tf\n" in program]
+
+
+def for_a_graph(page):
+    return [program for program in programs(page) if program not in for_tensorflow_2(page)]
+
+
+def having(blocks):
+    """Parametrize by the pages that have such blocks. The README alone is in the quick set."""
+    pages = [
+        pytest.param(page, id=page.name, marks=[] if page.parent == ROOT else [pytest.mark.slow])
+        for page in filter(blocks, PAGES)
+    ]
+    return pytest.mark.parametrize("page", pages)
+
+
+@having(for_a_graph)
+def test_the_graph_code_runs(page, tmp_path, monkeypatch):
+    if KERAS_3 and any("rnn_cell" in program for program in for_a_graph(page)):
+        pytest.skip("Keras 3 has no TensorFlow 1 cells")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for program in programs(page):
+    for program in for_a_graph(page):
         exec(compile(program, str(page), "exec"), namespace)
+
+
+@needs_tf2
+@pytest.mark.eager
+@having(for_tensorflow_2)
+def test_the_eager_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for program in for_tensorflow_2(page):
+        exec(compile(program, str(page), "exec"), {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
