@@ -1,9 +1,13 @@
 # Each target sets up what it needs. ARGS goes to the program that it runs.
-.PHONY: demo test bench bench-tf2 bench-peers dp-sgd lint test-tf2 test-tf21 test-gpu-kernels
+.PHONY: demo test test-all lint bench bench-tf2 bench-peers dp-sgd \
+	test-tf2 test-keras3 test-tf215 test-py36 test-gpu-kernels test-tf21
 
-# What the package and its tests need beside a TensorFlow that pip must not replace.
-BESIDE_OWN_BUILD = 'protobuf<3.21' 'h5py<3' charset-normalizer importlib-metadata tqdm wrapt \
-	hypothesis pytest pytest-xdist
+PYTEST = bin/python -m pytest -n auto --maxprocesses 4
+QUICK = -m 'not slow'
+# The other environments do without the benchmarks and their libraries.
+TEST_TOOLS = hypothesis pytest pytest-xdist setuptools wheel
+LIBRARY_ONLY = --ignore tests/benchmarks
+PY36 = scripts/environment .venv-py36 py36 -e . tensorflow-gpu==1.15.5 $(TEST_TOOLS)
 
 demo:
 	@scripts/environment .venv any -e .
@@ -11,14 +15,24 @@ demo:
 
 test:
 	@scripts/environment .venv any -e '.[test]'
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/$(PYTEST) $(QUICK) $(ARGS)
+
+test-all:
+	@scripts/environment .venv any -e '.[test,lint]'
+	.venv/$(PYTEST) $(ARGS)
+
+lint:
+	@scripts/environment .venv any -e '.[lint]'
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
 
 bench:
 	@scripts/environment .venv any -e '.[bench]'
 	.venv/bin/python -m benchmarks $(ARGS)
 
 bench-tf2:
-	@scripts/environment .venv-tf2 2 -e '.[bench]'
+	@scripts/environment .venv-tf2 2 -e '.[bench,tf-keras]'
 	.venv-tf2/bin/python -m benchmarks $(ARGS)
 
 bench-peers:
@@ -29,20 +43,28 @@ dp-sgd:
 	@scripts/environment .venv any -e '.[bench]'
 	.venv/bin/python -m benchmarks.dp_sgd $(ARGS)
 
-lint:
-	@scripts/environment .venv any -e '.[lint]'
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
-
 test-tf2:
-	@scripts/environment .venv-tf2 2 -e '.[test]'
-	.venv-tf2/bin/python -m pytest $(ARGS)
+	@scripts/environment .venv-tf2 2 -e '.[test,tf-keras]'
+	.venv-tf2/$(PYTEST) $(ARGS)
 
-test-tf21:
-	@scripts/environment .venv-tf21 1 tensorflow==2.1.4 $(BESIDE_OWN_BUILD)
-	.venv-tf21/bin/python -m pytest -m regression --ignore tests/benchmarks $(ARGS)
+test-keras3:
+	@scripts/environment .venv-keras3 2 -e . $(TEST_TOOLS)
+	.venv-keras3/$(PYTEST) $(QUICK) $(LIBRARY_ONLY) $(ARGS)
+
+test-tf215:
+	@scripts/environment .venv-tf215 tf215 -e . 'tensorflow==2.15.*' $(TEST_TOOLS)
+	.venv-tf215/$(PYTEST) $(QUICK) $(LIBRARY_ONLY) $(ARGS)
+
+test-py36:
+	@$(PY36)
+	.venv-py36/$(PYTEST) $(QUICK) $(LIBRARY_ONLY) $(ARGS)
 
 test-gpu-kernels:
-	@scripts/environment .venv-gpu 1 tensorflow-gpu==1.15.5 $(BESIDE_OWN_BUILD)
-	.venv-gpu/bin/python -m pytest tests/gpu $(ARGS)
+	@$(PY36)
+	.venv-py36/bin/python -m pytest tests/gpu $(ARGS)
+
+# On Python 3.7 the package asks for TensorFlow 1.15.5, so its other needs are named here.
+test-tf21:
+	@scripts/environment .venv-tf21 1 tensorflow==2.1.4 'protobuf<3.21' 'h5py<3' \
+		charset-normalizer importlib-metadata tqdm wrapt $(TEST_TOOLS)
+	.venv-tf21/$(PYTEST) -m regression $(LIBRARY_ONLY) $(ARGS)

@@ -1,6 +1,7 @@
 """What the benchmark programs do before they measure. Importing this loads no TensorFlow."""
 
 import argparse
+import importlib.util
 import math
 import os
 import platform
@@ -16,7 +17,8 @@ def start_tensorflow() -> None:
     # Recent cards would round to 10 bits in some kernels, and the candidates would disagree.
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    if importlib.util.find_spec("tf_keras"):
+        os.environ["TF_USE_LEGACY_KERAS"] = "1"
     warnings.filterwarnings("ignore", ".*deprecated")
     import tensorflow.compat.v1 as tf
 

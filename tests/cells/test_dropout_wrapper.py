@@ -210,7 +210,7 @@ def in_another_process(program, **environment):
         cwd=pathlib.Path(__file__).parents[2],
         env={**os.environ, **environment},
         stdout=subprocess.PIPE,
-        text=True,
+        encoding="utf-8",
         check=True,
     )
     return done.stdout.splitlines()

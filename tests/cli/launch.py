@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
 
 
 def environment(*import_path, **variables):
@@ -19,8 +20,7 @@ def python(*arguments, cwd=None, env=None):
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
         env=env or environment(),
-        capture_output=True,
-        encoding="utf-8",
+        **CAPTURED,
         timeout=300,
     )
 

@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 
-from tests.cli.launch import ROOT
+from tests.cli.launch import CAPTURED, ROOT
 
 
 def stand_in_python(version):
     """Passes the script's check for its own version alone."""
-    mark = {"3.7": "== (3, 7)", "3.11": "(3, 10) <="}[version]
+    mark = {"3.6": "== (3, 6)", "3.7": "== (3, 7)", "3.11": "(3, 10) <="}[version]
     return f'case "$2" in *"{mark}"*) echo "$0";; *) exit 1;; esac'
 
 
@@ -23,7 +23,7 @@ def machine(tmp_path):
             (tmp_path / name).chmod(0o755)
         variables = {"PATH": str(tmp_path / "bin"), "HOME": str(tmp_path)}
         command = [tmp_path / "scripts" / "find-python", wanted]
-        result = subprocess.run(command, env=variables, capture_output=True, text=True)
+        result = subprocess.run(command, env=variables, **CAPTURED)
         return result.stdout.strip().replace(f"{tmp_path}/", ""), result
 
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
@@ -52,6 +52,12 @@ CREATES = 'mkdir -p "$5/bin" && cp "$HOME/packaged" "$5/bin/python"'
 )
 def test_python_37_is_preferred(machine, programs, expected):
     assert machine("any", {**CURRENT, **programs})[0] == expected
+
+
+def test_python_36_is_found_or_created_beside_37(machine):
+    programs = {"bin/python3.7": stand_in_python("3.7"), "packaged": stand_in_python("3.6")}
+    assert "pyenv install 3.6" in machine("py36", programs)[1].stderr
+    assert machine("py36", {"bin/conda": CREATES})[0] == ".python36/bin/python"
 
 
 def test_without_a_python_it_says_what_to_install(machine):

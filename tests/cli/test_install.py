@@ -1,12 +1,14 @@
 """Installs a copy of the project, and runs it from a folder that has no checkout in sight."""
 
+import configparser
 import re
 import shutil
 import subprocess
 
 import pytest
+from packaging.requirements import Requirement
 
-from tests.cli.launch import ROOT, environment, python
+from tests.cli.launch import CAPTURED, ROOT, environment, python
 from tests.support import TF1
 
 OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
@@ -36,7 +38,7 @@ def as_wheel(source):
 def as_git_url(source):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "All"]):
-        subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
+        subprocess.run(["git", *command], cwd=source, check=True, **CAPTURED)
     return f"git+{source.as_uri()}"
 
 
@@ -72,3 +74,27 @@ def test_the_installed_demo_learns_and_finds_the_odd_passage(tmp_path, source, p
     assert "match tf.gradients" in result.stdout
     first, second = result.stdout.splitlines()[-2:]
     assert first.endswith(ascii(odd)) and second.endswith(ascii(usual))
+
+
+def requirements(python_version, key="install_requires", section="options"):
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "setup.cfg")
+    listed = map(Requirement, settings[section][key].strip().splitlines())
+    return {
+        each.name: each.specifier
+        for each in listed
+        if not each.marker or each.marker.evaluate({"python_version": python_version})
+    }
+
+
+@pytest.mark.parametrize("python_version", ["3.10", "3.11", "3.13"])
+def test_an_installed_tensorflow_2_is_left_alone(python_version):
+    needs = requirements(python_version)
+    assert all(f"2.{minor}.1" in needs["tensorflow"] for minor in range(15, 23))
+    assert not {"tf-keras", "keras", "protobuf"} & set(needs)
+    assert "tf-keras" in requirements(python_version, "tf-keras", "options.extras_require")
+
+
+def test_tensorflow_1_comes_with_python_37_alone():
+    assert requirements("3.7")["tensorflow"] == "==1.15.5"
+    assert not any("tensorflow" in requirements(version) for version in ("3.6", "3.8", "3.9"))

@@ -108,6 +108,7 @@ def _capture(
     command: List[str], seconds: int, variables: Dict[str, str]
 ) -> "subprocess.CompletedProcess[str]":
     environment = {**os.environ, **variables}
+    pipe = subprocess.PIPE
     return subprocess.run(
-        command, capture_output=True, errors="replace", timeout=seconds, env=environment
+        command, stdout=pipe, stderr=pipe, errors="replace", timeout=seconds, env=environment
     )

@@ -1,10 +1,11 @@
 """The parser. Each command is imported once it is chosen, since some must precede TensorFlow."""
 
 import argparse
+import contextlib
 import io
 import math
 import sys
-from typing import List, Optional
+from typing import Iterator, List, Optional
 
 import tfsafeops
 from tfsafeops._cli.loading import load_tensorflow_quietly
@@ -20,10 +21,9 @@ def main(argv: Optional[List[str]] = None) -> int:
         return run.main(argv[1:])
 
     options = _parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that lack a character
     try:
-        return options.start(options)
+        with _escaping_output():
+            return options.start(options)
     except Error as error:
         print(f"tfsafeops {options.command}: {error}", file=sys.stderr)
         return 2
@@ -31,10 +31,24 @@ def main(argv: Optional[List[str]] = None) -> int:
         return 130
 
 
+@contextlib.contextmanager
+def _escaping_output() -> Iterator[None]:
+    """For terminals that lack a character. Python 3.6 has no `reconfigure`."""
+    with contextlib.ExitStack() as scopes:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            escaping = io.TextIOWrapper(
+                sys.stdout.buffer, sys.stdout.encoding, "backslashreplace", line_buffering=True
+            )
+            scopes.callback(escaping.detach)  # or it would close the buffer
+            scopes.enter_context(contextlib.redirect_stdout(escaping))
+        yield
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tfsafeops", description=tfsafeops.__doc__)
     parser.add_argument("--version", action="version", version=f"%(prog)s {tfsafeops.__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands.required = True  # Python 3.6 has no such argument
 
     def command(name: str, summary: str, usage: Optional[str] = None) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, usage=usage)
