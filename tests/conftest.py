@@ -3,6 +3,7 @@ import gc
 import importlib.util
 import os
 import random
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 if importlib.util.find_spec("tf_keras"):
@@ -16,7 +17,8 @@ from tensorflow.python.util import deprecation
 
 tf.logging.set_verbosity(tf.logging.ERROR)
 # Graphs are many small objects, which the collector would otherwise scan again and again.
-gc.freeze()
+if sys.version_info >= (3, 7):
+    gc.freeze()
 gc.set_threshold(50_000)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

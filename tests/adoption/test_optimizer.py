@@ -126,6 +126,7 @@ def assert_fits_alike(make_optimizer):
     return network
 
 
+@pytest.mark.slow
 @pytest.mark.eager
 @pytest.mark.parametrize(
     "make",
@@ -167,6 +168,7 @@ def test_a_saved_model_names_the_real_optimizer(tmp_path):
     keras.backend.clear_session()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(TF_VERSION >= (2, 16), reason="TensorFlow 2.16 removed Estimators")
 def test_estimator(tmp_path):
     hazards = []
@@ -190,6 +192,7 @@ def test_estimator(tmp_path):
     assert hazards == [True, False]
 
 
+@pytest.mark.slow
 @needs_contrib
 def test_optimize_loss():
     optimizer = tso.safe_optimizer(tf.train.AdamOptimizer())

@@ -37,6 +37,7 @@ def differentiate(outputs, gradients=tso.gradients):
     return gradients(tf.reduce_sum(tf.square(outputs)), tf.trainable_variables())
 
 
+@pytest.mark.slow
 @both_control_flows
 def test_keras_recurrent_dropout(version):
     with control_flow(version):
@@ -155,6 +156,7 @@ def test_tied_layers(make):
     assert "cell_0" in message and "several layers" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", CELLS)
 def test_tied_directions(make):
     cell = make()
@@ -191,6 +193,7 @@ def test_other_ways_to_tie(build, what, version):
     assert what in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", CELLS)
 def test_reuse_over_time_and_for_evaluation_is_fine(make):
     stack = tso.multi_rnn_cell(make, 2)
@@ -273,6 +276,7 @@ def test_a_feed_forward_model_is_clean():
     assert tf.get_default_graph().as_graph_def() == before
 
 
+@pytest.mark.slow
 @both_control_flows
 def test_recurrent_models_built_with_tso_are_clean(version):
     with control_flow(version):
@@ -286,6 +290,7 @@ def test_recurrent_models_built_with_tso_are_clean(version):
     assert tso.audit(tf.get_default_graph().as_graph_def()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "loop"])
 def test_per_example_gradients_are_clean(method):
     x = tf.placeholder(tf.float32, [None, 3, UNITS])

@@ -80,6 +80,7 @@ def test_a_parameter_server_and_two_workers(single_process_values, addresses):
         assert sorted(on_the_server - SERVING_OPS - LOOKUP_GRADIENT_OPS - PLUMBING_OPS) == []
 
 
+@pytest.mark.slow
 def test_mirrored_strategy_on_two_devices(single_process_values):
     strategy = tf.distribute.MirroredStrategy([FIRST, SECOND])
     batches = tf.constant(np.stack([cluster.batch(0), cluster.batch(1)]))

@@ -41,6 +41,7 @@ def assert_cannot_be_placed(build):
         outcome(build)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model, version",
     [
@@ -135,6 +136,7 @@ def test_backward_products_run_where_their_forward_ones_do(model):
     assert all(forward == backward for forward, backward in pairs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs_run_and_no_forward_op_moves(seed):
     def build(gradients):

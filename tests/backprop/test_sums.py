@@ -52,6 +52,7 @@ def assert_cured_under_pressure(build):
     np.testing.assert_allclose(got, expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model, version",
     [
@@ -129,6 +130,7 @@ def test_gradients_taken_inside_control_flow(build, version):
         assert_cured(build(tf.gradients), build(tso.gradients))
 
 
+@pytest.mark.slow
 def test_second_derivatives_through_a_v2_loop():
     def curvature(gradients):
         return gradients(tf.reduce_sum(tf.square(gradients(loss, xs)[0])), xs)
@@ -144,17 +146,20 @@ def test_sums_outside_loops_are_left_alone(graph):
     assert (gradient.op.type, len(gradient.op.inputs)) == ("AddN", 4)
 
 
+@pytest.mark.slow
 def test_nested_v2_loops_under_memory_pressure():
     with control_flow(2):
         assert_cured_under_pressure(lambda g: under_memory_pressure(g(*loops.nested_loops())))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not TF1, reason="later Keras cannot call one layer twice with v1 loops")
 def test_trajectory_predictor_under_memory_pressure():
     with control_flow(1):
         assert_cured_under_pressure(lambda g: under_memory_pressure(loops.trajectory_predictor(g)))
 
 
+@pytest.mark.slow
 @needs_tf2
 def test_trajectory_predictor_in_v2_loops():
     def outcome(gradients):
@@ -181,6 +186,7 @@ def test_keras_recurrent_dropout():
         assert_cured_under_pressure(build)
 
 
+@pytest.mark.slow
 @pytest.mark.regression
 def test_large_loop_state():
     """No ballast and no dropout: tensors of 16 MiB are enough."""

@@ -10,6 +10,7 @@ from benchmarks import dp_sgd, names, report, tables
 from tests.cli.launch import environment, python
 
 
+@pytest.mark.slow
 def test_the_suite_runs_agrees_and_makes_its_page(tmp_path):
     path, page = tmp_path / "new" / "results.json", tmp_path / "page.md"
     options = ["--tiny", "--device", "second-cpu", "--models", "mlp", "--json", path]
@@ -28,6 +29,7 @@ def test_the_suite_runs_agrees_and_makes_its_page(tmp_path):
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_never_falls_back_to_the_cpu():
     hidden = environment(CUDA_VISIBLE_DEVICES="-1")
     result = python("-m", "benchmarks", "--device", "gpu", env=hidden)
@@ -40,6 +42,7 @@ def test_the_published_settings_give_the_published_epsilon():
     assert dp_sgd.epsilon(rate, math.floor(40 / rate)) == pytest.approx(3.0, abs=0.05)
 
 
+@pytest.mark.slow
 def test_dp_sgd_learns_from_files_in_the_mnist_format(tmp_path):
     labels = np.arange(1024, dtype=np.uint8) % 2
     images = np.zeros([1024, 28, 28], np.uint8)
@@ -53,6 +56,7 @@ def test_dp_sgd_learns_from_files_in_the_mnist_format(tmp_path):
     assert dp_sgd.train(training, test, epochs=2, batch=256, seed=0)["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_dp_sgd_says_where_to_get_the_data(tmp_path):
     result = python("-m", "benchmarks.dp_sgd", "--data", tmp_path)
     (line,) = result.stderr.splitlines()

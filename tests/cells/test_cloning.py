@@ -82,6 +82,7 @@ class TwoLayers(tf.keras.Model):
         return self.parts[1](self.parts[0](x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "helper",
     [

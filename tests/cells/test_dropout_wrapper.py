@@ -198,6 +198,7 @@ def seeded_masks():
         return masks_of(run(static(Wrapper(probe(), 0.5, training=True), ones()))).tolist()
 
 
+@pytest.mark.slow
 def test_the_graph_seed_gives_the_same_masks_in_another_process():
     assert in_another_process(f"from {__name__} import *; print(seeded_masks())") == [
         str(seeded_masks())
@@ -296,6 +297,7 @@ def test_a_mask_equals_scaled_rows_of_the_recurrent_weights(make):
     assert 0 < mask.sum() < 2 * UNITS
 
 
+@pytest.mark.slow
 @needs_contrib
 @pytest.mark.parametrize(
     "name",
@@ -346,6 +348,7 @@ def test_a_gru_stays_bounded(rate, batch, dtype):
     assert outputs.shape == (batch, 30, 8) and (np.abs(outputs) <= 1).all()
 
 
+@pytest.mark.slow
 @both_control_flows
 def test_gradients_match_finite_differences(version):
     x = tf.cast(sequences(), tf.float64)
@@ -446,6 +449,7 @@ def test_bad_arguments(name, value):
         Wrapper(**arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make, method",
     [

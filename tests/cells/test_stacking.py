@@ -74,6 +74,7 @@ def test_one_cell_gives_the_stack_that_a_factory_would(make):
     np.testing.assert_allclose(got[2], outputs, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", FACTORIES)
 def test_a_built_cell_gives_the_same_stack(make):
     def built():
@@ -92,6 +93,7 @@ def test_a_built_cell_gives_the_same_stack(make):
     np.testing.assert_allclose(got[2], outputs, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell", "SimpleRNNCell"])
 def test_keras_cells_need_no_initial_state(kind):
     cells = [getattr(tf.keras.layers, kind)(units) for units in (3, UNITS)]

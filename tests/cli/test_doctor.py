@@ -91,6 +91,7 @@ def test_cards_come_from_the_driver_or_from_tensorflows_log(tmp_path, monkeypatc
     assert installation._cards(log) == [A100]
 
 
+@pytest.mark.slow
 def test_doctor_describes_the_real_installation():
     result = tfsafeops("doctor")
     report = " ".join(result.stdout.split())

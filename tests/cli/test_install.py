@@ -45,6 +45,7 @@ def as_git_url(source):
 once = pytest.mark.skipif(not TF1, reason="a URL gives the wheel's files, on any TensorFlow")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=once)])
 def test_the_installed_demo_learns_and_finds_the_odd_passage(tmp_path, source, package):
     site, home = tmp_path / "site", tmp_path / "home"

@@ -110,6 +110,7 @@ def test_a_missing_program_gets_one_line(arguments, cause):
     assert result.returncode != 0 and cause in line
 
 
+@pytest.mark.slow
 def test_unmodified_scripts_that_crash_are_rescued(tmp_path):
     script = tmp_path / "train.py"
     # The variable takes effect only if TensorFlow is imported after the program has set it.
@@ -120,6 +121,7 @@ def test_unmodified_scripts_that_crash_are_rescued(tmp_path):
     assert stock[0] == "fails" and (stock == ["fails"] * 3 or not TF1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
     [

@@ -51,6 +51,7 @@ def check_model(model):
     check_rows(looped_rows(ys, trainable()), ys, trainable(), feed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version, model", CASES)
 def test_rows_equal_the_definition(version, model):
     with control_flow(version):
@@ -93,6 +94,7 @@ def interpret(program, h, w):
 
 
 # Shrinking would take minutes.
+@pytest.mark.slow
 @hypothesis.settings(max_examples=5, phases=[hypothesis.Phase.generate])
 @hypothesis.given(programs)
 def test_random_nests_of_v1_loops_and_conds(program):

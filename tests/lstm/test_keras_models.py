@@ -57,6 +57,7 @@ def test_sequential_with_regularizers_constraints_and_padding():
     assert (ours.get_weights()[2] >= 0).all()
 
 
+@pytest.mark.slow
 def test_functional_bidirectional_with_initial_states():
     def build(make_layer):
         tokens, state = keras.Input([None], dtype="int32"), keras.Input([UNITS])
@@ -99,6 +100,7 @@ def test_masks_as_inputs_of_a_model():
     assert_all_close(model.predict_on_batch([X, np.ones([4, 4, UNITS])]), unconnected, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(TF_VERSION > (2, 15), reason="TensorFlow 2.16 removed Estimators")
 def test_estimator(tmp_path):
     def model_fn(features, mode):

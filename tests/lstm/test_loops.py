@@ -46,6 +46,7 @@ def message_passing(nodes):
     return nodes
 
 
+@pytest.mark.slow
 @pytest.mark.regression
 @pytest.mark.parametrize("head", [tf.identity, message_passing])
 def test_recurrent_dropout_under_memory_pressure(head):
@@ -87,6 +88,7 @@ def test_stock_gradients_leave_no_wide_sum_in_a_loop(version, options):
         assert wide_sums_in_loops(tf.gradients(output**2, [x, *layer.weights])) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 def test_a_step_split_by_gate_for_speed_equals_one_of_ordinary_ops(rate, monkeypatch):
     monkeypatch.setattr("tfsafeops._rnn.lstm_loops.has_gpu", lambda: False)
@@ -112,6 +114,7 @@ def test_a_step_split_by_gate_for_speed_equals_one_of_ordinary_ops(rate, monkeyp
         assert_all_close(*opened.run([fused, ordinary]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_inside_the_users_loop_and_cond(version):
     layer, x = tso.lstm_layer(UNITS, return_sequences=True, dtype="float64"), fed(X)
@@ -127,6 +130,7 @@ def test_inside_the_users_loop_and_cond(version):
     assert_all_close(gradients[1:], [gradients[0]] * 2)
 
 
+@pytest.mark.slow
 def test_second_derivatives_need_unroll():
     def curvature(layer, x):
         (slope,) = tf.gradients(weighted_sum(layer(x)), x)

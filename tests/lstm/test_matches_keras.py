@@ -63,6 +63,7 @@ def test_any_options_and_any_mask(present, options):
         compare(None if present is None else np.reshape(present, (BATCH, STEPS)), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -77,6 +78,7 @@ def test_padding(options):
     compare(PRESENT, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "activation, recurrent_activation",
     [
@@ -90,12 +92,14 @@ def test_activations(activation, recurrent_activation):
     compare(activation=activation, recurrent_activation=recurrent_activation)
 
 
+@pytest.mark.slow
 def test_hard_sigmoid_has_the_same_slope_at_its_corners():
     bias = np.repeat([2.5, -2.5, 1.0, 2.5], UNITS)
     zeros = [np.zeros([size, 4 * UNITS]) for size in (FEATURES, UNITS)]
     compare(weights=[*zeros, bias], recurrent_activation="hard_sigmoid")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype, tolerance", [("float16", 3e-2), ("float32", 1e-5)])
 def test_precisions(dtype, tolerance):
     compare(PRESENT, dtype=dtype, tolerance=tolerance, recurrent_activation="sigmoid")

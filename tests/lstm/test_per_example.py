@@ -46,6 +46,7 @@ def assert_rows_are_exact(ys, xs):
             assert_all_close(ours, [oracle, np.sqrt(sum(np.sum(each**2) for each in oracle))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -70,6 +71,7 @@ def test_options_with_padding_states_and_a_training_tensor(options):
     assert_rows_are_exact(losses(outputs), [start, *layer.weights])
 
 
+@pytest.mark.slow
 def test_an_activation_that_is_not_elementwise():
     layer = make_layer(activation="softmax", zero_output_for_mask=True, **RATES)
     with control_flow(1):  # it runs in an ordinary loop, and one pass opens only v1 loops
@@ -77,6 +79,7 @@ def test_an_activation_that_is_not_elementwise():
         assert_rows_are_exact(ys, layer.weights)
 
 
+@pytest.mark.slow
 def test_bidirectional_over_an_embedding():
     embedding = keras.layers.Embedding(5, FEATURES, mask_zero=True, dtype="float64")
     both = keras.layers.Bidirectional(make_layer(return_sequences=True, **RATES), dtype="float64")

@@ -45,6 +45,7 @@ def small_model(make_layer, **options):
     return keras.Sequential([make_layer(UNITS, input_shape=X.shape[1:], **options)])
 
 
+@pytest.mark.slow
 def test_a_fresh_process_differentiates_and_trains_the_golden_meta_graph(tmp_path):
     meta_graph, results = tmp_path / "graph.meta", tmp_path / "results.npz"
     meta_graph.write_bytes(gzip.decompress((GOLDEN / "graph.meta.gz").read_bytes()))
