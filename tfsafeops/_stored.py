@@ -6,8 +6,7 @@ So the classes may move, but this module and these names may not.
 from tfsafeops._audit.api import Finding
 from tfsafeops._per_example.plan import Entry, Explanation
 from tfsafeops._rnn.checkpoints import Restored
-from tfsafeops._rnn.dropout_wrapper import _Settings
-from tfsafeops._rnn.masked_cells import Dropout
+from tfsafeops._rnn.dropout_wrapper import Dropout, _Settings
 
 CLASSES = (Dropout, Entry, Explanation, Finding, Restored, _Settings)
 

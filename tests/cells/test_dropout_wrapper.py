@@ -219,7 +219,7 @@ def in_another_process(program, **environment):
 
 UNDER_KERAS_3 = """
 import tensorflow.compat.v1 as tf, tfsafeops as tso
-for call in (tso.multi_rnn_cell, tso.clone_cell, tso.RecurrentDropoutWrapper):
+for call in (tso.multi_rnn_cell, tso.clone_cell):
     try:
         call(None)
     except tso.UnsupportedTensorFlowError as error:
@@ -232,7 +232,7 @@ with tf.Graph().as_default() as graph, tf.Session() as session:
 
 @pytest.mark.skipif(TF_VERSION < (2, 16), reason="tf.keras is Keras 3 from TensorFlow 2.16 on")
 def test_under_keras_3():
-    assert in_another_process(UNDER_KERAS_3, TF_USE_LEGACY_KERAS="0") == ["True"] * 3 + ["7 []"]
+    assert in_another_process(UNDER_KERAS_3, TF_USE_LEGACY_KERAS="0") == ["True"] * 2 + ["7 []"]
 
 
 def test_evaluation_at_another_batch_size_has_no_dropout():
@@ -267,6 +267,7 @@ CELLS = zoo.cases(
     },
     {
         "block": lambda: contrib().LSTMBlockCell(UNITS),
+        "block_gru": lambda: contrib().GRUBlockCell(UNITS),
         "coupled": lambda: contrib().CoupledInputForgetGateLSTMCell(UNITS),
         "layer_norm": lambda: contrib().LayerNormBasicLSTMCell(UNITS, layer_norm=False),
         "ugrnn": lambda: contrib().UGRNNCell(UNITS),
@@ -401,7 +402,7 @@ def test_names_state_and_checkpoint_keys_are_kept(make, tmp_path):
 
 @needs_tf2
 @pytest.mark.eager
-def test_in_a_function_but_not_eagerly():
+def test_a_variable_as_the_flag_in_a_function():
     training = tf.Variable(True)
     inner = tf.keras.layers.SimpleRNNCell(
         WIDTH, None, kernel_initializer="identity", recurrent_initializer="identity"
@@ -411,8 +412,6 @@ def test_in_a_function_but_not_eagerly():
     assert all_differ(np.vstack([masks_of(outputs().numpy()) for _ in range(2)]))
     training.assign(False)
     np.testing.assert_array_equal(outputs(), np.cumsum(x, 1))
-    with pytest.raises(tso.InvalidArgumentError, match="tf.function"):
-        cell(x[:, 0], x[:, 0])
 
 
 @pytest.mark.parametrize(
@@ -421,7 +420,7 @@ def test_in_a_function_but_not_eagerly():
         (zoo.CachesLazily, "CachesLazily"),
         (lambda: zoo.ScaledLSTM(2.0), "ScaledLSTM"),
         (lambda: tso.multi_rnn_cell([rnn_cell.GRUCell(2), zoo.SkipsSuper("s")]), "SkipsSuper"),
-        pytest.param(lambda: contrib().GRUBlockCell(2), "GRUBlockCell", marks=needs_contrib),
+        pytest.param(lambda: contrib().PhasedLSTMCell(2), "PhasedLSTMCell", marks=needs_contrib),
     ],
 )
 def test_unknown_cells_are_refused_by_name(make, name):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.cli.launch import ROOT, environment, python, tfsafeops
-from tests.support import TF1
+from tests.support import TF1, TF_VERSION
 
 SELF_PORTRAIT = """
 import atexit, pickle, sys
@@ -144,3 +144,22 @@ def test_the_patch_is_on_whatever_is_imported_first(tmp_path, start):
     )
     result = tfsafeops("run", "train.py", cwd=tmp_path, env=environment(ROOT))
     assert result.stdout == "[1. 2.]\n" and "Traceback" not in result.stderr, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TF_VERSION < (2, 16), reason="older versions have one Keras")
+def test_the_program_chooses_its_keras_after_importing_tensorflow(tmp_path):
+    pytest.importorskip("tf_keras")
+    (tmp_path / "train.py").write_text(
+        "import copy, os, tensorflow\n"
+        "os.environ['TF_USE_LEGACY_KERAS'] = '1'\n"
+        "print(tensorflow.keras.layers.Layer.__module__.partition('.')[0])\n"
+        "tf = tensorflow.compat.v1\n"
+        "with tf.Graph().as_default():\n"
+        "    stack = tf.nn.rnn_cell.MultiRNNCell([tf.nn.rnn_cell.GRUCell(2)] * 2)\n"
+        "    tf.nn.dynamic_rnn(stack, tf.ones([1, 2, 2]), dtype=tf.float32)\n"
+        "    print(copy.deepcopy(stack).built)\n"
+    )
+    result = tfsafeops("run", "train.py", cwd=tmp_path)
+    assert result.stdout.split() == ["tf_keras", "False"], result.stderr
+    assert "share their weights" in result.stderr

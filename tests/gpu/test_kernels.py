@@ -7,6 +7,7 @@ from tensorflow.python.framework import kernels
 
 from tests.gpu import hot_paths
 from tests.support import TF1
+from tfsafeops._tf.registry import op_definition
 
 pytestmark = pytest.mark.skipif(
     not (TF1 and tf.test.is_built_with_cuda()),
@@ -48,7 +49,7 @@ def arguments(node, definitions):
 
 
 def in_host_memory(node, kernel):
-    signature = tf.get_default_graph()._get_op_def(node.op)
+    signature = op_definition(node.op)
     outputs = [
         (name, f"{node.name}:{slot}")
         for slot, name in enumerate(arguments(node, signature.output_arg))

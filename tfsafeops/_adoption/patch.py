@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from typing import Any, Callable, Iterator
 
-from tfsafeops._adoption import redirect, tie_warnings
+from tfsafeops._adoption import cell_hooks, redirect
 from tfsafeops._adoption.session_config import session_config
 from tfsafeops._backprop.functional import map_fn, scan
 from tfsafeops._tf import patching, tf
@@ -20,6 +20,7 @@ def patch(*, colocate: bool = True) -> Iterator[None]:
     - New sessions get `tso.session_config` of their config.
     - A stack or a bidirectional RNN that repeats a cell gives a `SafetyWarning`. It stays tied,
       so no variable's name or number changes.
+    - `copy.deepcopy` of a used cell gives an unbuilt copy, where it would fail.
 
     Patches nest, and the innermost decides `colocate`. With `colocate=False`, each caller's own
     `colocate_gradients_with_ops` decides the placement.
@@ -47,7 +48,7 @@ def _install(scopes: contextlib.ExitStack) -> None:
     scopes.enter_context(patching.wrapped(patching.session_site(), _start_safe_session))
     scopes.enter_context(patching.wrapped(patching.map_fn_site(), _calling(map_fn), exported=True))
     scopes.enter_context(patching.wrapped(patching.scan_site(), _calling(scan), exported=True))
-    tie_warnings.install(scopes)
+    cell_hooks.install(scopes)
 
 
 _hooks = redirect.Shared(_install)

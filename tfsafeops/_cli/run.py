@@ -14,8 +14,6 @@ from typing import Any, Callable, List, Optional
 
 import wrapt
 
-import tfsafeops
-
 # The program's threads and exit handlers outlive its main module.
 _for_the_process = contextlib.ExitStack()
 
@@ -74,7 +72,10 @@ def _prepare(argv: List[str], directory: str) -> types.ModuleType:
 
 
 def _patch() -> None:
-    _for_the_process.enter_context(tfsafeops.patch())
+    # Not tfsafeops.patch, whose import would choose the Keras before the program has.
+    from tfsafeops._adoption.patch import patch
+
+    _for_the_process.enter_context(patch())
 
 
 class _AfterTensorFlowLoads:

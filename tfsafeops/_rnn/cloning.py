@@ -3,7 +3,7 @@
 import copy
 import functools
 import types
-from typing import Any, Dict, Iterable, List, NoReturn, Set
+from typing import Any, Dict, Iterable, List, NoReturn, Optional, Set
 
 from tfsafeops._rnn.holdings import CONTAINERS, check_is_cell, holdings, owns_weights
 from tfsafeops._rnn.lifecycle import closure_of, lifecycle
@@ -29,9 +29,14 @@ def clone_cell(cell: Any) -> Any:
     return unbuilt_copy(cell)
 
 
-def unbuilt_copy(cell: Any, names_to_keep: Iterable[Any] = ()) -> Any:
-    """Copy `cell`. The copies of the layers in `names_to_keep` take over their automatic names."""
-    cloner = _Cloner(cell, {id(layer) for layer in names_to_keep})
+def unbuilt_copy(
+    cell: Any, names_to_keep: Iterable[Any] = (), memo: Optional[Dict[int, Any]] = None
+) -> Any:
+    """Copy `cell`. The copies of the layers in `names_to_keep` take over their automatic names.
+
+    `memo` holds the copies that are made already, as in `copy.deepcopy`.
+    """
+    cloner = _Cloner(cell, {id(layer) for layer in names_to_keep}, {} if memo is None else memo)
     clone = cloner.copy(cell, type(cell).__name__)
     cloner.check_shared_tensors()
     return clone
@@ -40,10 +45,10 @@ def unbuilt_copy(cell: Any, names_to_keep: Iterable[Any] = ()) -> Any:
 class _Cloner:
     """A deep copy that leaves out what use has added, and shares what cannot own weights."""
 
-    def __init__(self, root: Any, names_to_keep: Set[int]) -> None:
+    def __init__(self, root: Any, names_to_keep: Set[int], copies: Dict[int, Any]) -> None:
         self._root = root
         self._names_to_keep = names_to_keep
-        self._copies: Dict[int, Any] = {}
+        self._copies = copies
         self._old_weights: List[Any] = []
         self._shared_tensors: Dict[str, tf.Tensor] = {}
 

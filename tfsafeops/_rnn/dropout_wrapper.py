@@ -1,20 +1,27 @@
-"""Recurrent dropout for code that needs an `RNNCell`."""
+"""Recurrent dropout for code that needs a cell."""
 
 import weakref
-from typing import Any, MutableMapping, Optional
+from typing import Any, Dict, MutableMapping, NamedTuple, Optional, Tuple
 
+from tfsafeops._rnn import wrapper_config
+from tfsafeops._rnn.deep_copies import deep_copy
 from tfsafeops._rnn.holdings import check_is_cell
-from tfsafeops._rnn.masked_cells import Dropout, Step, masked
-from tfsafeops._rnn.masks import checked_rate, checked_seed, checked_training
+from tfsafeops._rnn.masked_cells import Flags, masked
+from tfsafeops._rnn.masks import checked_rate, checked_seed, checked_training, draw_key
+from tfsafeops._rnn.sequence_keys import Draw
+from tfsafeops._rnn.treatments import Step
+from tfsafeops._rnn.wrapper_config import FOLLOW_KERAS
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf import tf
-from tfsafeops._tf.wrappers import TransparentWrapper
+from tfsafeops._tf.keras import KERAS_USABLE, backing_variable, serializable
+from tfsafeops._tf.wrapper_base import TransparentWrapper
 from tfsafeops.errors import InvalidArgumentError
 
 # Kept outside the wrappers, so that a copy of one starts with no sequences of its own.
-_MASKED_CELLS: MutableMapping[Any, Any] = weakref.WeakKeyDictionary()
+_MASKED_CELLS: MutableMapping[Any, Tuple[Any, Flags]] = weakref.WeakKeyDictionary()
 
 
+@serializable
 class RecurrentDropoutWrapper(TransparentWrapper):
     """Dropout with one mask for each sequence, fixed over time and new in each run.
 
@@ -25,7 +32,8 @@ class RecurrentDropoutWrapper(TransparentWrapper):
         cell: An LSTM, GRU, basic RNN or ConvLSTM cell. It may be a stack, or lie in a stock
             Dropout, Residual or Device wrapper. Each layer then gets masks of its own.
         rate: The fraction of the recurrent units to drop, as a number or a scalar tensor.
-        training: A bool or a scalar tensor. Nothing is dropped while it is false.
+        training: A bool or a scalar tensor. Nothing is dropped while it is false. In a Keras
+            `RNN` layer, leave it out to drop in `fit` and not in `predict`.
         input_rate: The fraction of each layer's inputs to drop.
         seed: Makes the masks repeatable, as the graph's seed alone does too.
 
@@ -38,33 +46,53 @@ class RecurrentDropoutWrapper(TransparentWrapper):
         cell: Any,
         rate: Any,
         *,
-        training: Any,
+        training: Any = FOLLOW_KERAS,
         input_rate: Any = 0.0,
         seed: Optional[int] = None,
     ) -> None:
         check_is_cell(cell)
         settings = _Settings(rate, input_rate, training, seed)
-        masked(cell, settings.seed, settings.read)  # refuses an unknown cell now, not in the loop
+        masked(cell, settings.draw, Flags())  # refuses an unknown cell now, not in the loop
         super().__init__(cell)
         self._settings = settings
 
-    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> Step:
+    def _step(self, inputs: Any, state: Any, scope: Any, keras_training: Any) -> Step:
         if self not in _MASKED_CELLS:
-            _MASKED_CELLS[self] = masked(self.cell, self._settings.seed, self._settings.read)
-        return _MASKED_CELLS[self](inputs, state, scope)
+            flags = Flags()
+            _MASKED_CELLS[self] = masked(self.cell, self._settings.draw, flags), flags
+        cell, flags = _MASKED_CELLS[self]
+        flags.dropping = self._settings.dropping(keras_training)
+        flags.keras_training = keras_training
+        return cell(inputs, state, scope)
 
-    def call(self, inputs: Any, state: Any) -> Step:
-        """The method through which `tf.keras.layers.RNN` steps a cell."""
-        return self(inputs, state)
+    if KERAS_USABLE:  # Keras 3 copies a layer through its config
+
+        def __deepcopy__(self, memo: Dict[int, Any]) -> Any:
+            return deep_copy(super().__deepcopy__, self, memo)
+
+    def get_config(self) -> Dict[str, Any]:
+        return wrapper_config.to_config(self.cell, self._settings.arguments())
+
+    @classmethod
+    def from_config(
+        cls, config: Dict[str, Any], custom_objects: Optional[Dict[str, Any]] = None
+    ) -> "RecurrentDropoutWrapper":
+        return cls(**wrapper_config.to_arguments(config, custom_objects))
+
+
+class Dropout(NamedTuple):
+    rate: Any
+    input_rate: Any
+    training: Any
 
 
 class _Settings:
-    """The checked arguments. A variable stays one, so that each graph reads its current value."""
+    """The checked arguments. A variable stays one, so that each run reads its current value."""
 
     __slots__ = ("_values", "seed")
 
     def __init__(self, rate: Any, input_rate: Any, training: Any, seed: Any) -> None:
-        given = Dropout(rate, input_rate, training)
+        given = Dropout(*map(backing_variable, (rate, input_rate, training)))
         self._values = Dropout(
             *(
                 value if internals.is_variable(value) else checked
@@ -73,18 +101,34 @@ class _Settings:
         )
         self.seed = checked_seed(seed)
 
-    def read(self) -> Dropout:
-        return Dropout(
-            *(
-                _checked(name, value) if internals.is_variable(value) else value
-                for name, value in self._values._asdict().items()
+    def __deepcopy__(self, memo: Dict[int, Any]) -> "_Settings":
+        return self  # a copy of the wrapper obeys the same flag
+
+    def arguments(self) -> Dict[str, Any]:
+        return {**self._values._asdict(), "seed": self.seed}
+
+    def draw(self) -> Draw:
+        return Draw(draw_key(self.seed), self._read("rate"), self._read("input_rate"))
+
+    def dropping(self, keras_training: Any) -> Any:
+        if not isinstance(self._values.training, str):
+            return self._read("training")
+        if keras_training is None:
+            raise InvalidArgumentError(
+                "RecurrentDropoutWrapper has no `training` argument, and no Keras layer told it "
+                "whether this is training. Construct it with training=True, False or a tensor."
             )
-        )
+        return checked_training(keras_training)
+
+    def _read(self, name: str) -> Any:
+        value = getattr(self._values, name)
+        return _checked(name, value) if internals.is_variable(value) else value
 
 
 def _checked(name: str, value: Any) -> Any:
     if name == "training":
-        return checked_training(value)
+        follows = isinstance(value, str) and value == FOLLOW_KERAS
+        return FOLLOW_KERAS if follows else checked_training(value)
     if not tf.is_tensor(value):
         return checked_rate(name, value)
     rate = tf.convert_to_tensor(value)

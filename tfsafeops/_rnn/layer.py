@@ -4,6 +4,7 @@ import inspect
 import numbers
 from typing import Any, Dict, List, Mapping, Optional
 
+from tfsafeops._rnn.dropout_wrapper import RecurrentDropoutWrapper
 from tfsafeops._rnn.lstm_sequence import run_sequence
 from tfsafeops._rnn.lstm_step import GATES
 from tfsafeops._rnn.masks import checked_rate, checked_seed, checked_training, draw_mask
@@ -192,4 +193,5 @@ def lstm_layer(units: int, *args: Any, seed: Optional[int] = None, **kwargs: Any
 
 def custom_objects() -> Dict[str, Any]:
     """Return the `custom_objects` with which Keras loads a model that holds a `tso.LSTM`."""
-    return {"LSTM": LSTM, "tfsafeops>LSTM": LSTM}
+    classes = {"LSTM": LSTM, "RecurrentDropoutWrapper": RecurrentDropoutWrapper}
+    return {**classes, **{f"tfsafeops>{name}": cls for name, cls in classes.items()}}

@@ -59,13 +59,16 @@ def draw_mask(
 
 def draw_key(seed: Optional[int]) -> tf.Tensor:
     """Return a key for `keyed_mask`, new in each run, from a stream of its own."""
-    return tf.bitcast(_uniform([2], tf.float64, seed), tf.int64)
+    # A GPU's stateless kernels read their key on the host. Only int32 stays there through a loop.
+    with tf.device("/device:CPU:0"):
+        return tf.bitcast(_uniform([], tf.float64, seed), tf.int32)
 
 
 def keyed_mask(shape: Any, rate: Any, dtype: tf.DType, key: tf.Tensor, training: Any) -> tf.Tensor:
     """Return a mask like `draw_mask`'s that is the same wherever `key` is."""
+    # The op that TensorFlow 2 prefers would copy the key to the device for each mask.
     return _mask(
-        lambda precise: tf.random.stateless_uniform(shape, key, dtype=precise),
+        lambda precise: tf.raw_ops.StatelessRandomUniform(shape=shape, seed=key, dtype=precise),
         rate,
         dtype,
         training,

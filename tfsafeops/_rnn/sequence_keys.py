@@ -1,34 +1,41 @@
-"""One random key for each unrolling of a cell.
+"""One random key for each unrolling of a cell in a graph.
 
 A cell sees only single steps, and its state may not change shape to carry a mask. So the
 steps of a sequence are recognised by where their state comes from.
 """
 
-from typing import Any, Dict, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Tuple
 
-from tfsafeops._rnn.masks import draw_key
 from tfsafeops._tf import nesting, tf
 from tfsafeops.errors import UnsupportedGraphError
 
 _SHAPE_ONLY = ("ZerosLike", "OnesLike")
 
 
-class SequenceKeys:
-    def __init__(self, seed: Optional[int]) -> None:
-        self._seed = seed
-        # By id, with the tensor to keep the id taken: TensorFlow 2 does not hash tensors.
-        self._keys_of_states: Dict[int, List[tf.Tensor]] = {}
-        self._last_used: Dict[int, int] = {}
-        self._keys: Dict[int, tf.Tensor] = {}
+class Draw(NamedTuple):
+    """What decides the masks of one sequence."""
 
-    def key_for(self, state: Any) -> tf.Tensor:
-        """Return the key of the step that gave `state`, or a new one if a sequence starts here."""
+    key: tf.Tensor
+    rate: Any
+    input_rate: Any
+
+
+class GraphSequences:
+    def __init__(self, start: Callable[[], Draw]) -> None:
+        self._start = start
+        # By id, with the tensor to keep the id taken: TensorFlow 2 does not hash tensors.
+        self._draws_of_states: Dict[int, Tuple[Draw, tf.Tensor]] = {}
+        self._last_used: Dict[int, int] = {}
+        self._draws_of_keys: Dict[int, Draw] = {}
+
+    def draw_for(self, state: Any) -> Draw:
+        """Return the draw of the step that gave `state`, or a new one if a sequence starts here."""
         place = nesting.current_place().outside_conds()
         for generation in _ancestry(tf.nest.flatten(state)):
-            keys = [key for tensor in generation for key in self._keys_behind(tensor)]
-            if keys:
+            draws = [draw for tensor in generation for draw in self._draws_behind(tensor)]
+            if draws:
                 # Several sequences lie behind a joined state. They take their steps in turn.
-                return min(keys, key=lambda key: self._last_used[id(key)])
+                return min(draws, key=lambda draw: self._last_used[id(draw)])
             if place.is_loop and any(place.carries(tensor) for tensor in generation):
                 place = place.outside().outside_conds()
                 break
@@ -38,19 +45,20 @@ class SequenceKeys:
                 "call of it, and its gradient, would draw another mask. Use tf.nn.dynamic_rnn."
             )
         with place.entered():
-            return draw_key(self._seed)
+            return self._start()
 
-    def record(self, key: tf.Tensor, new_state: Any) -> None:
-        self._keys[id(key)] = key
-        self._last_used[id(key)] = len(self._keys_of_states)
+    def record(self, draw: Draw, state: Any, new_state: Any) -> None:
+        self._draws_of_keys[id(draw.key)] = draw
+        self._last_used[id(draw)] = len(self._draws_of_states)
         for tensor in tf.nest.flatten(new_state):
-            self._keys_of_states[id(tensor)] = [key, tensor]
+            self._draws_of_states[id(tensor)] = draw, tensor
 
-    def _keys_behind(self, tensor: tf.Tensor) -> List[tf.Tensor]:
-        if id(tensor) in self._keys_of_states:
-            return self._keys_of_states[id(tensor)][:1]
+    def _draws_behind(self, tensor: tf.Tensor) -> List[Draw]:
+        if id(tensor) in self._draws_of_states:
+            return [self._draws_of_states[id(tensor)][0]]
         if tensor.op.type.endswith("If"):  # a v2 cond hides the step, but takes its key
-            return [source for source in tensor.op.inputs if id(source) in self._keys]
+            taken = map(id, tensor.op.inputs)
+            return [self._draws_of_keys[key] for key in taken if key in self._draws_of_keys]
         return []
 
 

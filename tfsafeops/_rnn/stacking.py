@@ -7,6 +7,7 @@ import weakref
 from typing import Any, Callable, List, MutableMapping, Optional
 
 from tfsafeops._rnn.cloning import unbuilt_copy
+from tfsafeops._rnn.deep_copies import copyable
 from tfsafeops._rnn.holdings import holdings, is_cell, repeated_cells
 from tfsafeops._tf import callers
 from tfsafeops._tf import cells as internals
@@ -54,7 +55,7 @@ def multi_rnn_cell(
             "and num_layers.",
             SafetyWarning,
         )
-    return stock_stack(layers, state_is_tuple, tied_on_purpose=share_weights)
+    return copyable(stock_stack(layers, state_is_tuple, tied_on_purpose=share_weights))
 
 
 def _check_num_layers(num_layers: Any) -> None:

@@ -2,16 +2,24 @@
 
 import contextlib
 import functools
+import operator
 import sys
 from typing import Any, Callable, Iterator, List, Tuple
 
-from tfsafeops._tf import internal, tf
-from tfsafeops._tf.keras import KERAS_USABLE, keras
+import wrapt
+
+from tfsafeops._tf import VERSION, internal, tf
 from tfsafeops._tf.op_hooks import private
 
 Site = Tuple[Any, str]  # an owner and the name of its function
 Wrapper = Callable[[Callable[..., Any], tuple, dict], Any]  # takes the original and its arguments
 
+# By the name of a class of Keras 2: its module in recent versions, and its public namespace.
+_KERAS_2_HOMES = {
+    "RNNCell": ("legacy_cells", "nn.rnn_cell"),
+    "MultiRNNCell": ("legacy_cells", "nn.rnn_cell"),
+    "StackedRNNCells": ("stacked_rnn_cells", "keras.layers"),
+}
 _PUBLIC_ARGUMENTS = 9  # of tf.gradients; the helper's tenth is src_graph
 
 
@@ -46,13 +54,6 @@ def scan_site() -> Site:
     return internal("ops.functional_ops"), "scan"
 
 
-def stack_sites() -> List[Site]:
-    """The constructors that take a list of cells first."""
-    if not KERAS_USABLE:
-        return []
-    return [(tf.nn.rnn_cell.MultiRNNCell, "__init__"), (keras.layers.StackedRNNCells, "__init__")]
-
-
 def bidirectional_sites() -> List[Site]:
     """The functions that take `cell_fw` and `cell_bw`."""
     names = ("bidirectional_dynamic_rnn", "static_bidirectional_rnn")
@@ -82,6 +83,31 @@ def wrapped(site: Site, wrapper: Wrapper, *, exported: bool = False) -> Iterator
     finally:
         active = False
         rebind(replacement, stock)
+
+
+@contextlib.contextmanager
+def wrapped_in_keras_2(class_name: str, method: str, wrapper: Wrapper) -> Iterator[None]:
+    """Wrap a method from the moment when Keras 2 is loaded, which may be never.
+
+    Asking `tf.keras` for the class would choose the Keras, which a program may not have done yet.
+    """
+    module_name, namespace = _KERAS_2_HOMES[class_name]
+    active = True
+    with contextlib.ExitStack() as scopes:
+
+        def wrap(module: Any) -> None:
+            if active:
+                scopes.enter_context(wrapped((getattr(module, class_name), method), wrapper))
+
+        if VERSION < (2, 15):  # there is no choice
+            wrap(operator.attrgetter(namespace)(tf))
+        else:
+            for package in ["tf_keras"] + ["keras"] * (VERSION < (2, 16)):
+                wrapt.register_post_import_hook(wrap, f"{package}.src.layers.rnn.{module_name}")
+        try:
+            yield
+        finally:
+            active = False
 
 
 def _modules_holding(name: str, value: Any) -> List[Any]:

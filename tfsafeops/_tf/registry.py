@@ -1,5 +1,7 @@
 """What the installed build knows about ops and devices, for graphs that it does not run."""
 
+from typing import Any
+
 from tfsafeops._tf import autodiff, internal, tf
 
 
@@ -12,13 +14,18 @@ def lists_kernels(device_type: str) -> bool:
     return autodiff.knows_device(device_type)
 
 
+def op_definition(op_type: str) -> Any:
+    graph = tf.Graph()
+    return (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op_type)
+
+
 def needs_the_host(op_type: str) -> bool:
     """Whether an op calls Python or works on text, which no accelerator does in any build."""
     if op_type in ("PyFunc", "PyFuncStateless"):
         return True
     if op_type.startswith(("TensorArray", "Stack", "GetSession", "DeleteSession")):
         return False  # their strings are handles
-    definition = tf.Graph()._get_op_def(op_type)
+    definition = op_definition(op_type)
     arguments = [*definition.input_arg, *definition.output_arg]
     return any(argument.type == tf.string.as_datatype_enum for argument in arguments)
 

@@ -8,50 +8,34 @@ from typing import Any, Callable, Iterator, Optional, Sequence, Tuple
 
 from tfsafeops._tf import tf
 from tfsafeops._tf.cells import is_stock, unwrapped
-from tfsafeops._tf.keras import RNNCell
+from tfsafeops._tf.keras import KERAS_USABLE
 
 SHARED_MARK = "_tfsafeops_shared_weights"  # tells the audit that a stack's tie is meant
+TRANSPARENT_MARK = "_has_the_state_of_its_cell"
 
 
-def _of_the_cell(name: str) -> property:
-    return property(lambda wrapper: getattr(wrapper.cell, name))
-
-
-class TransparentWrapper(RNNCell):
-    """A wrapper that has its cell's sizes and state, and adds no level to a checkpoint's keys."""
-
-    state_size = _of_the_cell("state_size")
-    output_size = _of_the_cell("output_size")
-    trainable_weights = _of_the_cell("trainable_weights")
-    non_trainable_weights = _of_the_cell("non_trainable_weights")
-    _checkpoint_dependencies = _of_the_cell("_checkpoint_dependencies")
-    _lookup_dependency = _of_the_cell("_lookup_dependency")
-    _deferred_dependencies = _of_the_cell("_deferred_dependencies")
-
-    def __init__(self, cell: Any) -> None:
-        super().__init__()
-        self.cell = cell
-
-    def zero_state(self, batch_size: Any, dtype: tf.DType) -> Any:
-        if _keras_core(self.cell) is None:
-            return self.cell.zero_state(batch_size, dtype)
-        state = _zero_state(self.cell, batch_size, dtype)
-        return state if tf.nest.is_nested(self.state_size) else state[0]
-
-    def _track_trackable(self, trackable: Any, name: str, overwrite: bool = False) -> Any:
-        return trackable
-
-
-def step(cell: Any, inputs: Any, state: Any, scope: Any) -> Tuple[Any, Any]:
+def step(cell: Any, inputs: Any, state: Any, scope: Any, training: Any) -> Tuple[Any, Any]:
     """Call a TensorFlow or Keras cell, and return a new state with the structure of `state`."""
     if hasattr(cell, "zero_state"):
         return cell(inputs, state) if scope is None else cell(inputs, state, scope=scope)
-    output, new_state = cell(inputs, tf.nest.flatten(state))
+    options = {} if training is None else {"training": training}
+    output, new_state = cell(inputs, tf.nest.flatten(state), **options)
     return output, tf.nest.pack_sequence_as(state, tf.nest.flatten(new_state))
+
+
+def has_own_dropout(cell: Any) -> bool:
+    return hasattr(cell, "reset_dropout_mask") and bool(cell.dropout or cell.recurrent_dropout)
+
+
+def block_gru_weights(cell: Any) -> Tuple[Any, Any, Any, Any]:
+    """Return the kernel and bias of a `GRUBlockCell`'s gates, and those of its candidate."""
+    return cell._gate_kernel, cell._gate_bias, cell._candidate_kernel, cell._candidate_bias
 
 
 def with_inner_cells(cell: Any, replace: Callable[[Any], Any]) -> Optional[Any]:
     """Copy a stock stack or wrapper that has no weights of its own, with each cell replaced."""
+    if not KERAS_USABLE:
+        return None
     stock = tf.nn.rnn_cell
     if isinstance(cell, stock.MultiRNNCell):
         replaced = {"_cells": [replace(inner) for inner in cell._cells]}
@@ -82,9 +66,16 @@ def _marked_call(stack: Any, inputs: Any, state: Any) -> Any:
 
 def _keras_core(cell: Any) -> Optional[Any]:
     """Return the Keras cell that `cell` is or wraps, if there is one."""
-    while isinstance(cell, TransparentWrapper) or (is_stock(type(cell)) and hasattr(cell, "cell")):
+    while hasattr(cell, "cell") and (is_stock(type(cell)) or hasattr(cell, TRANSPARENT_MARK)):
         cell = cell.cell
     return None if hasattr(cell, "zero_state") else cell
+
+
+def zero_state_as_sized(cell: Any, batch_size: Any, dtype: tf.DType) -> Any:
+    """Return a TensorFlow or Keras cell's initial state, in the structure of its `state_size`."""
+    state = _zero_state(cell, batch_size, dtype)
+    is_listed = _keras_core(cell) is not None and not tf.nest.is_nested(cell.state_size)
+    return state[0] if is_listed else state
 
 
 def _stack_zero_state(stack: Any, batch_size: Any, dtype: tf.DType) -> Any:

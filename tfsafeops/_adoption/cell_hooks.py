@@ -1,22 +1,35 @@
-"""Warn when a patched program uses one cell for several layers or directions."""
+"""What the patch does for cells: it warns of ties, and lets `copy.deepcopy` work.
+
+The package's own code for cells is imported when a hook first runs, because importing it chooses
+the Keras. Under `tfsafeops run` the program may not have done that yet.
+"""
 
 import contextlib
+import functools
 import inspect
 from typing import Any, Callable
 
-from tfsafeops._rnn.holdings import repeated_cells
 from tfsafeops._tf import callers, patching
 from tfsafeops.errors import SafetyWarning
 
 
 def install(scopes: contextlib.ExitStack) -> None:
-    for site in patching.stack_sites():
-        scopes.enter_context(patching.wrapped(site, _check_stack))
+    for stack in ("MultiRNNCell", "StackedRNNCells"):
+        scopes.enter_context(patching.wrapped_in_keras_2(stack, "__init__", _check_stack))
+    scopes.enter_context(patching.wrapped_in_keras_2("RNNCell", "__deepcopy__", _copy_cell))
     for site in patching.bidirectional_sites():
         scopes.enter_context(patching.wrapped(site, _check_directions, exported=True))
 
 
+def _copy_cell(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    from tfsafeops._rnn.deep_copies import deep_copy
+
+    return deep_copy(functools.partial(stock, args[0]), *args, **kwargs)
+
+
 def _check_stack(stock: Callable[..., None], args: tuple, kwargs: dict) -> None:
+    from tfsafeops._rnn.holdings import repeated_cells
+
     stock(*args, **kwargs)
     cells = inspect.signature(stock).bind(*args, **kwargs).arguments["cells"]
     for layers in repeated_cells(cells):
@@ -29,6 +42,8 @@ def _check_stack(stock: Callable[..., None], args: tuple, kwargs: dict) -> None:
 
 
 def _check_directions(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    from tfsafeops._rnn.holdings import repeated_cells
+
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     if repeated_cells([given["cell_fw"], given["cell_bw"]]):
         _warn(
