@@ -111,7 +111,8 @@ def test_doctor_describes_the_real_installation():
 )
 def test_doctor_survives_a_tensorflow_that_does_not_import(tmp_path, source, expected):
     (tmp_path / "tensorflow.py").write_text(source)
-    for name, version in [("tensorflow_gpu", "1.15.5"), ("protobuf", "4.21.0")]:
+    wheels = {"tensorflow": "1.15.5", "tensorflow_gpu": "1.15.5", "protobuf": "4.21.0"}
+    for name, version in wheels.items():
         record = tmp_path / f"{name}-{version}.dist-info"
         record.mkdir()
         (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")

@@ -24,7 +24,7 @@ def main(arguments: List[str]) -> int:
     if not arguments or arguments == ["-m"]:
         return _refuse("name a program: run SCRIPT [ARGS ...], or run -m MODULE [ARGS ...]")
     if arguments[0] == "-m":
-        _prepare(["-m", *arguments[2:]], os.getcwd())
+        _prepare(["-m", *arguments[2:]], os.getcwd() if sys.version_info >= (3, 7) else "")
         _run_module(arguments[1], alter_argv=True)
         return 0
 
