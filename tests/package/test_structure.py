@@ -49,7 +49,6 @@ def test_imports_run_downward(imports):
     assert [pair for pair in pairs if height(pair[1]) > height(pair[0])] == []
 
 
-@pytest.mark.xfail(strict=True, reason="proof/graph.py and proof/signature.py import each other")
 def test_no_import_circle(imports):
     cleared = set()
 
@@ -96,7 +95,6 @@ def test_every_public_name_has_a_quick_test():
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, reason="_per_example/api.py has yet to use without_autograph")
 def test_a_users_mypy_sees_every_signature(tmp_path):
     pytest.importorskip("mypy")
     lines = ["import tfsafeops as tso", *(f"reveal_type(tso.{name})" for name in tso.__all__)]

@@ -42,6 +42,11 @@ class Data:
         return tf.Variable(value, **options)
 
 
+def quick_only(quick, names):
+    """Return `names` as parameters, of which all but the `quick` ones are slow."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
+
+
 def per_example(tensor):
     """A loss whose cotangent differs from entry to entry."""
     return tf.sin(tensor + 0.3)
@@ -57,7 +62,10 @@ def definition(ys, xs, example):
 def _draws_masks(graph):
     graph_def = graph.as_graph_def()
     nodes = [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
-    return any("Random" in node.op and "Initializer" not in node.name for node in nodes)
+    return any(
+        node.op.endswith(("Uniform", "UniformInt", "Normal")) and "Initializer" not in node.name
+        for node in nodes
+    )
 
 
 def assert_close(actual, expected, tolerance, what):
@@ -92,7 +100,9 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, op
             fetches["dots"] = tso.per_example_gradient_dots(
                 ys, xs, list(map(tf.cos, xs)), **options
             )
-    with session(None if optimised else _unoptimised()) as opened:
+    with session(None if optimised else unoptimised()) as opened:
+        for table in tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS):
+            opened.run(table)
         if example is None or not data.batch:
             found = opened.run(fetches, data.feed)
         else:
@@ -126,7 +136,7 @@ def _check_reductions(found, stacks, tolerance):
         assert_close(squares, (np.abs(stack) ** 2).sum(0), tolerance, "squared sum")
 
 
-def _unoptimised():
+def unoptimised():
     """Grappler takes longer than these runs do, so only some tests leave it on."""
     config = tf.ConfigProto(device_count={"CPU": 2}, inter_op_parallelism_threads=8)
     config.graph_options.rewrite_options.disable_meta_optimizer = True

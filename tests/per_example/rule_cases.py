@@ -1,9 +1,7 @@
-"""Small models, each of which takes one pass by way of one rule or layout."""
+"""Small models that take one pass by way of a form or a layout that no record's example has."""
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-
-from tests.support import TF1
 
 CASES = {}
 
@@ -26,19 +24,12 @@ def through(change, *shape):
     return lambda d: tf.tensordot(d.floats(2, 4), change(d.weight(*shape)), 1)
 
 
-def broadcast(op, *shape, positive=False):
+def broadcast(op, *shape):
     def build(d):
         x, w = d.floats(2, 4), d.weight(*shape)
-        if positive:
-            x, w = tf.exp(x), tf.exp(w)
         return op(x, w) * op(w, x)
 
     return build
-
-
-def einsum(equation, inputs, weights):
-    op = tf.einsum if TF1 else lambda e, *both: tf.raw_ops.Einsum(inputs=both, equation=e)
-    return lambda d: op(equation, d.floats(*inputs), d.weight(*weights))
 
 
 def convolution(op, image, window, **options):
@@ -46,48 +37,28 @@ def convolution(op, image, window, **options):
 
 
 cases(
-    dense=lambda d: tf.nn.bias_add(d.floats(4) @ d.weight(4, 5), d.weight(5)),
     wide_dense=lambda d: d.floats(40) @ d.weight(40, 30),
     wide_sequence=lambda d: tf.tensordot(d.floats(3, 40), d.weight(40, 30), 1),
     unknown_length=lambda d: tf.tensordot(d.floats(3, 40, unknown=[1]), d.weight(40, 30), 1),
     unknown_long_length=lambda d: tf.tensordot(d.floats(9, 8, unknown=[1]), d.weight(8, 9), 1),
     transposed_kernel=lambda d: tf.matmul(d.floats(4), d.weight(5, 4), transpose_b=True),
-    kernel_on_the_left=lambda d: tf.transpose(
-        tf.matmul(d.weight(4, 5), d.floats(4), transpose_a=True, transpose_b=True)
-    ),
     batched_matmul=lambda d: tf.matmul(d.floats(2, 4), d.weight(4, 5)),
-    batched_matmul_from_the_left=lambda d: tf.matmul(d.weight(1, 5, 2), d.floats(2, 4)),
     matrix_for_each_head=lambda d: tf.matmul(d.floats(3, 2, 4), d.weight(3, 4, 5)),
-    heads_from_one_input=lambda d: tf.matmul(d.floats(1, 2, 4), d.weight(3, 4, 5)),
     tensordot=lambda d: tf.tensordot(d.floats(2, 3, 4), d.weight(4, 5, 2), [[1, 3], [2, 0]]),
-    einsum_projection=einsum("btd,dhk->bhtk", (2, 4), (4, 3, 2)),
-    einsum_heads=einsum("bhd,hde->bhe", (3, 4), (3, 4, 2)),
-    einsum_vector=einsum("btd,d->bt", (2, 4), (4,)),
-    add=broadcast(tf.add, 4),
     subtract=broadcast(tf.subtract, 2, 1),
     multiply=broadcast(tf.multiply, 1, 2, 4),
     scalar=broadcast(tf.multiply),
-    divide=broadcast(tf.divide, 4, positive=True),
-    power=broadcast(tf.pow, 4, positive=True),
-    maximum=broadcast(tf.maximum, 4),
-    squared_difference=broadcast(tf.squared_difference, 2, 4),
     bias_channels_first=lambda d: tf.nn.bias_add(d.floats(3, 2, 2), d.weight(3), "NCHW"),
-    where=lambda d: tf.where_v2(d.floats(4) > 0, d.weight(4), d.floats(4)),
     embedding=lambda d: tf.nn.embedding_lookup(d.weight(3, 4), d.ids(3, 5)),
-    embedding_of_a_resource=lambda d: tf.gather(d.weight(3, 4, use_resource=True), d.ids(3, 5)),
     embedding_of_scalars=lambda d: tf.gather(d.weight(3), d.ids(3)),
     gather_columns=lambda d: tf.transpose(
         tf.gather(d.weight(2, 3, 4), d.ids(3), axis=1), [1, 0, 2]
     ),
-    gather_nd=lambda d: tf.gather_nd(d.weight(2, 3, 4), d.ids(2, 5, 2)),
     conv1d=convolution(tf.nn.conv1d, (7, 2), (3, 2, 4), stride=2, padding="SAME"),
     conv2d=convolution(tf.nn.conv2d, (5, 6, 2), (3, 2, 2, 4), strides=[1, 2, 1, 1], padding="SAME"),
     conv2d_wide=convolution(tf.nn.conv2d, (3, 3, 9), (3, 3, 9, 8), strides=1, padding="VALID"),
     conv2d_wide_same=convolution(tf.nn.conv2d, (2, 2, 9), (3, 3, 9, 8), strides=1, padding="SAME"),
     conv2d_skipping=convolution(tf.nn.conv2d, (8, 8, 2), (1, 1, 2, 3), strides=4, padding="SAME"),
-    conv2d_padded=convolution(
-        tf.nn.conv2d, (4, 4, 2), (3, 3, 2, 3), strides=1, padding=[[0, 0], [2, 1], [0, 1], [0, 0]]
-    ),
     atrous=convolution(tf.nn.atrous_conv2d, (6, 7, 2), (3, 3, 2, 3), rate=2, padding="SAME"),
     conv3d=convolution(
         tf.nn.conv3d, (3, 4, 4, 2), (2, 2, 3, 2, 3), strides=[1] * 5, padding="SAME"
@@ -96,19 +67,14 @@ cases(
         tf.nn.depthwise_conv2d, (5, 5, 3), (3, 2, 3, 2), strides=[1, 2, 2, 1], padding="SAME"
     ),
     reshaped=through(lambda w: tf.reshape(w, [4, 6]), 2, 12),
-    transposed=through(tf.transpose, 6, 4),
     permuted=through(lambda w: tf.reshape(tf.transpose(w, [2, 0, 1]), [4, 6]), 2, 3, 4),
-    squeezed=through(lambda w: tf.squeeze(tf.expand_dims(w, 1)), 4, 1, 6),
     sliced=through(lambda w: w[1:5, :6], 5, 8),
     one_of_a_stack=through(lambda w: w[-1], 2, 4, 6),
     strided=through(lambda w: w[::2], 8, 6),
     reversed_columns=through(lambda w: w[:, ::-1], 4, 6),
-    tf_slice=through(lambda w: tf.slice(w, [0, 1], [4, 6]), 5, 8),
     split=through(lambda w: tf.add_n(tf.split(w, 2, axis=1)), 4, 12),
-    split_unevenly=through(lambda w: tf.split(w, [1, 4])[1], 5, 6),
     unstacked=through(lambda w: tf.unstack(w, axis=1)[1], 4, 2, 6),
     concatenated=through(lambda w: tf.concat([w, 2 * w], 1), 4, 3),
-    stacked=through(lambda w: tf.stack([w, tf.exp(w), w, w]), 6),
     tiled=through(lambda w: tf.tile(w, [2, 3]), 2, 2),
     gathered=through(lambda w: tf.gather(w, [0, 2, 2, 1]), 3, 6),
     padded=through(lambda w: tf.pad(w, [[1, 0], [1, 1]]), 3, 4),
@@ -120,9 +86,6 @@ cases(
     masked=through(lambda w: tf.where(w > 0, w, tf.sin(w)), 4, 6),
     softmax=through(tf.nn.softmax, 4, 6),
     low_rank=through(lambda w: tf.matmul(w[:4], w[4:], transpose_b=True), 10, 2),
-    broadcast_to=through(lambda w: tf.broadcast_to(w, [4, 6]), 6),
-    filled=through(lambda w: tf.fill([4, 6], w[0]), 2),
-    biased=through(lambda w: tf.nn.bias_add(w, w[0]), 4, 6),
     cast=lambda d: d.floats(4) @ tf.cast(tf.Variable(np.ones([4, 9], np.float32)), d.dtype),
 )
 
@@ -141,21 +104,6 @@ def transposed_convolution(d):
 
 
 @case
-def transposed_convolution_3d(d):
-    x = d.floats(2, 2, 2, 3)
-    shape = [batch_size(x), 4, 4, 4, 2]
-    return tf.nn.conv3d_transpose(x, d.weight(2, 2, 2, 2, 3), shape, [1, 2, 2, 2, 1], "SAME")
-
-
-@case
-def transposed_depthwise(d):
-    x = d.floats(3, 3, 4)
-    return tf.nn.depthwise_conv2d_native_backprop_input(
-        [batch_size(x), 4, 4, 2], d.weight(2, 2, 2, 2), x, [1] * 4, "VALID"
-    )
-
-
-@case
 def images_of_unknown_size(d):
     x = d.floats(5, 4, 2, unknown=[1, 2])
     return tf.nn.conv2d(x, d.weight(3, 3, 2, 3), 1, "SAME")
@@ -165,14 +113,6 @@ def images_of_unknown_size(d):
 def convolution_over_frames(d):
     frames = tf.reshape(d.floats(2, 4, 4, 2), [-1, 4, 4, 2])
     return tf.reshape(tf.nn.conv2d(frames, d.weight(3, 3, 2, 3), 1, "VALID"), [-1, 2, 12])
-
-
-@case
-def batch_norm_in_inference(d):
-    d.dtype = tf.float32
-    x = tf.nn.max_pool(d.floats(4, 4, 3) * d.weight(3), 2, 2, "SAME")
-    statistics = tf.constant([0.1, -0.2, 0.3]), tf.constant([0.5, 1.0, 2.0])
-    return tf.nn.fused_batch_norm(x, d.weight(3), d.weight(3), *statistics, is_training=False)[0]
 
 
 @case
@@ -186,24 +126,6 @@ def layer_norm(d):
 def learned_state(d):
     x = d.floats(4)
     return x * tf.tile(d.weight(1, 4), [batch_size(x), 1])
-
-
-@case
-def learned_state_tiled_flat(d):
-    x = d.floats(4)
-    return x * tf.reshape(tf.tile(d.weight(4), [batch_size(x)]), [-1, 4])
-
-
-@case
-def tiled_on_two_axes(d):
-    x = d.floats(6, 4)
-    return x * tf.tile(d.weight(2, 4)[None], [batch_size(x), 3, 1])
-
-
-@case
-def filled_for_each_example(d):
-    x = d.floats(4)
-    return x * tf.fill(tf.shape(x), d.weight()) * tf.broadcast_to(d.weight(4), tf.shape(x))
 
 
 @case
@@ -305,12 +227,6 @@ def last_step_by_flat_index(d):
 
 
 @case
-def last_step_by_gather_nd(d):
-    x = d.floats(3, 4) * d.weight(4)
-    return tf.gather_nd(x, tf.stack([tf.range(batch_size(x)), d.ids(3)], 1))
-
-
-@case
 def last_step_of_a_time_major_tensor(d):
     x = tf.transpose(d.floats(3, 4) * d.weight(4), [1, 0, 2])
     return tf.gather_nd(x, tf.stack([d.ids(3), tf.range(tf.shape(x)[1])], 1))
@@ -325,13 +241,6 @@ def chosen_actions(d):
 
 
 @case
-def partitioned_embedding(d):
-    shards, ids = [d.weight(3, 4), d.weight(2, 4)], d.ids(5, 6)
-    resources = [d.weight(3, 4, use_resource=True), d.weight(2, 4, use_resource=True)]
-    return tf.nn.embedding_lookup(shards, ids) * tf.nn.embedding_lookup(resources, ids, "div")
-
-
-@case
 def batch_cut_from_a_data_set(d):
     start = d.fed(np.int32(2), [])
     return tf.constant(d.random.randn(9, 4))[start : start + d.batch] @ d.weight(4, 3)
@@ -342,11 +251,6 @@ def labels_of_unknown_rank(d):
     labels = d.fed(np.arange(d.batch), None)
     logits = d.floats(4) @ d.weight(4, 5)
     return tf.losses.sparse_softmax_cross_entropy(labels, logits, reduction="none")
-
-
-@case
-def batched_gather(d):
-    return tf.gather(d.floats(3, 4) * d.weight(4), d.ids(3, 2), batch_dims=1)
 
 
 @case

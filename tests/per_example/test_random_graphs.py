@@ -3,6 +3,7 @@
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
+import pytest
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
@@ -59,6 +60,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=30, suppress_health_check=list(hypothesis.HealthCheck))
 @hypothesis.given(
     steps=st.lists(st.tuples(st.sampled_from(list(STEPS)), AXES), min_size=2, max_size=6),

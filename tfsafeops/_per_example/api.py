@@ -12,14 +12,12 @@ from tfsafeops._per_example import arguments, bounds
 from tfsafeops._per_example.plan import Entry, Explanation, Method, Plan
 from tfsafeops._per_example.reductions import Batch, ByTarget, building
 from tfsafeops._tf import tf
+from tfsafeops._tf.autograph import without_autograph
 
 Results = List[Optional[tf.Tensor]]
 
-# Inside a tf.function, AutoGraph would take seconds to rewrite code that only builds ops.
-_without_autograph = tf.autograph.experimental.do_not_convert()
 
-
-@_without_autograph
+@without_autograph
 def per_example_gradients(
     ys: tf.Tensor,
     xs: Any,
@@ -50,7 +48,7 @@ def per_example_gradients(
             return call.results(batch.gradients(), [batch.count])
 
 
-@_without_autograph
+@without_autograph
 def per_example_gradient_norms(
     ys: tf.Tensor, xs: Any, *, method: str = "auto", unconnected_gradients: Any = "none"
 ) -> tf.Tensor:
@@ -63,7 +61,7 @@ def per_example_gradient_norms(
         return call.per_example(tf.sqrt(batch.squared_norms()))
 
 
-@_without_autograph
+@without_autograph
 def clipped_gradient_sum(
     ys: tf.Tensor,
     xs: Any,
@@ -89,7 +87,7 @@ def clipped_gradient_sum(
         return call.results(batch.clipped_sum(bound), [])
 
 
-@_without_autograph
+@without_autograph
 def squared_gradient_sum(
     ys: tf.Tensor, xs: Any, *, method: str = "auto", unconnected_gradients: Any = "none"
 ) -> Results:
@@ -102,7 +100,7 @@ def squared_gradient_sum(
         return call.results(batch.squared_sum(), [])
 
 
-@_without_autograph
+@without_autograph
 def per_example_gradient_dots(
     ys: tf.Tensor,
     xs: Any,
@@ -121,7 +119,7 @@ def per_example_gradient_dots(
         return call.per_example(batch.dots(arguments.checked_vectors(vectors, xs, call.targets)))
 
 
-@_without_autograph
+@without_autograph
 def explain(ys: tf.Tensor, xs: Any) -> Explanation:
     """Return the method that "auto" takes for each of `xs`, and why.
 

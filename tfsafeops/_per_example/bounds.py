@@ -4,15 +4,16 @@ from typing import Any, List, Optional, Sequence
 
 from tfsafeops._per_example.arguments import Target, is_positive_number
 from tfsafeops._per_example.assertions import assertion
+from tfsafeops._per_example.forms.examples import Examples
 from tfsafeops._per_example.forms.shapes import times
+from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.one_pass.checks import Checks
+from tfsafeops._per_example.ops.record import (
+    record_of,
+)
 from tfsafeops._per_example.plan import Plan
-from tfsafeops._per_example.proof.inference import analyse
-from tfsafeops._per_example.proof.layout import REGROUPINGS, Layout
-from tfsafeops._per_example.proof.own_rows import own_rows
 from tfsafeops._per_example.proof.separation import Separation
-from tfsafeops._per_example.proof.sources import is_source
-from tfsafeops._per_example.rules.examples import Examples
+from tfsafeops._per_example.proof.sources import is_source, own_rows
 from tfsafeops._tf import tf
 from tfsafeops.errors import ExamplesMixError, InvalidArgumentError
 
@@ -57,10 +58,7 @@ def separation(plan: Plan) -> Optional[Separation]:
     """Raise unless no example's loss reads another. Return the proof, if one was needed."""
     if plan.has_one_example:
         return None
-    # A wrong guess at a rank fails a run, where no guess would fail them all.
-    unranked = any(node.kind == "MatMul" and node.dims is None for node in plan.graph.nodes)
-    anew = unranked or plan.graph.copies
-    proof = Separation(analyse(plan.ys, assume_matrices=True, copies={}) if anew else plan.graph)
+    proof = Separation(plan.graph)
     if proof.mixing is not None:
         raise ExamplesMixError(
             "clipped_gradient_sum bounds an example's effect only if no other example's loss "
@@ -73,7 +71,7 @@ def confirm_separation(proof: Separation, count: Any) -> List[tf.Operation]:
     checks, found = Checks(Examples(proof.batch, count), _ALLOW), []
     for node, state in proof.states.items():
         if isinstance(state, Layout) and proof.graph.is_top_level(node):
-            regrouped = node.kind in REGROUPINGS or (is_source(node) and state[1:] != (1, 1))
+            regrouped = record_of(node).regroup or (is_source(node) and state[1:] != (1, 1))
             if regrouped or node.assumed_rank or own_rows(node, proof.batch):
                 # What is broadcast from one row holds no example's data.
                 found.append(checks.confirm(node, state, node.tensor, may_be_one=True))

@@ -2,23 +2,20 @@
 
 import collections
 import enum
-import itertools
-import sys
-import traceback
-import warnings
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._per_example.arguments import Target
 from tfsafeops._per_example.graph.inlining import Copy, inlined
+from tfsafeops._per_example.graph.node import (
+    Node,
+)
+from tfsafeops._per_example.one_pass.rules import obstacle
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
-from tfsafeops._per_example.proof.graph import Node
 from tfsafeops._per_example.proof.inference import analyse
 from tfsafeops._per_example.proof.trace import Unproved
-from tfsafeops._per_example.rules import meetings, parameters
-from tfsafeops._tf import calls, tensors, tf
+from tfsafeops._tf import callers, calls, tensors, tf
 from tfsafeops.errors import FallbackWarning, SafetyWarning, UnsupportedGraphError
 
-_LIBRARIES = ("tfsafeops.", "tensorflow.", "contextlib")
 _NAMES_SHOWN = 4
 
 
@@ -49,10 +46,10 @@ class Plan:
                 self._prove(targets, method, {op: copy for op, copy in copies.items() if copy})
 
     def _prove(self, targets: Sequence[Target], method: str, copies: Dict[Any, Copy]) -> None:
-        self.graph = analyse(self.ys, method == "one_pass", copies)
+        self.graph = analyse(self.ys, copies)
         nodes = [self.graph.standing_for(target.tensor) for target in targets]
         every = [node for group in nodes for node in group]
-        self.paths = GradientPaths(self.graph, every, meetings.obstacle, parameters.obstacle)
+        self.paths = GradientPaths(self.graph, every, obstacle)
         self.choices = [self._choose(*pair, method) for pair in zip(targets, nodes)]
 
     @property
@@ -83,12 +80,11 @@ class Plan:
     def enforce(self, method: str) -> None:
         """Raise or warn if `method` promised more than the plan gives."""
         if not self.chosen(Method.ONE_PASS) and not self.chosen(Method.LOOP):
-            warnings.warn(
+            callers.warn(
                 f"ys ('{self.ys.name}') depends on none of xs ({_names(self.choices)}), so there "
                 "is no gradient. A slice, a cast or a read that is made after the loss is a new "
                 "tensor: pass the variable itself, or the very tensor that the model uses.",
                 SafetyWarning,
-                stacklevel=_users_stack_level(),
             )
         by_reason: Dict[str, List[Choice]] = collections.defaultdict(list)
         for choice in self.chosen(Method.LOOP).values():
@@ -104,19 +100,12 @@ class Plan:
         warned = tensors.private_store(self.ys.graph, "fallbacks")
         if not warned.keys() >= by_reason.keys():
             warned.update(dict.fromkeys(by_reason))
-            warnings.warn(
+            callers.warn(
                 "Per-example gradients fall back to a loop, which is exact but costs one whole "
                 f'backward pass for each example. {causes} Pass method="loop" to accept that, and '
                 "see tso.explain for each variable's method.",
                 FallbackWarning,
-                stacklevel=_users_stack_level(),
             )
-
-
-def _users_stack_level() -> int:
-    frames = traceback.walk_stack(sys._getframe(1))
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    return 1 + len(list(itertools.takewhile(lambda name: name.startswith(_LIBRARIES), modules)))
 
 
 def _names(choices: Sequence[Choice]) -> str:

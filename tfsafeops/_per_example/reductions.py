@@ -14,11 +14,13 @@ from tfsafeops._per_example.forms.norms import squared_norms
 from tfsafeops._per_example.forms.shapes import leading_size, widened, working_dtype
 from tfsafeops._per_example.forms.streaming import is_best_streamed, weighted_sums
 from tfsafeops._per_example.forms.sums import merge
+from tfsafeops._per_example.graph.node import (
+    Node,
+    shaped_like,
+)
 from tfsafeops._per_example.loop import fold_examples
 from tfsafeops._per_example.one_pass.collect import forms_of
 from tfsafeops._per_example.plan import Method, Plan
-from tfsafeops._per_example.proof.graph import Node
-from tfsafeops._per_example.rules.broadcasts import shaped_like
 from tfsafeops._tf import contexts, tensors, tf
 
 ByTarget = Dict[int, tf.Tensor]  # by position in xs; an x without a gradient has no entry

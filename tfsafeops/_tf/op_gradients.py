@@ -71,6 +71,19 @@ def input_gradients(op: tf.Operation, *output_gradients: Any) -> List[Any]:
     return as_list(_lookup(op)(op, *output_gradients))
 
 
+def input_gradient(op: tf.Operation, index: int, cotangents: Mapping[int, tf.Tensor]) -> Any:
+    """Return one input's gradient. An output that is not among `cotangents` has zeros."""
+    given = [
+        tf.cast(cotangents[position], output.dtype.base_dtype)
+        if position in cotangents
+        else tf.zeros_like(output)
+        if output.dtype.is_floating
+        else None
+        for position, output in enumerate(op.outputs)
+    ]
+    return input_gradients(op, *given)[index]
+
+
 def as_list(gradients: Any) -> List[Any]:
     return list(gradients) if isinstance(gradients, (list, tuple)) else [gradients]
 

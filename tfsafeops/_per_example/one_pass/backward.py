@@ -5,13 +5,22 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
+from tfsafeops._per_example.forms.examples import Examples
 from tfsafeops._per_example.graph.inlining import Copy
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import (
+    Node,
+)
 from tfsafeops._per_example.one_pass.checks import Checks
+from tfsafeops._per_example.ops.control_flow import (
+    ENTER,
+)
+from tfsafeops._per_example.ops.record import (
+    is_a,
+)
+from tfsafeops._per_example.ops.vouched import FUSED
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
-from tfsafeops._per_example.proof.graph import Node
-from tfsafeops._per_example.proof.layout import Layout
 from tfsafeops._per_example.proof.trace import Shared, State
-from tfsafeops._per_example.rules.examples import Examples
 from tfsafeops._tf import contexts, op_gradients, tf
 
 _ADVICE = 'Pass method="loop", which assumes nothing.'
@@ -31,19 +40,19 @@ class BackwardPass:
         self.states: Dict[Node, State] = paths.leading_to(targets)
         self.examples = Examples(paths.batch, count)
         self.records: Dict[tf.Operation, Record] = {}
-        self.meetings: List[Node] = []
+        self.meetings: Dict[tf.Operation, List[Node]] = {}
         self._checks = Checks(self.examples, _ADVICE)
         self._checked_late: Dict[tf.Operation, List[Node]] = {}
 
         early, watched, wanted = [], {}, set(targets)
         for node, state in self.states.items():
-            if isinstance(state, Shared) and node.kind == "Enter":
+            if isinstance(state, Shared) and is_a(node, ENTER):
                 watched[node.op] = node
             if not isinstance(state, Layout):
                 continue
             meets = any(node.inputs[i] in self.states for i in paths.shared_operands(node))
             if meets:
-                self.meetings.append(node)
+                self.meetings.setdefault(node.op, []).append(node)
                 watched[node.op] = node
             if meets or node in wanted or paths.is_assumed(node, state):
                 if paths.graph.is_top_level(node):
@@ -78,7 +87,7 @@ class BackwardPass:
                     with tf.control_dependencies([check]):
                         cotangents[index] = tf.identity(cotangent)
         factors = None
-        if node.override in FUSED_OPS:
+        if is_a(node, FUSED):
             found, factors = FUSED_OPS[str(node.override)].backward(op, cotangents)
         else:
             found = stock(op, *cotangents)

@@ -4,11 +4,15 @@ import functools
 from typing import Any, List, Optional, Set
 
 from tfsafeops._per_example.assertions import assertion
-from tfsafeops._per_example.proof.graph import Node
-from tfsafeops._per_example.proof.layout import Layout
-from tfsafeops._per_example.proof.own_rows import own_rows
-from tfsafeops._per_example.rules.broadcasts import input_labels, output_labels, value_of
-from tfsafeops._per_example.rules.examples import Examples
+from tfsafeops._per_example.forms.examples import Examples
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import (
+    Node,
+    input_labels,
+    output_labels,
+    tensor_of,
+)
+from tfsafeops._per_example.proof.sources import own_rows
 from tfsafeops._tf import tf
 
 
@@ -67,8 +71,8 @@ class Checks:
         label, labels = output_labels(node)[layout.axis], input_labels(node, 1)
         if label not in labels:
             return tf.constant(True)
-        examples, indices = self._examples, value_of(node.inputs[1])
-        if node.kind == "GatherNd":
+        examples, indices = self._examples, tensor_of(node.inputs[1])
+        if None in labels:
             indices = indices[..., axis]
         unfolding = examples.unfolding(node, layout)._replace(axis=labels.index(label))
         picked = tf.cast(examples.stacked(indices, unfolding, []), tf.int32)

@@ -8,15 +8,26 @@ from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._per_example.forms.form import Form, Scaled
 from tfsafeops._per_example.forms.shapes import widened
 from tfsafeops._per_example.forms.sums import merge
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import (
+    Node,
+    shaped_like,
+)
+from tfsafeops._per_example.one_pass import rules
 from tfsafeops._per_example.one_pass.backward import BackwardPass
 from tfsafeops._per_example.one_pass.exits import BranchExit, LoopExit
+from tfsafeops._per_example.ops.control_flow import (
+    ENTER,
+    SWITCH,
+)
+from tfsafeops._per_example.ops.record import (
+    Meeting,
+    Output,
+    is_a,
+    record_of,
+)
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
-from tfsafeops._per_example.proof.graph import Node
-from tfsafeops._per_example.proof.layout import Layout
-from tfsafeops._per_example.proof.shards import SHARDED_GATHER
 from tfsafeops._per_example.proof.trace import Shared
-from tfsafeops._per_example.rules import meetings, parameters
-from tfsafeops._per_example.rules.broadcasts import shaped_like
 from tfsafeops._tf import contexts, tf
 
 
@@ -40,10 +51,10 @@ class _Collector:
             self._loop_of(contexts.context_of(op)): record.context
             for op, record in backward.records.items()
         }
-        for node in {node.op: node for node in backward.meetings}.values():
-            if node.op in backward.records:
-                with self._beside(node):
-                    self._split(node)
+        for op, outputs in backward.meetings.items():
+            if op in backward.records:
+                with self._beside(outputs[0]):
+                    self._split(outputs)
         for node in reversed(list(backward.states)):
             if node in self._terms:
                 with self._beside(node):
@@ -58,37 +69,42 @@ class _Collector:
         gradient = shaped_like(target, widened(tf.convert_to_tensor(gradient)))
         if isinstance(state, Layout):
             unfolding = self._examples.unfolding(target, state)
-            return meetings.of_own_entries(target, gradient, unfolding, self._examples)
+            return rules.of_own_entries(target, gradient, unfolding, self._examples)
         return Scaled(tf.zeros([self._examples.count], gradient.dtype), tf.zeros_like(gradient))
 
-    def _split(self, node: Node) -> None:
-        """Add the terms that a meeting gives to its shared inputs."""
-        record, layout = self._backward.records[node.op], self._backward.states[node]
-        assert isinstance(layout, Layout)
-        unfolding = self._examples.unfolding(node, layout)
-        for index in self._shared_inputs(node):
-            operand = node.inputs[index]
-            if node.kind != SHARDED_GATHER and record.input_gradients[index] is None:
-                continue
-            if record.factors is not None:
-                factors = record.factors[index]
-                form = meetings.of_fused_op(operand, factors, unfolding, self._examples)
-            else:
-                cotangent = tf.convert_to_tensor(record.output_gradients[node.tensor.value_index])
-                meeting = meetings.Meeting(
-                    node, index, shaped_like(node, cotangent), unfolding, self._examples
-                )
-                form = meetings.RULES[node.kind](meeting)
-            self._terms[operand].append(form)
+    def _split(self, nodes: List[Node]) -> None:
+        """Add the terms that an op gives to its shared inputs. The examples read `nodes` of it."""
+        node = nodes[0]
+        record, outputs = self._backward.records[node.op], {}
+        for each in nodes:
+            index, layout = each.tensor.value_index, self._backward.states[each]
+            assert isinstance(layout, Layout)
+            cotangent = record.output_gradients[index]
+            cotangent = tf.zeros_like(each.tensor) if cotangent is None else cotangent
+            outputs[index] = Output(
+                each,
+                shaped_like(each, tf.convert_to_tensor(cotangent)),
+                self._examples.unfolding(each, layout),
+            )
+        # A node that stands for several ops has other inputs than its last one.
+        is_its_op = len(record.input_gradients) == len(node.inputs) and all(
+            each.tensor is tensor for each, tensor in zip(node.inputs, node.op.inputs)
+        )
+        for index in sorted({index for each in nodes for index in self._shared_inputs(each)}):
+            rule = record_of(node).rule(index)
+            assert rule is not None
+            if not is_its_op or record.input_gradients[index] is not None:
+                meeting = Meeting(node, index, outputs, self._examples, record.factors)
+                self._terms[node.inputs[index]].append(rule.form(meeting))
 
     def _pass_on(self, node: Node) -> None:
         form = self._forms[node] = merge(self._terms.pop(node))
         for index in self._shared_inputs(node):
-            if node.kind not in parameters.CONTROL_FLOW:
-                pulled = parameters.pull(node, index, form)
+            if not is_a(node, ENTER, SWITCH):
+                pulled = rules.pull(node, index, form)
             elif self._paths.graph.is_top_level(node):
                 pulled = form  # the caller is in this loop or branch too
-            elif node.kind == "Switch":
+            elif is_a(node, SWITCH):
                 pulled = BranchExit(node, self._examples.count).leave(form)
             elif node.op in self._backward.records:
                 loop = self._backward.records[node.op].context

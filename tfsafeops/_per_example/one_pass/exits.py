@@ -7,8 +7,10 @@ from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.forms.factored import Factored
 from tfsafeops._per_example.forms.form import Dense, Form
 from tfsafeops._per_example.forms.shapes import transposed
-from tfsafeops._per_example.proof.graph import Node
-from tfsafeops._per_example.rules.broadcasts import sizes_for
+from tfsafeops._per_example.graph.node import (
+    Node,
+    sizes_for,
+)
 from tfsafeops._tf import contexts, tf
 
 Sizes = Callable[[], List[Any]]

@@ -2,25 +2,36 @@
 
 from typing import Callable, Dict, List, Optional, Sequence, Set
 
-from tfsafeops._per_example.proof import arithmetic, movement
-from tfsafeops._per_example.proof.graph import JOIN, ForwardGraph, Node
-from tfsafeops._per_example.proof.layout import REGROUPINGS, Layout
-from tfsafeops._per_example.proof.own_rows import own_rows
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import (
+    Node,
+)
+from tfsafeops._per_example.ops.control_flow import (
+    JOIN,
+)
+from tfsafeops._per_example.ops.record import (
+    Trait,
+    has,
+    is_a,
+    record_of,
+)
+from tfsafeops._per_example.proof.sources import own_rows
 from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
+from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import op_gradients
 
 # Say why a gradient cannot be split by example on its way to an op's input, or give None.
-Obstacle = Callable[[Node, int], Optional[str]]
+Obstacle = Callable[[Node, int, bool], Optional[str]]
 
 
 def is_differentiable(node: Node, index: int) -> bool:
     if not op_gradients.can_carry(node.tensor):
         return False
-    if index >= len(node.inputs) - node.choosers:
+    if node.chooses(index):
         return False
     if node.signature is not None and index in node.signature.ignored:
         return False
-    return node.kind == JOIN or not node.op.inputs or not op_gradients.stops_gradients(node.op)
+    return is_a(node, JOIN) or not node.op.inputs or not op_gradients.stops_gradients(node.op)
 
 
 class GradientPaths(Trace):
@@ -29,15 +40,9 @@ class GradientPaths(Trace):
     Where a tensor with a layout is computed from a shared one, the two sides meet.
     """
 
-    def __init__(
-        self,
-        graph: ForwardGraph,
-        targets: Sequence[Node],
-        at_meeting: Obstacle,
-        among_parameters: Obstacle,
-    ) -> None:
+    def __init__(self, graph: ForwardGraph, targets: Sequence[Node], obstacle: Obstacle) -> None:
         self._on_path = graph.descendants(targets, is_differentiable)
-        self._at_meeting, self._among_parameters = at_meeting, among_parameters
+        self._obstacle = obstacle
         self.meets_in_function = False
         super().__init__(graph)
 
@@ -59,7 +64,7 @@ class GradientPaths(Trace):
         if self.assumes_rank(node) or own_rows(node, self.batch):
             return True
         signature = node.signature
-        if node.kind not in REGROUPINGS or signature is None or node.dims is None:
+        if not record_of(node).regroup or signature is None or node.dims is None:
             return False
         regroups = layout.axis >= len(signature.output) or signature.output[layout.axis] is None
         return regroups and not layout.follows_from(node.dims[layout.axis], self.batch)
@@ -95,14 +100,12 @@ class GradientPaths(Trace):
             return Unproved(f"{node} takes an input of unknown rank; set_shape may help")
         if operand.holds_batch_data:
             return mixing(found._replace(reader=_reduction_behind(operand) or node))
-        check = self._at_meeting if isinstance(state, Layout) else self._among_parameters
-        obstacle = check(node, index)
+        obstacle = self._obstacle(node, index, isinstance(state, Layout))
         return found if obstacle is None else Unproved(obstacle)
 
 
 def _reduction_behind(node: Node) -> Optional[Node]:
     """Return the op that made a statistic of the batch, which a message should name."""
-    passing = arithmetic.ELEMENTWISE | movement.IDENTITIES | {"ExpandDims", "Reshape", "Squeeze"}
-    while node.kind in passing:
+    while has(node, Trait.ELEMENTWISE | Trait.KEEPS_ORDER):
         node = next(operand for operand in node.inputs if operand.holds_batch_data)
-    return node if node.kind in arithmetic.REDUCTIONS else None
+    return node if has(node, Trait.REDUCES) else None

@@ -2,14 +2,24 @@
 
 from typing import List
 
-from tfsafeops._per_example.proof import movement
-from tfsafeops._per_example.proof.graph import JOIN, ForwardGraph, Node
-from tfsafeops._per_example.proof.signature import kinds
+from tfsafeops._per_example.graph.node import (
+    Node,
+)
+from tfsafeops._per_example.ops.control_flow import (
+    JOIN,
+    SWITCH,
+)
+from tfsafeops._per_example.ops.elementwise import REACHES
+from tfsafeops._per_example.ops.record import (
+    Trait,
+    has,
+    is_a,
+)
+from tfsafeops._per_example.ops.reductions import EXTREME, QUANTIFIER
+from tfsafeops._per_example.ops.sources import CONSTANT, IDENTITY
 from tfsafeops._per_example.proof.trace import Use
+from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import contexts, tf
-
-_COMPARISONS = kinds("Equal Greater GreaterEqual Less LessEqual NotEqual")
-_PASSING = movement.IDENTITIES | movement.JOINS
 
 
 def serves_loop(graph: ForwardGraph, join: Node) -> bool:
@@ -31,8 +41,8 @@ def _users(graph: ForwardGraph, node: Node) -> List[Node]:
     found, pending = [], graph.readers(node)
     while pending:
         reader = pending.pop()
-        hands_on = reader.kind in ("Identity", "Switch") or (
-            reader.kind == JOIN and len(reader.inputs) == 1
+        hands_on = is_a(reader, IDENTITY, SWITCH) or (
+            is_a(reader, JOIN) and len(reader.inputs) == 1
         )
         if hands_on and not _is_in_loop(graph, reader):
             pending += graph.readers(reader)
@@ -43,16 +53,16 @@ def _users(graph: ForwardGraph, node: Node) -> List[Node]:
 
 def _masks_steps(graph: ForwardGraph, lengths: Node) -> bool:
     """Say whether each example is also stopped at its own length, as `static_rnn` does it."""
-    tests = [user for user in _users(graph, lengths) if user.kind in ("GreaterEqual", "LessEqual")]
-    return any(user.kind.startswith("Select") for test in tests for user in _users(graph, test))
+    tests = [user for user in _users(graph, lengths) if is_a(user, REACHES)]
+    return any(has(user, Trait.SELECTS) for test in tests for user in _users(graph, test))
 
 
 def finds_longest(graph: ForwardGraph, node: Node, use: Use) -> bool:
     """Say whether `node` is the extreme of some lengths, or asks whether all have been reached."""
-    if node.kind in ("Max", "Min"):
+    if is_a(node, EXTREME):
         is_length = use is not Use.BRANCH or _masks_steps(graph, node.inputs[0])
         return node.tensor.dtype.is_integer and is_length
-    if node.kind not in ("All", "Any") or use is Use.BRANCH:
+    if not is_a(node, QUANTIFIER) or use is Use.BRANCH:
         return False
     pending, seen = [node.inputs[0]], set()
     while pending:
@@ -60,18 +70,16 @@ def finds_longest(graph: ForwardGraph, node: Node, use: Use) -> bool:
         if flag in seen or flag.tensor.dtype != tf.bool:
             continue
         seen.add(flag)
-        if flag.kind in _COMPARISONS:
+        if has(flag, Trait.COMPARES):
             # A decoder's loop also ends when every example has given its last token.
             allowed = use is Use.LOOP_BOUND or any(map(_may_be_the_time, flag.inputs))
             if not (allowed and flag.inputs[0].tensor.dtype.is_integer):
                 return False
-        elif flag.kind in _PASSING:
-            pending += flag.inputs[
-                : 1 if flag.kind == "Switch" else len(flag.inputs) - flag.choosers
-            ]
-        elif flag.kind.startswith(("Logical", "Select")):
+        elif has(flag, Trait.IDENTITY | Trait.JOIN):
+            pending += flag.inputs[: 1 if is_a(flag, SWITCH) else len(flag.inputs) - flag.choosers]
+        elif has(flag, Trait.LOGICAL | Trait.SELECTS):
             pending += flag.inputs
-        elif flag.kind not in ("Const", "Fill", "Tile", "ZerosLike"):
+        elif not (is_a(flag, CONSTANT) or has(flag, Trait.FILLS | Trait.KEEPS_ORDER)):
             return False
     return True
 

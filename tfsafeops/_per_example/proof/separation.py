@@ -2,16 +2,28 @@
 
 from typing import Optional
 
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import (
+    Node,
+)
 from tfsafeops._per_example.graph.size import symbols
-from tfsafeops._per_example.proof import arithmetic, lengths, movement
-from tfsafeops._per_example.proof.graph import ForwardGraph, Node
-from tfsafeops._per_example.proof.layout import Layout
-from tfsafeops._per_example.proof.sources import is_fed, is_source, may_hold_batch
+from tfsafeops._per_example.ops.control_flow import (
+    LOOP_COND,
+    SWITCH,
+)
+from tfsafeops._per_example.ops.record import (
+    UNKNOWN,
+    Trait,
+    has,
+    is_a,
+)
+from tfsafeops._per_example.ops.slices import SLICE, STRIDED_SLICE
+from tfsafeops._per_example.ops.sources import IDENTITY
+from tfsafeops._per_example.proof import lengths
+from tfsafeops._per_example.proof.sources import is_source, may_hold_batch
 from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
+from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import contexts
-
-_SIZED_BY_VALUES = frozenset({"Where", "Unique", "UniqueV2", "DynamicPartition", "ListDiff"})
-_STATISTICS = arithmetic.REDUCTIONS | {"L2Loss"}
 
 
 class Separation(Trace):
@@ -22,28 +34,28 @@ class Separation(Trace):
         self.mixing = next(filter(None, map(self._verdict, reversed(graph.nodes))), None)
 
     def follows(self, node: Node, index: int) -> bool:
-        if is_fed(node):
-            return node.kind == "PlaceholderWithDefault"
+        if has(node, Trait.FED):
+            return node.signature is not None  # to its default
         return node.signature is None or index not in node.signature.ignored
 
     def visit(self, node: Node) -> None:
         super().visit(node)
         state = self.states[node]
-        if node.kind in movement.SHAPE_READERS and isinstance(state, Shared):
+        if has(node, Trait.READS_SHAPE) and isinstance(state, Shared):
             for size in node.inputs[node.tensor.value_index].dims or ():
                 for symbol in symbols(size):
                     origin = self.graph.find(symbol.tensor)
-                    if origin is not None and origin.kind in _SIZED_BY_VALUES:
+                    if origin is not None and origin.kind == UNKNOWN:
                         self.assign(origin, state)
 
     def operand_state(self, node: Node, index: int, state: State) -> Optional[State]:
         operand = node.inputs[index]
-        if operand.kind == "LoopCond" or (_chooses(node, index) and node.op.type.endswith("While")):
+        if is_a(operand, LOOP_COND) or (node.chooses(index) and node.op.type.endswith("While")):
             return Shared(Use.LOOP_BOUND, node, node)
-        if _chooses(node, index):
+        if node.chooses(index):
             use = Use.SETTING if lengths.serves_loop(self.graph, node) else Use.BRANCH
             return Shared(use, node, node)
-        if (node.kind, index) == ("Switch", 1) and contexts.is_cond(contexts.context_of(node.op)):
+        if is_a(node, SWITCH) and index == 1 and contexts.is_cond(contexts.context_of(node.op)):
             return None  # whatever leaves a branch is chosen again at its merge
         if isinstance(state, Layout) and index == 0 and self._cuts_batch(node):
             return None
@@ -57,22 +69,24 @@ class Separation(Trace):
             return None
         if use is Use.UNALIGNED and node.inputs[index].rank == 0:
             use = Use.VALUE
-        elif use is Use.UNALIGNED and node.kind not in arithmetic.ELEMENTWISE | movement.IDENTITIES:
+        elif use is Use.UNALIGNED and not has(node, Trait.ELEMENTWISE | Trait.IDENTITY):
             return Unproved(f"{node} has a result of unknown rank; set_shape may help")
         if node.signature is not None and index not in node.signature.inputs:
             use = min(use, Use.SETTING)
-        elif node.kind in _STATISTICS and use >= Use.BRANCH:
+        elif has(node, Trait.REDUCES) and use >= Use.BRANCH:
             use = Use.STATISTIC
         return Shared(use, state.entry, node)
 
     def _cuts_batch(self, node: Node) -> bool:
         """Say whether `node` takes the batch from a data set that nothing else reads."""
-        if node.kind not in ("Slice", "StridedSlice"):
+        if not is_a(node, SLICE, STRIDED_SLICE):
             return False
         whole = node.inputs[0]
-        while whole.kind == "Identity" and len(self.graph.readers(whole)) == 1:
+        while is_a(whole, IDENTITY) and len(self.graph.readers(whole)) == 1:
             whole = whole.inputs[0]
-        return not whole.inputs and len(self.graph.readers(whole)) == 1 and not is_fed(whole)
+        return (
+            not whole.inputs and len(self.graph.readers(whole)) == 1 and not has(whole, Trait.FED)
+        )
 
     def _verdict(self, node: Node) -> Optional[str]:
         state = self.states.get(node)
@@ -87,7 +101,3 @@ class Separation(Trace):
                 "tso.declare_separable"
             )
         return None
-
-
-def _chooses(node: Node, index: int) -> bool:
-    return index >= len(node.inputs) - node.choosers

@@ -4,11 +4,17 @@ import enum
 import heapq
 from typing import Dict, List, NamedTuple, Optional, Set, Tuple, Union
 
+from tfsafeops._per_example.graph.layout import Layout, unified
+from tfsafeops._per_example.graph.node import (
+    Node,
+)
+from tfsafeops._per_example.graph.signature import UnknownAxes
 from tfsafeops._per_example.graph.size import Size, Symbol, expect_equal, of_symbol
-from tfsafeops._per_example.proof.graph import ForwardGraph, Node
-from tfsafeops._per_example.proof.layout import REGROUPINGS, Layout, tiles_whole, unified
-from tfsafeops._per_example.proof.own_rows import own_rows
-from tfsafeops._per_example.proof.signature import UnknownAxes
+from tfsafeops._per_example.ops.record import (
+    record_of,
+)
+from tfsafeops._per_example.proof.sources import own_rows
+from tfsafeops._per_example.proof.view import ForwardGraph
 
 
 class Use(enum.IntEnum):
@@ -116,10 +122,10 @@ class Trace:
         return layout._replace(axis=axis)
 
     def _regrouped(self, node: Node, index: int, layout: Layout) -> State:
-        if node.kind == "Tile" and tiles_whole(node, layout):
+        regroup = record_of(node).regroup
+        found = regroup and regroup(node, layout, self.batch)
+        if isinstance(found, str):
             return Shared(Use.VALUE, node, node)
-        regroup = REGROUPINGS.get(node.kind)
-        found = regroup(node, index, layout, self.batch) if regroup else None
         return found or Unproved(f"{node} moves values along the example axis")
 
 
@@ -145,7 +151,9 @@ def _without_signature(node: Node) -> Unproved:
     declare = "; if it keeps them apart, say so with tso.declare_separable"
     if node.override is not None:
         return Unproved(f"{node} has a custom gradient, which may mix examples{declare}")
-    if node.is_known:
+    if node.strange_attribute:
+        return Unproved(f"{node} sets '{node.strange_attribute}', whose effect is unknown{declare}")
+    if record_of(node).axes is not None:
         return _unknown_axes(node)
     return Unproved(f"{node} is an op that may mix examples{declare}")
 

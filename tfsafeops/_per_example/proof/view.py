@@ -1,78 +1,29 @@
 """The tensors that a loss is computed from, with function bodies laid open."""
 
 import collections
-from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
+from tfsafeops._backprop.fused import FUSED_OPS
+from tfsafeops._per_example.graph.node import (
+    Node,
+)
 from tfsafeops._per_example.graph.ordering import sources_first
-from tfsafeops._per_example.graph.size import Size
-from tfsafeops._per_example.proof.shards import SHARDED_GATHER, sharded_gather_inputs
+from tfsafeops._per_example.ops.control_flow import (
+    CAPTURE,
+    JOIN,
+    MERGE,
+)
+from tfsafeops._per_example.ops.record import (
+    RECORDS,
+    UNKNOWN,
+    is_a,
+    strange_attribute,
+)
+from tfsafeops._per_example.ops.vouched import FUSED
 from tfsafeops._tf import calls, contexts, op_gradients, tensors, tf
-
-if TYPE_CHECKING:
-    from tfsafeops._per_example.proof.signature import Signature
-
-JOIN = "<join>"  # equals one of its inputs, as an argument or a result of a function does
-CAPTURE = "<capture>"  # stands for a tensor of an outer graph
 
 _BRANCHES = frozenset({"If", "StatelessIf"})
 _LOOPS = frozenset({"While", "StatelessWhile"})
-_SYNONYMS = {
-    **{f"Ref{kind}": kind for kind in ("Enter", "Exit", "Merge", "NextIteration", "Switch")},
-    **dict.fromkeys(("RefIdentity", "ReadVariableOp", "Snapshot"), "Identity"),
-    **dict.fromkeys(("FusedBatchNormV2", "FusedBatchNormV3"), "FusedBatchNorm"),
-    **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), "MatMul"),
-    **dict.fromkeys(("GatherV2", "ResourceGather"), "Gather"),
-    "ResourceGatherNd": "GatherNd",
-    "AddV2": "Add",
-    "BiasAddV1": "BiasAdd",
-    "VariableV2": "Variable",
-    "VarHandleOp": "Variable",
-}
-
-Dims = Optional[Tuple[Size, ...]]
-
-
-class Node:
-    """One tensor, and what the proof knows about it."""
-
-    def __init__(self, tensor: tf.Tensor, caller: Optional[tf.Operation]) -> None:
-        self.tensor, self.op = tensor, tensor.op
-        self.caller = caller  # the outermost op that calls the function this tensor is in
-        self.kind: str = _SYNONYMS.get(self.op.type, self.op.type)
-        self.inputs: List[Node] = []
-        self.choosers = 0  # how many of a join's last inputs only decide among the others
-        self.override: Optional[str] = None
-        self.position = -1
-        self.signature: Optional[Signature] = None
-        self.dims: Dims = None
-        self.assumed_rank = False
-        self.is_known = False  # of a kind that has a signature, given enough static shapes
-        self.has_siblings = False  # the loss reads other outputs of its op too
-        self.reads_feeds = False
-        self.holds_batch_data = False
-        self.value: Any = None  # of a small integer tensor: an array of sizes and Nones
-
-    @property
-    def rank(self) -> Optional[int]:
-        return None if self.dims is None else len(self.dims)
-
-    @property
-    def static_shape(self) -> Tuple[Any, ...]:
-        assert self.dims is not None
-        return tuple(size if isinstance(size, int) else None for size in self.dims)
-
-    def attr(self, name: str, default: Any = None) -> Any:
-        try:
-            value = self.op.get_attr(name)
-        except ValueError:
-            return default
-        return value.decode() if isinstance(value, bytes) else value
-
-    def __str__(self) -> str:
-        place = (
-            "" if self.caller is None or self.caller is self.op else f" inside '{self.caller.name}'"
-        )
-        return f"'{self.op.name}' ({self.op.type}){place}"
 
 
 class ForwardGraph:
@@ -147,30 +98,24 @@ class ForwardGraph:
     def _is_back_edge(self, node: Node, index: int) -> bool:
         if id(node.tensor) in self._loop_arguments:
             return index > 0
-        return node.inputs[index].kind == "NextIteration"
+        return node.inputs[index].op.type.endswith("NextIteration")
 
     def _connect(self, node: Node) -> None:
         op, key = node.op, id(node.tensor)
         results = self.copies[op].results[node.tensor.value_index :] if op in self.copies else []
         if results:
-            inputs, node.kind = results[:1], JOIN
+            inputs, node.kind = results[:1], JOIN.types[0]
         elif key in self._joins or op.type in calls.TYPES | _BRANCHES | _LOOPS:
             if key not in self._joins:
                 self._open(op, node.caller or op)
             inputs, node.choosers = self._joins[key]
-            node.kind, node.caller = JOIN, node.caller or op
+            node.kind, node.caller = JOIN.types[0], node.caller or op
         elif key in self._captured:
-            inputs, node.kind = [self._captured[key]], CAPTURE
+            inputs, node.kind = [self._captured[key]], CAPTURE.types[0]
         else:
-            inputs, node.override = list(op.inputs), op_gradients.gradient_override(op)
-            sharded = sharded_gather_inputs(op)
-            if op.type == "IdentityN" and node.override is None:
-                inputs, node.kind = [inputs[node.tensor.value_index]], "Identity"
-            elif sharded:
-                inputs, node.kind = sharded, SHARDED_GATHER
-            elif op.type == "Placeholder" and node.tensor.dtype == tf.resource:
-                node.kind = "Variable"
-            elif node.kind == "Merge" and not inputs[0].op.type.endswith("Enter"):
+            node.override = op_gradients.gradient_override(op)
+            node.kind, inputs = _kind_and_inputs(node)
+            if is_a(node, MERGE) and not inputs[0].op.type.endswith("Enter"):
                 # A branch may reach its predicate by control edges alone.
                 branch = contexts.context_of(inputs[0])
                 if contexts.is_cond(branch):
@@ -209,3 +154,16 @@ class ForwardGraph:
         body = tensors.function_body(op, name, arguments)
         self._callers[body] = caller
         return body
+
+
+def _kind_and_inputs(node: Node) -> Tuple[str, List[tf.Tensor]]:
+    op, inputs = node.op, list(node.op.inputs)
+    if node.override is not None:
+        return FUSED.types[0] if node.override in FUSED_OPS else UNKNOWN, inputs
+    if op.type not in RECORDS:
+        return UNKNOWN, inputs
+    node.strange_attribute = strange_attribute(op)
+    if node.strange_attribute:
+        return UNKNOWN, inputs
+    stands_for = RECORDS[op.type].stands_for
+    return (stands_for and stands_for(node.tensor)) or (op.type, inputs)

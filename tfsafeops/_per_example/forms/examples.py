@@ -3,9 +3,9 @@
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from tfsafeops._per_example.forms.shapes import reshaped, sizes_of, static_shape, times, transposed
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.size import Size, as_fraction
-from tfsafeops._per_example.proof.graph import Node
-from tfsafeops._per_example.proof.layout import Layout
 from tfsafeops._tf import contexts, tf
 
 

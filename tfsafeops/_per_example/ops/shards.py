@@ -1,16 +1,15 @@
 """Recognising `embedding_lookup` on a partitioned table, which is one gather in many ops."""
 
-from typing import List, Optional
+from typing import List, Optional, Tuple
 
 from tfsafeops._tf import op_gradients, tensors, tf
 
-SHARDED_GATHER = "<sharded gather>"
+SHARDED_GATHER = "<sharded-gather>"
 
 
-def sharded_gather_inputs(stitch: tf.Operation) -> Optional[List[tf.Tensor]]:
-    """Return the shards, each id's row in its shard and each id's shard, if `stitch` is one."""
-    if stitch.type not in ("DynamicStitch", "ParallelDynamicStitch"):
-        return None
+def as_one_gather(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+    """Its inputs are the shards, each id's row in its shard, and each id's shard."""
+    stitch = tensor.op
     inputs = list(stitch.inputs)
     places, gathers = inputs[: len(inputs) // 2], map(_producer, inputs[len(inputs) // 2 :])
     shards, rows = [], []
@@ -25,7 +24,7 @@ def sharded_gather_inputs(stitch: tf.Operation) -> Optional[List[tf.Tensor]]:
     count = by_place.inputs[0].op
     in_order = count.type == "Range" and _is(count.inputs[0], 0) and _is(count.inputs[2], 1)
     plain = in_order and op_gradients.gradient_override(stitch) is None
-    return [*shards, *by_row.inputs] if plain else None
+    return (SHARDED_GATHER, [*shards, *by_row.inputs]) if plain else None
 
 
 def _producer(tensor: tf.Tensor) -> tf.Operation:

@@ -1,0 +1,99 @@
+"""Applying the records' rules, and what serves any op that has none."""
+
+from typing import Callable, Optional
+
+from tfsafeops._per_example.forms import transforms
+from tfsafeops._per_example.forms.chunks import Chunks
+from tfsafeops._per_example.forms.examples import Examples, Unfolding
+from tfsafeops._per_example.forms.factored import Rows
+from tfsafeops._per_example.forms.form import Form, Scaled
+from tfsafeops._per_example.forms.shapes import widened, working_dtype
+from tfsafeops._per_example.graph.node import Node, shaped_like, sizes_for
+from tfsafeops._per_example.ops.control_flow import ENTER, SWITCH
+from tfsafeops._per_example.ops.products import arranged
+from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
+from tfsafeops._per_example.ops.sources import same_form
+from tfsafeops._per_example.ops.vouched import DECLARED, FUSED
+from tfsafeops._tf import contexts, op_gradients, tf
+
+
+def obstacle(node: Node, index: int, meets: bool) -> Optional[str]:
+    """Say why no form can reach `node`'s shared input. Unless it `meets` examples, it is shared."""
+    record = record_of(node)
+    if meets:
+        rule = record.rule(index)
+        is_value = node.signature is not None and index in node.signature.inputs
+        is_plain = node.dims is not None and not node.tensor.dtype.is_complex
+        if rule and is_value and (is_plain or is_a(node, FUSED)) and rule.applies(node, index):
+            return None
+        return f"no rule splits the gradient of input {index} of {node} by example"
+    if record.blocks(node, index) or record.pull is same_form or is_a(node, ENTER, SWITCH):
+        return record.blocks(node, index)
+    if node.override is not None:
+        if not is_a(node, DECLARED) or _in_loop(node):
+            return f"{node} has a custom gradient"
+        if node.has_siblings:
+            return f"{node} has a custom gradient of several results"
+    elif not op_gradients.has_gradient(node.op):
+        return f"{node} is a function or has no registered gradient"
+    elif node.op.op_def.is_stateful and not has(node, Trait.READS_VARIABLE) and _in_loop(node):
+        return f"{node} has state, and is inside a loop"
+    return None
+
+
+def pull(node: Node, index: int, form: Form) -> Form:
+    """Return the form of a shared `node`'s input, given that of `node`."""
+    rule = record_of(node).pull
+    if rule is same_form:
+        return form
+    if node.dims == () and not isinstance(form, Scaled):
+        form = Scaled(form.dense(), tf.ones([], form.dtype))
+    if isinstance(form, Scaled) and node.override is None:
+        base = _input_gradient(node, node.op, index, form.base)
+        return Scaled(tf.cast(form.multiples, base.dtype), base)
+    return (node.signature and rule(node, index, form)) or _one_by_one(node, index, form)
+
+
+def of_own_entries(
+    node: Node, cotangent: tf.Tensor, unfolding: Unfolding, examples: Examples
+) -> Form:
+    """Return the form of a tensor of which each example reads only its own entries."""
+    sizes, axis = sizes_for(node), unfolding.axis
+    others = [other for other in range(len(sizes)) if other != axis]
+    ids = examples.stacked(tf.range(sizes[axis]), unfolding._replace(axis=0), [])
+    values = examples.stacked(widened(cotangent), unfolding, [others])
+    return arranged(Rows(tf.cast(ids, tf.int64), values, sizes[axis]), node, [axis, *others])
+
+
+def _input_gradient(node: Node, op: tf.Operation, index: int, cotangent: tf.Tensor) -> tf.Tensor:
+    """Return what the op's own gradient function makes of one cotangent of `node`."""
+    operand = node.inputs[index]
+    gradient = op_gradients.input_gradient(op, index, {node.tensor.value_index: cotangent})
+    if gradient is None:
+        gradient = tf.zeros(sizes_for(operand), cotangent.dtype)
+    return shaped_like(operand, widened(tf.convert_to_tensor(gradient)))
+
+
+def _one_by_one(node: Node, index: int, form: Form) -> Form:
+    """The rule for any op: its own gradient function, for one example after another."""
+    op, operand = node.op, node.inputs[index]
+    if _in_loop(node):
+        # A loop of our own cannot read the forward loop's history.
+        op = op_gradients.with_inputs(op, [tf.identity(tensor) for tensor in op.inputs])
+    dtype = (
+        form.dtype if operand.tensor.dtype == tf.resource else working_dtype(operand.tensor.dtype)
+    )
+
+    def of_stack(stack: tf.Tensor) -> tf.Tensor:
+        def of_one(select: Callable) -> tf.Tensor:
+            one = select(stack)  # or none, in an empty batch
+            gradient = _input_gradient(node, op, index, shaped_like(node, tf.reduce_sum(one, 0)))
+            return tf.expand_dims(gradient, 0)[: tf.shape(one)[0]]
+
+        return Chunks(stack, None, list(op.inputs)).concatenate(of_one, dtype)
+
+    return transforms.derive(form, operand.static_shape, of_stack, dtype)
+
+
+def _in_loop(node: Node) -> bool:
+    return any(map(contexts.is_loop, contexts.lineage(contexts.context_of(node.op))))

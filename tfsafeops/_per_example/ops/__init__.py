@@ -1,0 +1,17 @@
+"""What is known of each op: one record, in the file of its family.
+
+Importing a family defines its records. An op that has none proves nothing.
+"""
+
+from tfsafeops._per_example.ops import (  # noqa: F401
+    control_flow,
+    convolutions,
+    elementwise,
+    indexing,
+    products,
+    reductions,
+    reshapes,
+    slices,
+    sources,
+    vouched,
+)

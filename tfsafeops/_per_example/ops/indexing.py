@@ -1,0 +1,175 @@
+"""Ops that look entries up by index or by key."""
+
+from typing import Any, Callable, Dict, Hashable, List, Optional
+
+from tfsafeops._per_example.forms.factored import Rows
+from tfsafeops._per_example.forms.form import Form
+from tfsafeops._per_example.forms.shapes import times, widened
+from tfsafeops._per_example.graph.node import (
+    Node,
+    axes,
+    dims,
+    integers,
+    labels,
+    sizes_for,
+    tensor_of,
+)
+from tfsafeops._per_example.graph.signature import LEADING, Labels, Signature, UnknownAxes
+from tfsafeops._per_example.ops import own_rows, shards, values
+from tfsafeops._per_example.ops.products import arranged
+from tfsafeops._per_example.ops.record import ANY, Meeting, Rule, Trait, define
+from tfsafeops._per_example.ops.sample import Example, Sample
+from tfsafeops._per_example.ops.slices import into_rows
+from tfsafeops._tf import tf
+
+
+def _rows(meeting: Meeting, ids: tf.Tensor, indexed: List[int]) -> Form:
+    """Return the form of a table whose `indexed` axes, taken as one, are looked up by `ids`."""
+    cotangent, unfolding, examples = meeting.cotangent, meeting.unfolding, meeting.examples
+    sizes, start = sizes_for(meeting.operand), indexed[0]
+    carried = [*range(start), *range(start + ids.shape.ndims, cotangent.shape.ndims)]
+    rows = Rows.within(
+        examples.stacked(ids, unfolding._replace(axis=unfolding.axis - start), []),
+        examples.stacked(widened(cotangent), unfolding, [carried]),
+        times(sizes[axis] for axis in indexed),
+    )
+    others = [axis for axis in range(len(sizes)) if axis not in indexed]
+    return arranged(rows, meeting.operand, indexed + others)
+
+
+def _define_gather(types: str, example: Example, find_axis: Callable[[Node], int]) -> None:
+    def signature(node: Node) -> Signature:
+        table, axis, batched = labels(node.inputs[0]), find_axis(node), node.attr("batch_dims", 0)
+        rank = len(dims(node.inputs[1]))
+        batched += rank if batched < 0 else 0
+        picks = tuple(("pick", position) for position in range(batched, rank))
+        output = table[:axis] + picks + table[axis + 1 :]
+        return Signature(output, {0: table, 1: table[:batched] + picks})
+
+    def form(meeting: Meeting) -> Form:
+        return _rows(meeting, tensor_of(meeting.node.inputs[1]), [find_axis(meeting.node)])
+
+    def pull(node: Node, index: int, form: Form) -> Optional[Form]:
+        shape = node.inputs[0].static_shape
+        if None in shape or find_axis(node) or node.attr("batch_dims", 0):
+            return None
+        return into_rows(form, tf.reshape(tensor_of(node.inputs[1]), [-1]), shape)
+
+    define(
+        types,
+        signature,
+        example,
+        attributes="batch_dims validate_indices",
+        traits=Trait.READS_VARIABLE,
+        value=lambda node: values.picked(
+            values.vector(node), integers(node.inputs[1]), values.operand(node, 1).shape
+        ),
+        own_rows=lambda node, batch: None if find_axis(node) else own_rows.by_offsets(node, batch),
+        rules={0: Rule(form, lambda node, index: not node.attr("batch_dims", 0))},
+        pull=pull,
+    )
+
+
+def _table(s: Sample, op: Any, *shape: int) -> Any:
+    """Return a weight as `op` takes it, and the arguments that come after the indices."""
+    if op.__name__.startswith("Resource"):
+        return s.variable(*shape, resource=True).handle, {"dtype": tf.float32}
+    return s.weight(*shape), {}
+
+
+def _looking_up(*indices: int) -> Example:
+    def example(s: Sample, op: Any) -> tf.Tensor:
+        table, options = _table(s, op, 3, 3, 2)
+        return op(table, s.ids(3, *indices), **options)
+
+    return example
+
+
+_define_gather("Gather ResourceGather", _looking_up(4), lambda node: node.attr("batch_dims", 0))
+_define_gather(
+    "GatherV2",
+    lambda s, op: (
+        tf.transpose(op(s.weight(2, 3, 4), s.ids(3), 1), [1, 0, 2]),
+        tf.gather(s.floats(3, 4), s.ids(3, 2), batch_dims=1),
+        op(tf.reshape(s.floats(3, 2), [-1, 2]), tf.range(s.size) * 3 + s.ids(3), 0),
+        tf.ones(op(tf.shape(s.floats(2, 3)), [0, 2], 0)),
+    ),
+    lambda node: axes(node.inputs[2], len(dims(node.inputs[0])))[0],
+)
+
+
+def _gather_nd(node: Node) -> Signature:
+    *leading, depth = dims(node.inputs[1])
+    if not isinstance(depth, int):
+        raise UnknownAxes
+    table, picks = labels(node.inputs[0]), tuple(("pick", i) for i in range(len(leading)))
+    return Signature(picks + table[depth:], {0: table, 1: (*picks, None)})
+
+
+def _rows_by_tuples(meeting: Meeting) -> Form:
+    tuples = tensor_of(meeting.node.inputs[1])
+    sizes = sizes_for(meeting.operand)[: tuples.shape.as_list()[-1]]
+    strides = [times(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    ids = tf.reduce_sum(tuples * tf.cast(strides, tuples.dtype), -1)
+    # Where a bad index reads zeros, it must not be carried into another row.
+    inside = tf.reduce_all((tuples >= 0) & (tuples < tf.cast(sizes, tuples.dtype)), -1)
+    return _rows(meeting, tf.where(inside, ids, -tf.ones_like(ids)), list(range(len(sizes))))
+
+
+define(
+    "GatherNd ResourceGatherNd",
+    _gather_nd,
+    lambda s, op: (
+        _looking_up(4, 2)(s, op),
+        tf.gather_nd(s.floats(3, 2), tf.stack([tf.range(s.size), s.ids(3)], 1)),
+    ),
+    attributes="bad_indices_policy",
+    traits=Trait.READS_VARIABLE,
+    own_rows=own_rows.by_column,
+    rules={0: Rule(_rows_by_tuples, lambda node, index: node.inputs[1].static_shape[-1] > 0)},
+)
+
+
+def _sharded_gather(node: Node) -> Signature:
+    shard, count = labels(node.inputs[0]), len(node.inputs) - 2
+    inputs: Dict[int, Optional[Labels]] = dict.fromkeys(range(count), shard)
+    return Signature(("id", *shard[1:]), {**inputs, count: ("id",), count + 1: ("id",)})
+
+
+def _rows_of_a_shard(meeting: Meeting) -> Form:
+    rows, homes = (operand.tensor for operand in meeting.node.inputs[-2:])
+    return _rows(
+        meeting, tf.where(tf.equal(homes, meeting.position), rows, -tf.ones_like(rows)), [0]
+    )
+
+
+def _partitioned(s: Sample, op: Any) -> Any:
+    tables = [[s.variable(rows, 2, resource=kind) for rows in (3, 2)] for kind in (False, True)]
+    ids = s.ids(5, 4)
+    return tf.nn.embedding_lookup(tables[0], ids), tf.nn.embedding_lookup(tables[1], ids, "div")
+
+
+define("DynamicStitch ParallelDynamicStitch", None, _partitioned, stands_for=shards.as_one_gather)
+define(
+    shards.SHARDED_GATHER,
+    _sharded_gather,
+    _partitioned,
+    rules={ANY: Rule(_rows_of_a_shard)},
+    blocks=lambda node, _: f"{node} looks up the same ids of a partitioned table for all examples",
+)
+
+
+def _one_hot(node: Node) -> Signature:
+    indices = labels(node.inputs[0])
+    output: List[Hashable] = list(indices)
+    output.insert(node.attr("axis") % (len(indices) + 1), None)
+    return Signature(tuple(output), {0: indices, 2: (), 3: ()})
+
+
+def _by_key(s: Sample, op: Any) -> tf.Tensor:
+    entries = tf.lookup.KeyValueTensorInitializer([0, 1], [5, 7], tf.int64, tf.int64)
+    return tf.lookup.StaticHashTable(entries, 2).lookup(tf.cast(s.ids(3, 4), tf.int64))
+
+
+define("OneHot", _one_hot, lambda s, op: op(s.ids(3, 2), 4, 1.0, 0.0, 1), attributes="axis")
+define("LookupTableFindV2", Signature(LEADING, {0: (), 1: LEADING, 2: ()}, any_rank=True), _by_key)

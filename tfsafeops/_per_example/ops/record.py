@@ -1,0 +1,163 @@
+"""The record of an op, and the table of all records."""
+
+import enum
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
+
+import numpy as np
+
+from tfsafeops._backprop.fused import WeightFactors
+from tfsafeops._per_example.forms.examples import Examples, Unfolding
+from tfsafeops._per_example.forms.form import Form
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.graph.signature import Signature
+from tfsafeops._per_example.graph.size import Size
+from tfsafeops._per_example.ops.sample import Example
+from tfsafeops._tf import tf
+
+ANY = -1  # in `rules`, every input
+WHOLE = "each example gets all of the input"  # what `regroup` may say in place of a layout
+
+
+class Trait(enum.Flag):
+    """What the proofs ask of an op, apart from its axes."""
+
+    NONE = 0
+    IDENTITY = enum.auto()  # it gives input 0 as it is
+    JOIN = enum.auto()  # it gives one of its inputs, as control flow decides
+    KEEPS_ORDER = enum.auto()  # it gives the entries of input 0 in order, perhaps repeated
+    ELEMENTWISE = enum.auto()  # with broadcasting
+    COMPARES = enum.auto()
+    LOGICAL = enum.auto()  # it makes flags of flags
+    SELECTS = enum.auto()  # input 0 chooses between the other two
+    REDUCES = enum.auto()
+    LAYER = enum.auto()  # input 0 is usually a batch, and input 1 a weight
+    READS_SHAPE = enum.auto()
+    READS_VARIABLE = enum.auto()  # it has state, but changes none
+    FILLS = enum.auto()  # its entries are all alike
+    FED = enum.auto()  # it brings data into the graph
+
+
+class Output(NamedTuple):
+    """An output that the examples read, and how its cotangent unfolds into theirs."""
+
+    node: Node
+    cotangent: tf.Tensor
+    unfolding: Unfolding
+
+
+class Meeting(NamedTuple):
+    """An op whose input at `position` is shared. `node` is the first of its `outputs`."""
+
+    node: Node
+    position: int
+    outputs: Mapping[int, Output]
+    examples: Examples
+    factors: Optional[Dict[int, List[WeightFactors]]]  # from a hand-written gradient
+
+    @property
+    def operand(self) -> Node:
+        return self.node.inputs[self.position]
+
+    @property
+    def cotangent(self) -> tf.Tensor:
+        return self.outputs[self.node.tensor.value_index].cotangent
+
+    @property
+    def unfolding(self) -> Unfolding:
+        return self.outputs[self.node.tensor.value_index].unfolding
+
+
+class Rule(NamedTuple):
+    """Gives each example's gradient of a shared input, wherever it `applies`."""
+
+    form: Callable[[Meeting], Form]
+    applies: Callable[[Node, int], bool] = lambda node, index: True
+
+
+class Op(NamedTuple):
+    """All that is known of some op types. A function may raise `UnknownAxes` to say nothing."""
+
+    types: Tuple[str, ...]
+    # How the example axis passes through. Without it, the op may mix examples.
+    axes: Union[Signature, Callable[[Node], Signature], None]
+    example: Optional[Example] = None
+    # Any other attribute, apart from dtypes and counts, must have its default.
+    attributes: str = ""
+    traits: Trait = Trait.NONE
+    # The sizes of the output, where `axes` does not give them, and the value of a small integer.
+    shape: Optional[Callable[[Node], Sequence[Optional[Size]]]] = None
+    value: Optional[Callable[[Node], np.ndarray]] = None
+    # The rank that it tells of an operand of unknown rank.
+    operand_rank: Optional[Callable[[Node], Optional[int]]] = None
+    # Where the examples lie in an input, if the output has them on an axis without a label.
+    regroup: Optional[Callable[[Node, Layout, Size], Union[Layout, str, None]]] = None
+    # Where the examples lie in input 0, if each picks from its own rows.
+    own_rows: Optional[Callable[[Node, Size], Optional[Layout]]] = None
+    # By input, for one that is shared while the output is the examples'.
+    rules: Mapping[int, Rule] = {}
+    # For a shared output: its form to that of an input. None takes the op's own gradient.
+    pull: Callable[[Node, int, Form], Optional[Form]] = lambda node, index, form: None
+    # Why no form can pass from a shared output to an input.
+    blocks: Callable[[Node, int], Optional[str]] = lambda node, index: None
+    # The kind and the inputs of a simpler op that gives the same tensor.
+    stands_for: Optional[Callable[[tf.Tensor], Optional[Tuple[str, List[tf.Tensor]]]]] = None
+
+    def signature(self, node: Node) -> Optional[Signature]:
+        return self.axes(node) if callable(self.axes) else self.axes
+
+    def rule(self, index: int) -> Optional[Rule]:
+        return self.rules.get(index, self.rules.get(ANY))
+
+
+RECORDS: Dict[str, Op] = {}
+UNKNOWN = "<unknown>"
+_NO_RECORD = Op((), None)
+
+
+def define(types: str, axes: Any, example: Example, **facts: Any) -> Op:
+    """Record ops. A type in angle brackets is a kind of node that TensorFlow has no op for."""
+    record = Op(tuple(types.split()), axes, example, **facts)
+    assert not RECORDS.keys() & set(record.types), types
+    RECORDS.update(dict.fromkeys(record.types, record))
+    return record
+
+
+def record_of(node: Node) -> Op:
+    return RECORDS.get(node.kind, _NO_RECORD)
+
+
+def is_a(node: Node, *records: Op) -> bool:
+    return any(node.kind in record.types for record in records)
+
+
+def has(node: Node, traits: Trait) -> bool:
+    """Say whether `node` has any of `traits`."""
+    return bool(record_of(node).traits.value & traits.value)
+
+
+def behind(node: Node, traits: Trait = Trait.IDENTITY) -> Node:
+    """Follow input 0 back through the ops that have any of `traits`."""
+    while has(node, traits):
+        node = node.inputs[0]
+    return node
+
+
+def strange_attribute(op: tf.Operation) -> Optional[str]:
+    """Name an attribute that `op`'s record does not know, and that is not at its default."""
+    key = op.type, RECORDS[op.type].attributes
+    if key not in _UNLISTED:
+        definition = op.op_def
+        counts = [each.number_attr for each in (*definition.input_arg, *definition.output_arg)]
+        known = [*counts, *key[1].split()]
+        _UNLISTED[key] = [
+            each for each in definition.attr if each.name not in known and "type" not in each.type
+        ]
+    for each in _UNLISTED[key]:
+        given = op.node_def.attr
+        if each.name in given and given[each.name] != each.default_value:
+            return each.name
+    return None
+
+
+_UNLISTED: Dict[Tuple[str, str], List[Any]] = {}

@@ -1,0 +1,240 @@
+"""Ops that cut or pad some axes and leave the others alone."""
+
+from typing import Any, Callable, Hashable, List, Optional, Tuple
+
+import numpy as np
+
+from tfsafeops._per_example.forms import placed
+from tfsafeops._per_example.forms.factored import Rows
+from tfsafeops._per_example.forms.form import Form
+from tfsafeops._per_example.forms.shapes import leading_size, times
+from tfsafeops._per_example.graph.layout import Layout, repeated
+from tfsafeops._per_example.graph.node import (
+    Node,
+    axes,
+    dims,
+    entries,
+    integers,
+    labels,
+    output_labels,
+)
+from tfsafeops._per_example.graph.signature import Signature, UnknownAxes, without
+from tfsafeops._per_example.graph.size import Size
+from tfsafeops._per_example.ops import values
+from tfsafeops._per_example.ops.record import define
+from tfsafeops._per_example.ops.reshapes import is_static, without_axes
+from tfsafeops._tf import op_gradients, tf
+
+FindBox = Callable[[Node, Any], List[Any]]
+
+
+def _changing(find: Callable[[Node], List[int]], index: int = 0) -> Callable[[Node], Signature]:
+    def signature(node: Node) -> Signature:
+        operand = labels(node.inputs[index])
+        return Signature(without(operand, find(node)), {index: operand})
+
+    return signature
+
+
+def _into_box(find_box: FindBox, by_rows: bool = False) -> Callable:
+    """Return the `pull` of an op that cuts a box out, or else perhaps some whole rows."""
+
+    def pull(node: Node, index: int, form: Form) -> Optional[Form]:
+        shape: Any = node.inputs[index].static_shape
+        if is_static(node, form, index):
+            try:
+                return placed.block(form, tuple(find_box(node, shape)), shape)
+            except UnknownAxes:
+                pass
+        kept = [label for label in output_labels(node) if label is not None]
+        if None in shape or not by_rows or kept != list(range(1, len(shape))):
+            return None
+        # Slicing a table of row numbers in the same way shows which rows were taken.
+        numbers = tf.broadcast_to(tf.reshape(tf.range(shape[0]), [-1] + [1] * len(kept)), shape)
+        taken = op_gradients.with_inputs(node.op, [numbers, *node.op.inputs[1:]], T=tf.int32)
+        return into_rows(form, tf.reshape(taken.outputs[0], [-1, times(shape[1:])])[:, 0], shape)
+
+    return pull
+
+
+def into_rows(form: Form, ids: tf.Tensor, shape: Any) -> Form:
+    """Return the form of a table of `shape`, given that of its rows `ids`."""
+    stack = form.dense()
+    batch = leading_size(stack)
+    rows = tf.reshape(stack, [batch, leading_size(ids), times(shape[1:])])
+    table = Rows.within(tf.tile(tf.expand_dims(ids, 0), [batch, 1]), rows, shape[0])
+    return placed.reshape(table, shape)
+
+
+def _sliced_axes(node: Node) -> List[int]:
+    operand, begin, size = dims(node.inputs[0]), entries(node.inputs[1]), entries(node.inputs[2])
+    return [i for i, whole in enumerate(operand) if begin[i] != 0 or size[i] not in (-1, whole)]
+
+
+def _slice_box(node: Node, shape: Any) -> List[Any]:
+    pairs = zip(integers(node.inputs[1]), node.static_shape)
+    return [(start, start + size) for start, size in pairs]
+
+
+def _slice_value(node: Node) -> np.ndarray:
+    items, (begin,), (size,) = values.vector(node), *map(integers, node.inputs[1:])
+    return values.array(items[begin : None if size < 0 else begin + size])
+
+
+def _steps(node: Node) -> List[Tuple[Optional[int], Any]]:
+    """Return what each step of a strided slice does, as (input axis, slice or single index).
+
+    A new axis has no input axis. Unknown bounds are `...`, and an unknown index is None.
+    """
+    operand = dims(node.inputs[0])
+    begin, end, strides = (entries(setting) for setting in node.inputs[1:])
+    names = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    masks = {name: node.attr(f"{name}_mask") for name in names}
+    masks["new_axis"] &= ~masks["ellipsis"]
+    explicit = sum(not (masks["new_axis"] | masks["ellipsis"]) >> i & 1 for i in range(len(begin)))
+    steps: List[Tuple[Optional[int], Any]] = []
+    remaining = iter(range(len(operand)))
+    for i in range(len(begin)):
+        flags = {name for name, mask in masks.items() if mask >> i & 1}
+        if "ellipsis" in flags:
+            steps += [
+                (next(remaining), slice(None, None, 1)) for _ in range(len(operand) - explicit)
+            ]
+        elif "new_axis" in flags:
+            steps.append((None, None))
+        elif "shrink_axis" in flags:
+            steps.append((next(remaining), begin[i]))
+        else:
+            start, stop, stride = (... if v is None else v for v in (begin[i], end[i], strides[i]))
+            bounds = (None if "begin" in flags else start, None if "end" in flags else stop)
+            steps.append((next(remaining), slice(*bounds, stride)))
+    return steps + [(axis, slice(None, None, 1)) for axis in remaining]
+
+
+def _strided_slice(node: Node) -> Signature:
+    operand = dims(node.inputs[0])
+    output: List[Hashable] = []
+    for axis, span in _steps(node):
+        if axis is None:
+            output.append(None)
+        elif isinstance(span, slice):
+            whole = (
+                span.step == 1 and span.start in (None, 0) and span.stop in (None, operand[axis])
+            )
+            output.append(axis if whole else None)
+    return Signature(tuple(output), {0: labels(node.inputs[0])})
+
+
+def _strided_box(node: Node, shape: Any) -> List[Any]:
+    box = []
+    for axis, span in _steps(node):
+        if axis is None:
+            continue
+        if isinstance(span, slice):
+            bounds = (span.start, span.stop)
+            if span.step != 1 or not all(each is None or isinstance(each, int) for each in bounds):
+                raise UnknownAxes
+            box.append(span.indices(shape[axis])[:2])
+        elif isinstance(span, int):
+            box.append((span % shape[axis], span % shape[axis] + 1))
+        else:
+            raise UnknownAxes
+    return box
+
+
+def _strided_value(node: Node) -> np.ndarray:
+    items = values.vector(node)
+    begin, end, strides = (integers(setting) for setting in node.inputs[1:])
+    if len(begin) != 1 or node.attr("new_axis_mask") or node.attr("ellipsis_mask"):
+        raise UnknownAxes
+    if node.attr("shrink_axis_mask"):
+        return values.picked(items, begin, ())
+    start = None if node.attr("begin_mask") else begin[0]
+    return values.array(items[start : None if node.attr("end_mask") else end[0] : strides[0]])
+
+
+SLICE = define(
+    "Slice",
+    _changing(_sliced_axes),
+    lambda s, op: (
+        op(s.floats(3, 4), [0, 1, 0], [-1, 2, 4]),
+        tf.ones(op(tf.shape(s.floats(2, 3)), [0], [2])),
+    ),
+    value=_slice_value,
+    pull=_into_box(_slice_box, by_rows=True),
+)
+STRIDED_SLICE = define(
+    "StridedSlice",
+    _strided_slice,
+    lambda s, op: (
+        s.floats(3, 4)[:, None, 1:],
+        s.floats(3, 4)[..., -1],
+        s.floats(4)[:, ::-1] * s.weight(3, 4)[::2][1],
+        tf.ones(tf.shape(s.floats(2, 3))[::2]),
+    ),
+    attributes="begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask",
+    value=_strided_value,
+    pull=_into_box(_strided_box, by_rows=True),
+)
+
+
+def _piece_box(find_axis: Callable[[Node], int]) -> FindBox:
+    def box(node: Node, shape: Any) -> List[Any]:
+        axis, pieces = find_axis(node) % len(shape), node.op.outputs[: node.tensor.value_index + 1]
+        if not all(piece.shape.is_fully_defined() for piece in pieces):
+            raise UnknownAxes
+        sizes = [piece.shape.as_list()[axis] if node.rank == len(shape) else 1 for piece in pieces]
+        span = (sum(sizes[:-1]), sum(sizes))
+        return [span if other == axis else (0, size) for other, size in enumerate(shape)]
+
+    return box
+
+
+def _splitting(data: int, axis: int) -> dict:
+    def find(node: Node) -> List[int]:
+        several = len(node.op.outputs) > 1
+        return axes(node.inputs[axis], len(dims(node.inputs[data]))) if several else []
+
+    box = _piece_box(lambda node: integers(node.inputs[axis])[0])
+    return {"axes": _changing(find, data), "pull": _into_box(box)}
+
+
+def _before_split(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
+    if axes(node.inputs[0], len(dims(node))) != [layout.axis]:
+        raise UnknownAxes
+    return repeated(layout, times=len(node.op.outputs))
+
+
+define(
+    "Split",
+    example=lambda s, op: op(1, s.floats(4, 3), 2),
+    regroup=_before_split,
+    **_splitting(data=1, axis=0),
+)
+define(
+    "SplitV", example=lambda s, op: op(s.floats(4, 3), [1, 3], 1, 2), **_splitting(data=0, axis=2)
+)
+define(
+    "Unpack",
+    lambda node: without_axes(node, [node.attr("axis")]),
+    lambda s, op: (op(s.floats(2, 3), 2, 1), tf.ones(op(tf.shape(s.floats(2, 3)), 3)[::2])),
+    attributes="axis",
+    value=lambda node: values.picked(values.vector(node), [node.tensor.value_index], ()),
+    pull=_into_box(_piece_box(lambda node: node.attr("axis"))),
+)
+
+
+def _pad(node: Node) -> Signature:
+    widths = entries(node.inputs[1])
+    signature = _changing(lambda _: [at // 2 for at, width in enumerate(widths) if width != 0])(
+        node
+    )
+    return signature._replace(
+        inputs={**signature.inputs, **dict.fromkeys(range(2, len(node.inputs)), ())}
+    )
+
+
+_MARGINS = [[0, 0], [1, 0], [0, 0]]
+define("Pad", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS))
+define("PadV2", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS, 0.5))
+define("MirrorPad", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS, "REFLECT"), attributes="mode")

@@ -1,0 +1,77 @@
+"""Ops whose owner says how they treat examples: a fused layer, or a user's declaration."""
+
+from typing import Any, Dict, Optional
+
+from tfsafeops._backprop.fused import FUSED_OPS, Role
+from tfsafeops._per_example.declarations import declaration_of, declare_separable
+from tfsafeops._per_example.forms import placed
+from tfsafeops._per_example.forms.factored import Outer
+from tfsafeops._per_example.forms.form import Dense, Form
+from tfsafeops._per_example.forms.shapes import widened
+from tfsafeops._per_example.forms.sums import merge
+from tfsafeops._per_example.graph.node import Node, sizes_for
+from tfsafeops._per_example.graph.signature import LEADING, Labels, Signature, aligned
+from tfsafeops._per_example.ops.record import ANY, Meeting, Rule, behind, define, is_a
+from tfsafeops._per_example.ops.sample import Sample
+from tfsafeops._per_example.ops.sources import VARIABLE
+from tfsafeops._tf import tf
+
+
+def _fused_axes(node: Node) -> Signature:
+    fused = FUSED_OPS[str(node.override)]
+    roles = dict(enumerate(fused.input_axes(node.op)))
+
+    def batch_at(axis: object) -> Labels:
+        return (*[None] * axis, "batch") if isinstance(axis, int) else ()
+
+    ignored = frozenset(index for index, role in roles.items() if role is Role.INTERNAL)
+    return Signature(
+        batch_at(fused.output_axes(node.op)[node.tensor.value_index]),
+        {index: batch_at(role) for index, role in roles.items() if index not in ignored},
+        ignored=ignored,
+        any_rank=True,
+    )
+
+
+def _fused_weight(meeting: Meeting) -> Form:
+    assert meeting.factors is not None
+    unfolding, examples = meeting.unfolding._replace(axis=1), meeting.examples
+    shape, blocks = sizes_for(meeting.operand), []
+    for left, right, column in meeting.factors[meeting.position]:
+        if left is None:
+            form: Form = Dense(examples.summed(widened(right), unfolding, [0]))
+        else:
+            form = Outer(*(examples.stacked(widened(t), unfolding, [[2]]) for t in (left, right)))
+        box = (*((0, size) for size in shape[:-1]), (column, column + right.shape.as_list()[-1]))
+        blocks.append(placed.block(form, box, shape))
+    return merge(blocks)
+
+
+def _declared_axes(node: Node) -> Signature:
+    declaration = declaration_of(node.op, node.override)
+    assert declaration is not None
+    output = LEADING if declaration.elementwise else LEADING[:1]
+    # tf.custom_gradient lists its function's results first, then the arguments.
+    is_custom = node.op.type == "IdentityN" and str(node.override).startswith("CustomGradient")
+    results = node.tensor.value_index + 1 if is_custom else 0
+    inputs: Dict[int, Optional[Labels]] = {}
+    for index, operand in enumerate(node.inputs[results:], results):
+        shared = index - results in declaration.shared_inputs or is_a(behind(operand), VARIABLE)
+        inputs[index] = () if shared or operand.rank == 0 else output
+        if declaration.elementwise and inputs[index] and operand.dims and node.tensor.shape.ndims:
+            inputs[index] = aligned(operand.dims, output[: node.tensor.shape.ndims])
+    return Signature(output, inputs, ignored=frozenset(range(results)), any_rank=True)
+
+
+def _declaring(s: Sample, op: Any) -> Any:
+    halved = tf.custom_gradient(lambda x: (tf.identity(x), lambda gradient: gradient / 2))
+    return declare_separable(halved(s.floats(2, 3))), tf.nn.swish(s.floats(3))
+
+
+FUSED = define(
+    "<fused>",
+    _fused_axes,
+    lambda s, op: s.fused_layer(s.floats(2, 3)),
+    rules={ANY: Rule(_fused_weight)},
+)
+DECLARED = define("<declared>", _declared_axes, _declaring)
