@@ -22,14 +22,20 @@ def temporaries_in_loops(fetches, config=None):
     optimised = _optimised(fetches, config)
     nodes = _in_loops(optimised.graph_def.node)
     names = [node.name for node in nodes if node.op == "TemporaryVariable"]
-    rewrites = (config or tf.ConfigProto()).graph_options.rewrite_options
-    if rewrites.memory_optimization != rewrites.NO_MEM_OPT:
+    if schedules_sums(config or tf.ConfigProto()):
         outputs = item.Item(optimised).GetOpProperties()
         for node in filter(_is_wide_sum, nodes):
             shape = outputs[node.name][0].shape
             if not shape.unknown_rank and all(dim.size >= 0 for dim in shape.dim):
                 names.append(f"{node.name}/tmp_var")
     return sorted(names)
+
+
+def schedules_sums(config):
+    """Whether Grappler's memory optimizer runs its scheduling pass, by memory_optimizer.cc."""
+    rewrites = config.graph_options.rewrite_options
+    modes = (rewrites.DEFAULT_MEM_OPT, rewrites.SCHEDULING_HEURISTICS, rewrites.HEURISTICS)
+    return rewrites.memory_optimization in modes
 
 
 def wide_sums_in_loops(fetches):

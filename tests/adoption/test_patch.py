@@ -10,7 +10,12 @@ from tensorflow.python.ops import gradients_impl
 
 import tfsafeops as tso
 from tests.backprop import loops, placements
-from tests.hazards import assert_iterations_share_an_array, has_wide_sum, temporaries_in_loops
+from tests.hazards import (
+    assert_iterations_share_an_array,
+    has_wide_sum,
+    schedules_sums,
+    temporaries_in_loops,
+)
 from tests.support import control_flow, needs_contrib, needs_tf2, run, weight
 
 cells = tf.nn.rnn_cell
@@ -31,8 +36,7 @@ def is_colocated(**options):
 
 
 def rewrites_sums(session):
-    rewrites = session._config.graph_options.rewrite_options
-    return rewrites.memory_optimization != rewrites.NO_MEM_OPT
+    return schedules_sums(session._config)
 
 
 def patched_names():

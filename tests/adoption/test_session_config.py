@@ -33,6 +33,22 @@ def test_no_memory_setting_survives_that_makes_temporaries(setting):
     assert not temporaries_at_run_time(fetch, config=tso.session_config(base))
 
 
+@pytest.mark.parametrize(
+    "given, kept",
+    [
+        ("DEFAULT_MEM_OPT", "SWAPPING_HEURISTICS"),
+        ("HEURISTICS", "RECOMPUTATION_HEURISTICS"),
+        ("MANUAL", "MANUAL"),
+        ("NO_MEM_OPT", "NO_MEM_OPT"),
+    ],
+)
+def test_the_harmless_passes_stay_on(given, kept):
+    base = tf.ConfigProto()
+    base.graph_options.rewrite_options.memory_optimization = getattr(RewriterConfig, given)
+    rewrites = tso.session_config(base).graph_options.rewrite_options
+    assert rewrites.memory_optimization == getattr(RewriterConfig, kept)
+
+
 def test_the_rest_of_the_config_is_kept_and_the_original_is_unchanged():
     base = tf.ConfigProto(allow_soft_placement=True, device_count={"CPU": 3})
     base.graph_options.rewrite_options.constant_folding = RewriterConfig.OFF

@@ -15,7 +15,7 @@ both_control_flows = pytest.mark.parametrize("version", [1, 2])
 
 
 def audit():
-    return tso.audit(tf.get_default_graph())
+    return tso.audit(tf.get_default_graph(), any_size=True)
 
 
 def kinds(findings=None):
@@ -72,6 +72,21 @@ def test_says_that_a_dynamic_shape_protects_a_sum():
     assert "safe for as long as" in finding.message and not temporaries_in_loops(result)
 
 
+@pytest.mark.parametrize("batch", [2, None])
+def test_a_small_gru_is_safe_and_gets_no_finding(batch, graph):
+    outputs, _ = unroll(rnn_cell.GRUCell(UNITS), tf.placeholder(tf.float32, [batch, 3, UNITS]))
+    differentiate(outputs, tf.gradients)
+    assert tso.audit(graph) == [] and kinds() == ["temporary_variable"]
+    under_memory_pressure([outputs])
+    assert kinds(tso.audit(graph)) == ["temporary_variable"]
+
+
+def test_a_default_can_tell_grappler_the_size(graph):
+    start = tf.placeholder_with_default(tf.ones([4, 4]), [None, 4])
+    tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, three_terms(h)), [0, start])
+    assert kinds(tso.audit(graph)) == ["temporary_variable"]
+
+
 def test_a_finding_names_the_op_and_the_line():
     with control_flow(1):
         loop(three_terms)
@@ -92,7 +107,7 @@ def test_harmless_sums():
         with tf.variable_scope(f"case_{scope}"):
             build()
     assert audit() == []
-    assert tso.audit(tf.get_default_graph().as_graph_def()) == [] or not TF1
+    assert tso.audit(tf.get_default_graph().as_graph_def(), any_size=True) == [] or not TF1
 
 
 _TREES = st.recursive(
@@ -262,6 +277,21 @@ def test_ops_without_a_kernel():
     assert found == dict.fromkeys(["text", "half"], "no_device_kernel")
 
 
+@pytest.mark.parametrize("device", ["/cpu:0", None, "/gpu:0"])
+def test_a_cudnn_op(device):
+    state, x, weights = tf.zeros([1, 2, 3]), tf.ones([4, 2, 3]), tf.zeros([96])
+    with tf.device(device):
+        outputs = tf.raw_ops.CudnnRNN(input=x, input_h=state, input_c=state, params=weights)[0]
+    has_gpu = tf.config.experimental.list_physical_devices("GPU")
+    if device == "/gpu:0" or (device is None and has_gpu):
+        assert audit() == []
+        return
+    [finding] = audit()
+    assert finding.kind == "no_device_kernel" and "CudnnRNN" in finding.message
+    with pytest.raises(tf.errors.InvalidArgumentError, match="OpKernel|Cannot assign a device"):
+        run(outputs)
+
+
 def test_a_feed_forward_model_is_clean():
     images = tf.placeholder(tf.float32, [None, 8, 8, 1])
     layers = tf.keras.layers
@@ -287,7 +317,7 @@ def test_recurrent_models_built_with_tso_are_clean(version):
         both, _ = tf.nn.bidirectional_dynamic_rnn(stack, cell, x, dtype=x.dtype)
         differentiate(both)
     assert audit() == []
-    assert tso.audit(tf.get_default_graph().as_graph_def()) == []
+    assert tso.audit(tf.get_default_graph().as_graph_def(), any_size=True) == []
 
 
 @pytest.mark.slow
@@ -313,9 +343,9 @@ def test_a_concrete_function_and_its_saved_model(tmp_path):
 
     module.step = step
     expected = {"temporary_variable", "tied_cells"}
-    assert set(kinds(tso.audit(step.get_concrete_function()))) == expected
+    assert set(kinds(tso.audit(step.get_concrete_function(), any_size=True))) == expected
     tf.saved_model.save(module, str(tmp_path))
-    assert set(kinds(tso.audit(tmp_path))) == expected
+    assert set(kinds(tso.audit(tmp_path, any_size=True))) == expected
 
 
 def test_a_very_deep_graph():
@@ -324,7 +354,7 @@ def test_a_very_deep_graph():
     graph_def.node.add(name="1", op="Enter", input=["0"])
     for at in range(2, 5_000):
         graph_def.node.add(name=str(at), op="AddV2", input=[str(at - 1), "1"])
-    [finding] = tso.audit(graph_def)
+    [finding] = tso.audit(graph_def, any_size=True)
     assert "4999 terms" in finding.message and "unknown" in finding.message
 
 

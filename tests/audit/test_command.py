@@ -46,9 +46,9 @@ def test_every_format(name, tmp_path, capfd):
     loop(three_terms)
     unroll(rnn_cell.MultiRNNCell([rnn_cell.BasicRNNCell(UNITS)] * 2))
     WRITERS[name](tmp_path / name)
-    assert main(["audit", str(tmp_path / name), "--json"]) == 1
+    assert main(["audit", str(tmp_path / name), "--json", "--any-size"]) == 1
     findings = json.loads(capfd.readouterr().out)
-    assert findings == [finding._asdict() for finding in tso.audit(tmp_path / name)]
+    assert findings == [finding._asdict() for finding in tso.audit(tmp_path / name, any_size=True)]
     assert not capfd.readouterr().err
     assert [finding["kind"] for finding in findings] == ["temporary_variable", "tied_cells"]
     assert all({"kind", "op", "source", "fix"} <= set(finding) for finding in findings)
@@ -62,7 +62,8 @@ def test_the_report_and_the_exit_status(tmp_path, capsys):
     assert (main(["audit", path, "--json"]), capsys.readouterr().out) == (0, "[]\n")
     tf.map_fn(three_terms, weight, parallel_iterations=2)
     tf.train.export_meta_graph(path)
-    assert main(["audit", path]) == 1
+    assert (main(["audit", path]), capsys.readouterr().out) == (0, f"{path}: no findings\n")
+    assert main(["audit", path, "--any-size"]) == 1
     report = capsys.readouterr().out
     assert report.startswith("temporary_variable: map/while") and report.endswith(": 1 finding\n")
 

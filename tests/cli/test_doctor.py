@@ -15,6 +15,7 @@ CURRENT = Installation(
     [("tensorflow", "2.22.0"), ("tf-keras", "2.22.0"), ("protobuf", "7.0")],
     "2.22.0",
     cuda_build=True,
+    cuda="12.5.1",
 )
 
 
@@ -30,6 +31,7 @@ def problems(found):
         GPU_WHEEL._replace(cards=[Card("Unknown", ())], gpus=1),
         GPU_WHEEL._replace(cards=[A100], gpus=1, cuda="11.0"),
         CURRENT._replace(missing_libraries=["libcuda.so.1"]),
+        CURRENT._replace(cards=[Card("H100", (9, 0))], gpus=1),
     ],
 )
 def test_a_sound_installation_has_no_problem(found):
@@ -42,6 +44,7 @@ def test_a_sound_installation_has_no_problem(found):
         (CPU_WHEEL._replace(cards=[V100]), "without CUDA", "tensorflow-gpu==1.15.5"),
         (CPU_WHEEL._replace(cards=[A100]), "without CUDA", "tensorflow[and-cuda]"),
         (GPU_WHEEL._replace(cards=[A100], gpus=1), "too new", "nvidia-tensorflow"),
+        (CURRENT._replace(cards=[Card("RTX 5090", (12, 0))], gpus=1), "too new", "CUDA 12.8 or"),
         (GPU_WHEEL._replace(missing_libraries=["libcuda.so.1"]), "libcuda.so.1", "driver"),
         (GPU_WHEEL._replace(missing_libraries=["libcudnn.so.7"]), "libcudnn.so.7", "CUDA 10.0"),
         (GPU_WHEEL._replace(cards=[V100]), "no usable card", "nvidia-smi"),
@@ -67,6 +70,26 @@ def test_each_fault_comes_with_its_fix(found, cause, fix, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     (problem,) = problems(found)
     assert cause in problem and fix in problem
+
+
+def test_tf_keras_is_needed_only_where_it_is_selected(monkeypatch):
+    alone = CURRENT._replace(packages=[("tensorflow", "2.22.0")])
+    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+    (problem,) = problems(alone)
+    assert "pip install 'tf-keras==2.22.*'" in problem
+    monkeypatch.delenv("TF_USE_LEGACY_KERAS")
+    assert diagnose(alone) == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="needs a build with CUDA")
+def test_the_real_build_is_too_old_for_a_new_card(tmp_path):
+    driver = tmp_path / "nvidia-smi"
+    driver.write_text("#!/bin/sh\necho 'RTX 5090, 12.0'\n")
+    driver.chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), os.environ["PATH"]])
+    result = tfsafeops("doctor", env=environment(PATH=path))
+    assert "RTX 5090 (compute capability 12.0) is too new" in result.stdout
 
 
 def test_hidden_cards_are_reported(monkeypatch):

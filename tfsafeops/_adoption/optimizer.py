@@ -8,10 +8,13 @@ from typing import Any, TypeVar, cast
 import wrapt
 
 from tfsafeops._adoption import redirect
-from tfsafeops.errors import InvalidArgumentError
+from tfsafeops._backprop.sums import has_safe_gradients
+from tfsafeops._tf import callers, tf
+from tfsafeops.errors import InvalidArgumentError, SafetyWarning
 
 _Optimizer = TypeVar("_Optimizer")
 _ENTRY_POINTS = ("minimize", "compute_gradients", "get_gradients", "get_updates")
+_APPLIERS = ("apply_gradients", "apply", "stateless_apply")  # all that Keras 3 has
 
 
 def safe_optimizer(optimizer: _Optimizer, *, colocate: bool = True) -> _Optimizer:
@@ -19,14 +22,17 @@ def safe_optimizer(optimizer: _Optimizer, *, colocate: bool = True) -> _Optimize
 
     Wherever one of its methods would call `tf.gradients`, `tso.gradients` runs instead; a
     `GradientTape` that it uses gets the same safe sums. The proxy shares all state with
-    `optimizer`, so `isinstance`, slots and variable names do not change.
+    `optimizer`, so `isinstance`, slots and variable names do not change. It warns once if it is
+    only handed gradients that were taken beyond its reach, as in Keras 3's `fit`.
 
     With `colocate=False`, the caller's own `colocate_gradients_with_ops` decides the placement.
     """
     redirect.check_colocate(colocate)
     if isinstance(optimizer, _SafeOptimizer):
         optimizer = optimizer.__wrapped__
-    if inspect.isclass(optimizer) or not any(hasattr(optimizer, n) for n in _ENTRY_POINTS):
+    if inspect.isclass(optimizer) or not any(
+        hasattr(optimizer, name) for name in (*_ENTRY_POINTS, "apply_gradients")
+    ):
         raise InvalidArgumentError(
             f"optimizer is {optimizer!r}, which is not an optimizer that computes gradients. Pass "
             "an instance, such as tf.train.AdamOptimizer() or tf.keras.optimizers.Adam(). Where "
@@ -39,6 +45,8 @@ class _SafeOptimizer(wrapt.ObjectProxy):
     def __init__(self, optimizer: Any, colocate: bool) -> None:
         super().__init__(optimizer)
         self._self_colocate = colocate
+        self._self_took_gradients = False
+        self._self_warned = False
 
     def __getattr__(self, name: str) -> Any:
         # A method's `self` is the inner object, so its own calls skip the proxy. The redirection
@@ -50,10 +58,28 @@ class _SafeOptimizer(wrapt.ObjectProxy):
 
         @functools.wraps(method)
         def redirected(*args: Any, **kwargs: Any) -> Any:
+            if name in _ENTRY_POINTS:
+                self._self_took_gradients = True
+            elif name in _APPLIERS:
+                self._self_check_reach()
             with redirect.on_this_thread(colocate):
                 return method(*args, **kwargs)
 
         return redirected
+
+    def _self_check_reach(self) -> None:
+        if tf.executing_eagerly():
+            is_covered = self._self_took_gradients
+        else:
+            is_covered = has_safe_gradients(tf.get_default_graph())
+        if not (is_covered or self._self_warned or redirect.is_on()):
+            self._self_warned = True
+            callers.warn(
+                f"tso.safe_optimizer has no effect here: this {type(self.__wrapped__).__name__} "
+                "is only handed gradients that other code took, as a GradientTape and Keras' "
+                "eager fit do. Run that code under `with tso.patch():` or `tfsafeops run`.",
+                SafetyWarning,
+            )
 
     def __copy__(self) -> "_SafeOptimizer":
         return _SafeOptimizer(copy.copy(self.__wrapped__), self._self_colocate)

@@ -58,6 +58,10 @@ def on_all_threads(colocate: bool) -> ContextManager[None]:
     return _redirect(_all_threads, colocate)
 
 
+def is_on() -> bool:
+    return bool(_all_threads or _this_thread.requests)
+
+
 def check_colocate(colocate: Any) -> None:
     if not isinstance(colocate, bool):
         raise InvalidArgumentError(f"colocate is {colocate!r}. Pass True or False.")

@@ -21,8 +21,13 @@ def session_config(base: Optional[tf.ConfigProto] = None) -> tf.ConfigProto:
             )
         config.CopyFrom(base)
     rewrites = config.graph_options.rewrite_options
-    # These three never run the pass that rewrites sums, so the user's choice can stand.
-    harmless = (rewrites.MANUAL, rewrites.SWAPPING_HEURISTICS, rewrites.RECOMPUTATION_HEURISTICS)
-    if rewrites.memory_optimization not in harmless:
-        rewrites.memory_optimization = rewrites.NO_MEM_OPT
+    # Only these modes run the scheduling pass, which rewrites sums. No mode has both swapping
+    # and recomputation without it, so HEURISTICS keeps what it adds to the default.
+    without_scheduling = {
+        rewrites.DEFAULT_MEM_OPT: rewrites.SWAPPING_HEURISTICS,
+        rewrites.HEURISTICS: rewrites.RECOMPUTATION_HEURISTICS,
+        rewrites.SCHEDULING_HEURISTICS: rewrites.NO_MEM_OPT,
+    }
+    mode = rewrites.memory_optimization
+    rewrites.memory_optimization = without_scheduling.get(mode, mode)
     return config

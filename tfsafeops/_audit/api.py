@@ -1,20 +1,13 @@
 """`tso.audit` and its findings."""
 
 import os
-from typing import Any, Dict, List, NamedTuple, Optional
+from typing import Any, List, NamedTuple, Optional
 
 from tfsafeops._audit.files import read_graphs
 from tfsafeops._audit.hazards import kernels, loop_gradients, sums, ties
-from tfsafeops._audit.nodes import Node, flattened
 from tfsafeops._tf import callers, registry, tf
+from tfsafeops._tf.nodes import Node, flattened
 from tfsafeops.errors import InvalidArgumentError
-
-_CHECKS: Dict[str, Any] = {
-    "temporary_variable": sums,
-    "tied_cells": ties,
-    "gradient_in_map_fn": loop_gradients,
-    "no_device_kernel": kernels,
-}
 
 
 class Finding(NamedTuple):
@@ -31,7 +24,7 @@ class Finding(NamedTuple):
         return f"{self.kind}: {self.op}{where}\n  {self.message}\n  Fix: {self.fix}"
 
 
-def audit(graph: Any) -> List[Finding]:
+def audit(graph: Any, *, any_size: bool = False) -> List[Finding]:
     """Return the hazards in `graph`, without running or changing it.
 
     The kinds are "temporary_variable", "tied_cells", "gradient_in_map_fn" and "no_device_kernel".
@@ -39,21 +32,23 @@ def audit(graph: Any) -> List[Finding]:
     Args:
         graph: A `Graph`, a `GraphDef`, a `MetaGraphDef`, a concrete function, or the path of a
             .meta, .pb or .pbtxt file or of a SavedModel.
+        any_size: Also report the sums that are safe in this graph, and would fail in a larger one.
     """
     if isinstance(graph, (str, os.PathLike)):
-        found = [finding for each in read_graphs(os.fspath(graph)) for finding in audit(each)]
+        graphs = read_graphs(os.fspath(graph))
+        found = [finding for each in graphs for finding in audit(each, any_size=any_size)]
         return list(dict.fromkeys(found))
     if isinstance(graph, tf.MetaGraphDef):
-        return _findings(graph.graph_def, _methods(graph))
+        return _findings(graph.graph_def, _methods(graph), any_size)
     if isinstance(graph, tf.GraphDef):
-        return _findings(graph, [])
+        return _findings(graph, [], any_size)
     live = getattr(graph, "graph", graph)
     if not isinstance(live, tf.Graph):
         raise InvalidArgumentError(
             f"graph={graph!r} is not a graph. Pass tf.get_default_graph(), a GraphDef, a path, or "
             "for a tf.function its get_concrete_function(...)."
         )
-    return _findings(live.as_graph_def(add_shapes=True), [], live)
+    return _findings(live.as_graph_def(add_shapes=True), [], any_size, live)
 
 
 def _methods(meta_graph: tf.MetaGraphDef) -> List[str]:
@@ -66,16 +61,22 @@ def _methods(meta_graph: tf.MetaGraphDef) -> List[str]:
 
 
 def _findings(
-    graph_def: tf.GraphDef, methods: List[str], live: Optional[tf.Graph] = None
+    graph_def: tf.GraphDef, methods: List[str], any_size: bool, live: Optional[tf.Graph] = None
 ) -> List[Finding]:
     nodes = flattened(graph_def, methods)
     has_shapes = any("_output_shapes" in node.attr for node in graph_def.node)
     if not has_shapes and sums.wide_sums(nodes):
         nodes = flattened(registry.with_inferred_shapes(graph_def), methods)
+    hazards = [
+        ("temporary_variable", sums.find(nodes, any_size), sums.FIX),
+        ("tied_cells", ties.find(nodes), ties.FIX),
+        ("gradient_in_map_fn", loop_gradients.find(nodes), loop_gradients.FIX),
+        ("no_device_kernel", kernels.find(nodes), kernels.FIX),
+    ]
     return [
-        Finding(kind, node.name, _source(node, live), message, check.FIX)
-        for kind, check in _CHECKS.items()
-        for node, message in check.find(nodes)
+        Finding(kind, node.name, _source(node, live), message, fix)
+        for kind, found, fix in hazards
+        for node, message in found
     ]
 
 

@@ -7,7 +7,8 @@ additions into such an `AddN`. A safe sum has two terms, and is marked as folded
 
 import contextlib
 import functools
-from typing import Any, ContextManager
+import weakref
+from typing import Any, ContextManager, MutableSet
 
 import wrapt
 
@@ -18,6 +19,7 @@ FOLDED_MARK = "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"
 
 _WIDE_SUMS = frozenset({"AddN", "AccumulateNV2"})
 _SUMS = _WIDE_SUMS | {"Add", "AddV2", "Sub"}  # Grappler turns a - (-b) into a + b
+_PROTECTED: MutableSet[tf.Graph] = weakref.WeakSet()
 
 
 def safe_sums(graph: tf.Graph, *, everywhere: bool = False) -> ContextManager[Any]:
@@ -26,9 +28,17 @@ def safe_sums(graph: tf.Graph, *, everywhere: bool = False) -> ContextManager[An
     Every function counts as a loop body, since a loop may call it later. Pass `everywhere` for
     ops that are built outside a loop and then copied into one: importing bypasses this scope.
     """
+    _PROTECTED.add(graph)
     if autodiff.pfor_rejects_attributes():
         return contextlib.ExitStack()
     return intercept(graph, _make_safe if everywhere else _make_safe_in_loops)
+
+
+def has_safe_gradients(graph: Any) -> bool:
+    """Whether `safe_sums` has been used in `graph`, or in a graph around it."""
+    return graph is not None and (
+        graph in _PROTECTED or has_safe_gradients(getattr(graph, "outer_graph", None))
+    )
 
 
 def safe_sums_in_gradients(graph: tf.Graph) -> ContextManager[Any]:

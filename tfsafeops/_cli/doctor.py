@@ -6,7 +6,7 @@ import sys
 from typing import Iterator, List, NamedTuple, Optional, Tuple
 
 import tfsafeops
-from tfsafeops._cli.installation import Installation, examine, numbers
+from tfsafeops._cli.installation import Card, Installation, examine, numbers
 
 _GPU_WHEELS = ("tensorflow-gpu", "nvidia-tensorflow", "tf-nightly-gpu")
 # Each of these writes the same `tensorflow` directory.
@@ -15,10 +15,11 @@ _WHEELS = (
     *("tensorflow", "tensorflow-cpu", "tensorflow-rocm", "tensorflow-directml"),
     *("intel-tensorflow", "tf-nightly", "tf-nightly-cpu"),
 )
-_TESTED = ((1, 15), (2, 1), (2, 22))
+_TESTED = ((1, 15), (2, 1), (2, 15), (2, 22))
 # The first CUDA release that compiles for each generation of cards, by major compute capability.
 _FIRST_CUDA = {7: (9, 0), 8: (11, 0), 9: (11, 8), 10: (12, 8), 11: (12, 8), 12: (12, 8)}
-_CURRENT_GPU_BUILD = "on Python 3.11, pip install 'tensorflow[and-cuda]==2.22.*' 'tf-keras==2.22.*'"
+_CURRENT_GPU_BUILD = "on Python 3.11, pip install 'tensorflow[and-cuda]==2.22.*'"
+_CURRENT_CUDA = (12, 5)
 
 
 class Finding(NamedTuple):
@@ -91,12 +92,11 @@ def _packages(found: Installation) -> Iterator[Finding]:
         text = f"tfsafeops is not tested on TensorFlow {version}."
         yield Finding(text, "install TensorFlow 1.15.5 or 2.22", serious=False)
     selected = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
-    if numbers(version) >= (2, 16) and not (selected and found.version_of("tf-keras")):
-        install = "" if found.version_of("tf-keras") else "pip install tf-keras, and "
+    if numbers(version) >= (2, 15) and selected and not found.version_of("tf-keras"):
         yield Finding(
-            "tf.keras is not tf-keras, which the LSTM layer and the cells need.",
-            f"{install}set TF_USE_LEGACY_KERAS=1 before TensorFlow is imported",
-            serious=selected,
+            "TF_USE_LEGACY_KERAS selects tf-keras, which is not installed.",
+            f"pip install 'tf-keras=={'.'.join(map(str, numbers(version)))}.*', or unset the "
+            "variable to use the Keras that came with TensorFlow",
         )
 
 
@@ -118,7 +118,7 @@ def _import(found: Installation) -> Iterator[Finding]:
     elif sys.version_info < (3, 10):
         fix = "install your own build, such as nvidia-tensorflow, or use Python 3.7 or 3.11"
     else:
-        fix = "pip install 'tensorflow==2.22.*' 'tf-keras==2.22.*'"
+        fix = "pip install 'tensorflow==2.22.*'"
     yield Finding(f"TensorFlow cannot be imported: {found.failure}", fix)
 
 
@@ -138,14 +138,30 @@ def _gpu(found: Installation) -> Iterator[Finding]:
                 f"The {card.name} (compute capability {'.'.join(map(str, card.capability))}) is "
                 f"too new for this build's CUDA {found.cuda}. Expect a long wait at the start, "
                 "and then errors or wrong numbers.",
-                f"use nvidia-tensorflow 1.15 on Python 3.8; or, {_CURRENT_GPU_BUILD}",
+                _build_for(card, found),
             )
     if not found.gpus and not found.failure:
         yield from _why_no_gpu(found)
 
 
 def _drives(cuda: Tuple[int, ...], capability: Tuple[int, ...]) -> bool:
-    return not capability or cuda >= _FIRST_CUDA.get(min(capability[0], max(_FIRST_CUDA)), ())
+    return not capability or cuda >= _first_cuda(capability)
+
+
+def _first_cuda(capability: Tuple[int, ...]) -> Tuple[int, ...]:
+    return _FIRST_CUDA.get(min(capability[0], max(_FIRST_CUDA)), ())
+
+
+def _build_for(card: Card, found: Installation) -> str:
+    if not _drives(_CURRENT_CUDA, card.capability):
+        return (
+            f"use a TensorFlow built with CUDA {'.'.join(map(str, _first_cuda(card.capability)))} "
+            "or later, such as NVIDIA's container or your own build; the 2.22 wheel is not one"
+        )
+    older = (
+        "use nvidia-tensorflow 1.15 on Python 3.8; or, " if numbers(found.version) < (2,) else ""
+    )
+    return older + _CURRENT_GPU_BUILD
 
 
 def _gpu_build_for(found: Installation) -> str:

@@ -69,6 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     audit = command("audit", "find the hazards in a saved graph, without running it")
     audit.add_argument("path", metavar="PATH", help="a .meta, .pb or .pbtxt file, or a SavedModel")
     audit.add_argument("--json", action="store_true", help="print the findings as JSON")
+    audit.add_argument(
+        "--any-size", action="store_true", help="also report what only a larger model would trigger"
+    )
     audit.set_defaults(start=_audit)
 
     command("doctor", "check TensorFlow's installation and GPU").set_defaults(start=_doctor)
@@ -98,7 +101,7 @@ def _audit(options: argparse.Namespace) -> int:
     load_tensorflow_quietly()
     from tfsafeops._cli import audit
 
-    return audit.main(options.path, options.json)
+    return audit.main(options.path, options.json, options.any_size)
 
 
 def _doctor(options: argparse.Namespace) -> int:

@@ -5,7 +5,9 @@ It prints a line of JSON after each stage, so the stages that ran survive a cras
 
 import ctypes
 import json
-from typing import Any, Dict, List
+import re
+from pathlib import Path
+from typing import Any, Dict, List, Optional
 
 # TensorFlow logs the libraries that it misses, but without a driver it tries none of them.
 _CUDA_10_LIBRARIES = {
@@ -30,6 +32,15 @@ def _unloadable(names: List[str]) -> List[str]:
     return missing
 
 
+def _cuda_in_headers(include: str) -> Optional[str]:
+    """TensorFlow 2.22 leaves CUDA out of its build info, but ships a header that has it."""
+    for header in Path(include).rglob("cuda_config.h"):
+        found = re.search(r'TF_CUDA_VERSION "([\d.]+)"', header.read_text())
+        if found:
+            return found.group(1)
+    return None
+
+
 def _main() -> None:
     import tensorflow as tf
 
@@ -39,6 +50,8 @@ def _main() -> None:
 
     info: Dict[str, Any] = getattr(build_info, "build_info", vars(build_info))
     cuda = info.get("cuda_version") or info.get("cuda_version_number")
+    if not cuda and tf.test.is_built_with_cuda():
+        cuda = _cuda_in_headers(tf.sysconfig.get_include())
     cuda = "10.0" if cuda == "10" else cuda
     libraries = [*_CUDA_10_LIBRARIES[cuda], "cudnn.so.7"] if cuda in _CUDA_10_LIBRARIES else []
     _report(cuda=cuda, missing_libraries=_unloadable(libraries))

@@ -4,14 +4,16 @@ import functools
 import re
 from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
 
-from tfsafeops._audit.nodes import Node
-from tfsafeops._tf import autodiff, registry, tf
+from tfsafeops._tf import autodiff, devices, registry, tf
+from tfsafeops._tf.nodes import Node
 
 FIX = (
     'Build the op under tf.device("/cpu:0"), cast its inputs to a supported dtype, or set '
-    "allow_soft_placement=True. For a backward op, tso.gradients picks a device that has a kernel."
+    "allow_soft_placement=True. For a backward op, tso.gradients picks a device that has a kernel. "
+    "For a cuDNN op, build an ordinary cell or layer, and load it with tso.restore_checkpoint."
 )
 
+_GPU_ONLY = ("Cudnn", "Nccl")  # a build without CUDA has these ops, but lists no kernel for them
 _DEVICE_TYPE = re.compile(r"device:([A-Za-z_]+)|(?<![^/])(cpu|gpu):", re.IGNORECASE)
 
 
@@ -41,10 +43,12 @@ def _problem(op: Any, device: str) -> Optional[str]:
     match = _DEVICE_TYPE.search(device)
     wanted = match and (match.group(1) or match.group(2)).upper()
     untyped: Any = _Signature(op.type, ())
-    if not any(autodiff.has_kernel(untyped, kind) for kind in ("CPU", "GPU")):
+    is_known = any(autodiff.has_kernel(untyped, kind) for kind in ("CPU", "GPU"))
+    if not (is_known or op.type.startswith(_GPU_ONLY)):
         return None  # a function, an op that is rewritten, or one from a library that is not loaded
     if not wanted:
-        runs = any(autodiff.has_kernel(op, kind) for kind in ("CPU", "GPU"))
+        on_a_cpu = autodiff.has_kernel(op, "CPU")
+        runs = on_a_cpu or (autodiff.has_kernel(op, "GPU") and devices.has_gpu())
     elif registry.lists_kernels(wanted):
         runs = autodiff.has_kernel(op, wanted)
     else:
@@ -55,6 +59,6 @@ def _problem(op: Any, device: str) -> Optional[str]:
     described = f"{op.type}({dtypes})" if dtypes else op.type
     return (
         f"TensorFlow {tf.__version__} has no kernel for {described} on "
-        f"{device if wanted else 'any device'}, so a session fails with 'Cannot assign a "
+        f"{device if wanted else 'any device here'}, so a session fails with 'Cannot assign a "
         "device' or 'No OpKernel was registered'."
     )

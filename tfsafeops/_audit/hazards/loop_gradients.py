@@ -2,7 +2,7 @@
 
 from typing import Iterator, List, Tuple
 
-from tfsafeops._audit.nodes import FORWARDERS, Node, source_of
+from tfsafeops._tf.nodes import FORWARDERS, Node, source_of
 
 FIX = (
     "Use tso.map_fn or tso.scan. For one gradient per example, tso.per_example_gradients is faster."

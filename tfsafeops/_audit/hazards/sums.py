@@ -7,9 +7,9 @@ short, it accumulates an `AddN` of three or more terms and a static shape in a v
 import collections
 from typing import Iterator, List, NamedTuple, Optional, Set, Tuple
 
-from tfsafeops._audit.nodes import FORWARDERS, VARIABLES, Edge, Node, Shape, source_of
 from tfsafeops._backprop.sums import FOLDED_MARK
 from tfsafeops._tf import tf
+from tfsafeops._tf.nodes import FORWARDERS, VARIABLES, Edge, Node, Shape, source_of
 
 FIX = (
     "Take gradients with tso.gradients or tso.safe_optimizer. For a sum of the forward pass, or to "
@@ -18,6 +18,7 @@ FIX = (
 
 _LIST_SUMS = ("AddN", "AccumulateNV2")
 _FOLDABLE = ("Add", "AddV2", "AddN")
+_INPUTS = ("Placeholder", "PlaceholderWithDefault", "IteratorGetNext")
 _CPU_THRESHOLD = 0.8 * 256 * 2**20  # a CPU always reports 256 MiB
 _ITEM_SIZES = {
     tf.as_dtype(name).as_datatype_enum: tf.as_dtype(name).size
@@ -79,7 +80,7 @@ def _is_scalar_constant(term: Edge) -> bool:
     return source.op == "Const" and not source.definition.attr["value"].tensor.tensor_shape.dim
 
 
-def find(nodes: List[Node]) -> Iterator[Tuple[Node, str]]:
+def find(nodes: List[Node], any_size: bool) -> Iterator[Tuple[Node, str]]:
     sums = wide_sums(nodes)
     if not sums:
         return
@@ -87,14 +88,19 @@ def find(nodes: List[Node]) -> Iterator[Tuple[Node, str]]:
     outputs = [Edge(node, port) for node in nodes for port in range(len(node.shapes or ()))]
     everything = sum(_bytes(output.node, output.shape) for output in outputs)
     weights = sum(_bytes(node, _stored_shape(node)) for node in nodes if node.op in VARIABLES)
+    is_small = everything + weights < _CPU_THRESHOLD
+    sizes_are_fed = _unknown_sizes_are_fed(nodes)
     for node, terms, shape in sums:
+        is_safe = is_small and shape is not None and (-1 not in shape or sizes_are_fed)
+        if is_safe and not any_size:
+            continue
         if shape is None:
             verdict = "Its shape is not recorded, so whether this size triggers it is unknown."
         elif -1 in shape:
             verdict = "It is safe for as long as Grappler cannot infer the sizes shown as -1."
         elif weights + terms * _bytes(node, shape) > _CPU_THRESHOLD:
             verdict = "This size would trigger it on a CPU."
-        elif everything + weights < _CPU_THRESHOLD:
+        elif is_small:
             verdict = "This size would not trigger it, but a larger model would."
         else:
             verdict = "This size may trigger it on a CPU."
@@ -105,6 +111,17 @@ def find(nodes: List[Node]) -> Iterator[Tuple[Node, str]]:
             f"'AlreadyExistsError ... tmp_var'. {verdict}"
         )
         yield node, message
+
+
+def _unknown_sizes_are_fed(nodes: List[Node]) -> bool:
+    """Whether some input leaves a size open, and none has a default that would tell Grappler."""
+
+    def is_open(node: Node) -> bool:
+        shapes = [Edge(node, port).shape for port in range(len(node.shapes or ()))]
+        return any(shape is None or -1 in shape for shape in shapes)
+
+    open_inputs = {node.op for node in nodes if node.op in _INPUTS and is_open(node)}
+    return bool(open_inputs) and "PlaceholderWithDefault" not in open_inputs
 
 
 def _dtype(node: Node) -> Optional[int]:

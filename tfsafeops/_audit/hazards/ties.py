@@ -8,7 +8,7 @@ import collections
 import re
 from typing import Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
-from tfsafeops._audit.nodes import ENTERS, FORWARDERS, VARIABLES, Edge, Node, source_of
+from tfsafeops._tf.nodes import ENTERS, FORWARDERS, VARIABLES, Edge, Node, source_of
 from tfsafeops._tf.wrappers import SHARED_MARK
 
 FIX = (
