@@ -1,12 +1,103 @@
-"""Failing a run with a message."""
+"""Failing a run with a message, and what takes the place of that under XLA, which drops assertions.
 
-from typing import Any
+There a condition on shapes fails the compilation. A condition on values makes the results NaN.
+"""
 
-from tfsafeops._tf import tf
+import contextlib
+import functools
+import re
+import threading
+from typing import Any, Iterator, List, NamedTuple, Optional, Sequence
+
+from tfsafeops._per_example.graph.ordering import sources_first
+from tfsafeops._tf import tf, xla
+from tfsafeops.errors import UnsupportedGraphError
+
+_KNOWN_TO_XLA = frozenset({"Const", "Rank", "Shape", "ShapeN", "Size", "VariableShape"})
+_LONGEST_NAME = 160
+_BITS_OF_NAN = 0x7FC00000
+
+
+class Assumption(NamedTuple):
+    holds: tf.Tensor
+    text: str
+    is_of_shapes: bool
+
+
+class _Collection(threading.local):
+    assumptions: Optional[List[Assumption]] = None
+
+
+_collection = _Collection()
 
 
 def assertion(condition: tf.Tensor, *message: Any) -> tf.Operation:
-    """Like `tf.Assert`, without the cond that it builds around the op."""
+    """Like `tf.Assert`, without the cond that it builds around the op.
+
+    Make it inside `collecting`, and pass the results through `guarded`.
+    """
     # The op would print each quotation mark around a name with a backslash.
     parts = [part.replace("'", "") if isinstance(part, str) else part for part in message]
-    return tf.raw_ops.Assert(condition=condition, data=parts)
+    check = tf.raw_ops.Assert(condition=condition, data=parts)
+    assumption = Assumption(condition, message[0], _reads_only_shapes(condition))
+    # Even a shape may depend on values, but only XLA is worth the cost of guarding against that.
+    if _collection.assumptions is not None and (xla.is_compiling() or not assumption.is_of_shapes):
+        _collection.assumptions.append(assumption)
+    if not assumption.is_of_shapes:
+        return check
+    name = re.sub("[^A-Za-z0-9]+", "_", f"tfsafeops check failed: {parts[0]}")[:_LONGEST_NAME]
+    # XLA refuses a size of -1. This op has state, so Grappler keeps it although nothing reads it.
+    with tf.control_dependencies([check]):
+        size = tf.cast(condition, tf.int32) - 1
+        return tf.raw_ops.Empty(shape=[size], dtype=tf.float32, name=name).op
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[List[Assumption]]:
+    """Gather what is asserted in this scope, and outside any such scope within it."""
+    outer = _collection.assumptions
+    found: List[Assumption] = []
+    _collection.assumptions = found
+    try:
+        yield found
+    finally:
+        _collection.assumptions = outer
+
+
+@contextlib.contextmanager
+def in_v1_control_flow() -> Iterator[None]:
+    """Assert where the condition may be dead or in another frame, and so guards no result."""
+    with collecting() as found:
+        yield
+    for assumption in found:
+        if xla.is_compiling() and not assumption.is_of_shapes:
+            raise UnsupportedGraphError(
+                "XLA drops assertions, and this one is inside a v1 loop or cond, from where it "
+                f"cannot reach the results: {assumption.text} Leave this call out of xla.compile."
+            )
+
+
+def guarded(results: Any, earlier: Sequence[Assumption] = ()) -> Any:
+    """Return a nest of `results`, as NaN unless `earlier` and all that was collected hold."""
+    conditions = [each.holds for each in [*earlier, *(_collection.assumptions or ())]]
+    if not conditions or not tf.nest.flatten(results):
+        return results
+
+    holds = functools.reduce(tf.logical_and, conditions)
+
+    def spoilt() -> Any:
+        # Made of bits, since TensorFlow 1's XLA may put anything for a NaN that it can see.
+        nan_or_zero = tf.bitcast(tf.cast(~holds, tf.int32) * _BITS_OF_NAN, tf.float32)
+        return tf.nest.map_structure(lambda each: each + tf.cast(nan_or_zero, each.dtype), results)
+
+    return spoilt() if xla.is_compiling() else tf.cond(holds, lambda: results, spoilt)
+
+
+def _reads_only_shapes(condition: tf.Tensor) -> bool:
+    def inputs(op: tf.Operation) -> List[Any]:
+        return [] if op.type in _KNOWN_TO_XLA else [(tensor.op, False) for tensor in op.inputs]
+
+    return all(
+        op.type in _KNOWN_TO_XLA or (len(op.inputs) > 0 and not op.op_def.is_stateful)
+        for op in sources_first([condition.op], inputs)
+    )

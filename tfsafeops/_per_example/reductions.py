@@ -7,12 +7,10 @@ from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.placement import beside
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._per_example import arguments
-from tfsafeops._per_example.assertions import assertion
-from tfsafeops._per_example.forms import transforms
+from tfsafeops._per_example.assertions import assertion, collecting, guarded
+from tfsafeops._per_example.forms import precision, streaming, transforms
 from tfsafeops._per_example.forms.form import Dense, Form, total
-from tfsafeops._per_example.forms.norms import squared_norms
-from tfsafeops._per_example.forms.shapes import leading_size, widened, working_dtype
-from tfsafeops._per_example.forms.streaming import is_best_streamed, weighted_sums
+from tfsafeops._per_example.forms.shapes import leading_size, sum_of_squares, widened, working_dtype
 from tfsafeops._per_example.forms.sums import merge
 from tfsafeops._per_example.graph.node import (
     Node,
@@ -36,6 +34,7 @@ def building(ys: tf.Tensor, name: str) -> Iterator[None]:
         scopes.enter_context(tf.name_scope(name))
         scopes.enter_context(safe_sums(graph))
         scopes.enter_context(beside(graph, ys.device))
+        scopes.enter_context(collecting())
         yield
 
 
@@ -53,28 +52,32 @@ class Batch:
         self.count = self._shared["count"]
         dtypes = [working_dtype(choice.target.dtype.real_dtype) for choice in plan.choices]
         self.dtype = tf.float64 if tf.float64 in dtypes else tf.float32
-        self._forms = self._one_pass()
+        self._assumptions = self._shared.setdefault("assumptions", [])
+        with collecting() as assumed:
+            self._forms = self._one_pass()
+        self._assumptions += assumed
 
     def gradients(self) -> ByTarget:
         found = {index: form.dense() for index, form in self._forms.items()}
 
-        def append(example: tf.Tensor, row: ByTarget, arrays: Dict[int, Any]) -> Dict[int, Any]:
+        def write(example: tf.Tensor, row: ByTarget, arrays: Dict[int, Any]) -> Dict[int, Any]:
             return {
-                index: array.write(example + 1, tf.reshape(row[index], [-1]))
+                index: array.write(example, tf.reshape(row[index], self._sizes(index)))
                 if index in row
                 else array
                 for index, array in arrays.items()
             }
 
-        arrays = {index: self._array(self._dtype_of(index)) for index in self._looped}
-        arrays, present = self._fold(arrays, append)
+        arrays = {i: self._array(self._dtype_of(i), self._sizes(i)) for i in self._looped}
+        arrays, present = self._fold(arrays, write)
         for index in present:
-            shape = tf.concat([[self.count], self._sizes(index)], 0)
-            found[index] = tf.reshape(arrays[index].concat(), shape)
-        return found
+            found[index] = arrays[index].stack()[: self.count]
+        return guarded(found, self._assumptions)
 
     def squared_norms(self) -> tf.Tensor:
-        return self._fast_squared_norms(list(self._forms)) + self._per_example(self._squared_norm)
+        """Return float64, since the square of a float32 norm may not be one."""
+        fast = self._fast_squared_norms(list(self._forms)).values
+        return guarded(fast + self._per_example(_squared_norm, tf.float64), self._assumptions)
 
     def dots(self, vectors: List[tf.Tensor]) -> tf.Tensor:
         def of_row(row: ByTarget) -> tf.Tensor:
@@ -82,7 +85,8 @@ class Batch:
             return self._total([tf.real(tf.reduce_sum(each)) for each in products], [])
 
         fast = [form.dots(tf.cast(vectors[i], form.dtype)) for i, form in self._forms.items()]
-        return self._total(fast, [self.count]) + self._per_example(of_row)
+        dots = self._total(fast, [self.count]) + self._per_example(of_row, self.dtype)
+        return guarded(dots, self._assumptions)
 
     def squared_sum(self) -> ByTarget:
         def add(example: tf.Tensor, row: ByTarget, sums: ByTarget) -> ByTarget:
@@ -90,38 +94,49 @@ class Batch:
 
         sums, present = self._fold(self._zeros(), add)
         fast = {index: form.squared_sum() for index, form in self._forms.items()}
-        return {**fast, **{index: sums[index] for index in present}}
+        return guarded({**fast, **{index: sums[index] for index in present}}, self._assumptions)
 
     def clipped_sum(self, clip_norm: tf.Tensor) -> ByTarget:
-        def weight(squared_norm: tf.Tensor) -> tf.Tensor:
-            return clip_norm / tf.maximum(tf.sqrt(squared_norm), clip_norm)
-
-        def add(example: tf.Tensor, row: ByTarget, state: Any) -> Any:
-            factor = weight(tf.gather(fast_norms, example) + self._squared_norm(row))
-            clipped = {i: each * tf.cast(factor, each.dtype) for i, each in row.items()}
-            return _added(state[0], clipped), state[1].write(example + 1, [factor])
-
         # An infinite bound clips nothing, but would give infinity over infinity.
-        clip_norm = tf.minimum(clip_norm, self.dtype.max)
-        streamed = (
-            [] if self._looped else [i for i in self._forms if is_best_streamed(self._forms[i])]
-        )
+        bound = tf.cast(clip_norm, tf.float64)
+        bound = tf.where_v2(tf.is_inf(bound), tf.constant(self.dtype.max, tf.float64), bound)
+        streamed = {
+            index: form
+            for index, form in self._forms.items()
+            if not self._looped and streaming.is_best_streamed(form)
+        }
         kept = [index for index in self._forms if index not in streamed]
-        fast_norms, found = self._fast_squared_norms(kept), {}
+        squares, trusted = self._fast_squared_norms(kept, bound)
         if streamed:
-            forms = [self._forms[index] for index in streamed]
-            sums, weights = weighted_sums(forms, fast_norms, weight)
+            forms = list(streamed.values())
+            sums, weights = streaming.clipped_sums(forms, squares, bound, self.dtype)
             found = dict(zip(streamed, sums))
         elif self._looped:
-            (sums, array), present = self._fold((self._zeros(), self._array(self.dtype)), add)
-            weights, found = array.concat(), {index: sums[index] for index in present}
-            weights.set_shape([None])
+            found, weights = self._clipped_in_loop(squares, bound)
         else:
-            weights = weight(fast_norms)
-        for index in kept:
-            form = self._compacted(index)
-            found[index] = form.weighted_sum(tf.cast(weights, form.dtype))
-        return found
+            found, weights = {}, precision.clipping_weights(squares, bound, self.dtype)
+        if kept:
+            sums = precision.weighted_sums(list(map(self._compacted, kept)), weights, trusted)
+            found.update(zip(kept, sums))
+        return guarded(found, self._assumptions)
+
+    def _clipped_in_loop(self, others: tf.Tensor, bound: tf.Tensor) -> Tuple[ByTarget, tf.Tensor]:
+        """Return the sums and the weights. `others` are the squared norms from one pass."""
+
+        others = tf.pad(others, [[0, 1]])  # XLA compiles the gather even for an empty batch
+
+        def add(example: tf.Tensor, row: ByTarget, state: Any) -> Any:
+            squared = tf.gather(others, example) + _squared_norm(row)
+            weight = precision.clipping_weights(squared, bound, self.dtype)
+            weight += 0 * squared  # another example may have spoilt the row, so it is not dropped
+            root = tf.sqrt(weight)  # the weight itself may be too small for float32
+            roots = {index: tf.cast(root, each.dtype) for index, each in row.items()}
+            clipped = {i: tf.math.multiply_no_nan(row[i], roots[i]) * roots[i] for i in row}
+            return _added(state[0], clipped), state[1].write(example, weight)
+
+        weights = self._array(tf.float64)
+        (sums, weights), present = self._fold((self._zeros(), weights), add)
+        return {index: sums[index] for index in present}, self._stacked_scalars(weights)
 
     def _one_pass(self) -> Dict[int, Form]:
         chosen = self._plan.chosen(Method.ONE_PASS)
@@ -152,13 +167,16 @@ class Batch:
             self._shared[key] = transforms.compacted(self._forms[index])
         return self._shared[key]
 
-    def _fast_squared_norms(self, indices: List[int]) -> tf.Tensor:
+    def _fast_squared_norms(
+        self, indices: List[int], floor: Optional[tf.Tensor] = None
+    ) -> precision.SquaredNorms:
         if not indices:
-            return tf.zeros([self.count], self.dtype)
-        key = ("norms", self.dtype, *(self._forms[index] for index in indices))
+            return precision.SquaredNorms(tf.zeros([self.count], tf.float64), None)
+        forms = list(map(self._compacted, indices))
+        key = ("norms", *forms)
         if key not in self._shared:
-            self._shared[key] = squared_norms(list(map(self._compacted, indices)), self.dtype)
-        return self._shared[key]
+            self._shared[key] = precision.estimate(forms)
+        return precision.squared_norms(forms, self._shared[key], floor)
 
     def _fold(self, initial: Any, step: Callable[..., Any]) -> Tuple[Any, List[int]]:
         """Run `step(example, row, state)` over the examples. Also return who has a gradient."""
@@ -181,22 +199,21 @@ class Batch:
             ys = tf.reshape(ys, [self.count])
         return fold_examples(ys, [node.tensor for _, node in nodes], initial, with_row), list(row)
 
-    def _per_example(self, reduce: Callable[[ByTarget], tf.Tensor]) -> tf.Tensor:
+    def _per_example(self, reduce: Callable[[ByTarget], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
         if not self._looped:
-            return tf.zeros([], self.dtype)
+            return tf.zeros([], dtype)
         array, _ = self._fold(
-            self._array(self.dtype),
-            lambda example, row, array: array.write(example + 1, [reduce(row)]),
+            self._array(dtype), lambda example, row, array: array.write(example, reduce(row))
         )
-        return tf.reshape(array.concat(), [self.count])
+        return self._stacked_scalars(array)
 
-    def _array(self, dtype: tf.DType) -> tf.TensorArray:
-        """Return room for a vector per example, after an empty one that an empty batch needs."""
-        array = tf.TensorArray(dtype, self.count + 1, infer_shape=False, element_shape=[None])
-        return array.write(0, tf.zeros([0], dtype))
+    def _array(self, dtype: tf.DType, sizes: Any = ()) -> tf.TensorArray:
+        """Return room for a tensor per example, and a spare that gives an empty batch a shape."""
+        array = tf.TensorArray(dtype, self.count + 1, infer_shape=False)
+        return array.write(self.count, tf.zeros(sizes, dtype))
 
-    def _squared_norm(self, row: ByTarget) -> tf.Tensor:
-        return self._total([tf.reduce_sum(_square(each)) for each in row.values()], [])
+    def _stacked_scalars(self, array: tf.TensorArray) -> tf.Tensor:
+        return tf.reshape(array.stack()[: self.count], [self.count])
 
     def _total(self, terms: List[tf.Tensor], shape: List[Any]) -> tf.Tensor:
         return total([tf.cast(term, self.dtype) for term in terms] or [tf.zeros(shape, self.dtype)])
@@ -225,6 +242,12 @@ def _as_dense(gradient: Any) -> tf.Tensor:
         rows = gradient.dense_shape[0]
         return tf.unsorted_segment_sum(widened(gradient.values), gradient.indices, rows)
     return widened(gradient)
+
+
+def _squared_norm(row: ByTarget) -> tf.Tensor:
+    entries = [tf.abs(each) if each.dtype.is_complex else each for each in row.values()]
+    squares = [sum_of_squares(tf.cast(each, tf.float64)) for each in entries]
+    return total(squares or [tf.zeros([], tf.float64)])
 
 
 def _square(tensor: tf.Tensor) -> tf.Tensor:

@@ -5,6 +5,7 @@ from typing import Any, Sequence
 from tfsafeops._tf import op_gradients, tf
 
 TYPES = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_DIFFERENTIATED = "__forward_"  # begins the name of a function that returns its intermediates
 
 
 def only_reads(op: tf.Operation, handle: tf.Tensor) -> bool:
@@ -18,6 +19,8 @@ def only_reads(op: tf.Operation, handle: tf.Tensor) -> bool:
 
 def expose_intermediates(call: tf.Operation) -> None:
     """Have `call` also return what its backward pass reads, as differentiating it does."""
+    if call.get_attr("f").name.startswith(_DIFFERENTIATED):
+        return
     zeros = [tf.zeros_like(t) if t.dtype.is_floating else None for t in call.outputs]
     op_gradients.input_gradients(call, *zeros)
 

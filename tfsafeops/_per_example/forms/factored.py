@@ -3,17 +3,18 @@
 from typing import Any, Callable, List, Sequence, Tuple
 
 from tfsafeops._per_example.forms.chunks import Select
-from tfsafeops._per_example.forms.form import Dense, Form, Norms, elements
+from tfsafeops._per_example.forms.form import Dense, Form, Norms, elements, product_of
 from tfsafeops._per_example.forms.shapes import (
     Shape,
     leading_size,
     row_sums,
+    scale_or_drop_rows,
     scale_rows,
     sizes_of,
     squared_row_norms,
     static_shape,
 )
-from tfsafeops._tf import tf
+from tfsafeops._tf import tf, xla
 
 
 class Factored(Form):
@@ -28,6 +29,17 @@ class Factored(Form):
 
     def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Factored":
         raise NotImplementedError
+
+    def converted(self, dtype: tf.DType) -> Form:
+        return self.with_parts(
+            *(tf.cast(p, dtype) if p.dtype.is_floating else p for p in self.parts)
+        )
+
+    def scaled(self, weights: tf.Tensor) -> Form:
+        first, second = self.parts
+        if first.dtype.is_floating:
+            first = scale_or_drop_rows(first, tf.sign(weights))
+        return self.with_parts(first, scale_or_drop_rows(second, weights))
 
     @property
     def is_stackable(self) -> bool:
@@ -55,9 +67,9 @@ class Outer(Factored):
         if self.terms is not None or self.is_compact_when_formed(1):
             return super().compacted()
         small = self.is_compact_when_formed(tf.shape(self.parts[1])[1])
-        nothing = lambda: tf.zeros([0, *self.shape], self.dtype)  # noqa: E731
-        gradients = tf.cond(small, self.dense, nothing)
-        gradients.set_shape([None, *self.shape])
+        # No cond, since XLA wants one shape from both branches.
+        count = leading_size(self.sample) * tf.cast(small, tf.int32)
+        gradients = self.dense(lambda part: part[:count])
         return Either(small, Dense(gradients), _ByGram(*self.parts))
 
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
@@ -68,8 +80,7 @@ class Outer(Factored):
 
     def squared_norms(self) -> Norms:
         if self.terms == 1:
-            left, right = map(squared_row_norms, self.parts)
-            return Norms(left * right)
+            return product_of(*map(squared_row_norms, self.parts))
         if self.terms is not None:
             many = self.is_compact_when_formed(self.terms)
             return super().squared_norms() if many else self._gram_norms()
@@ -93,43 +104,73 @@ class Outer(Factored):
     def squared_sum(self) -> tf.Tensor:
         if self.terms != 1:
             return super().squared_sum()
-        return tf.matmul(*(tf.square(_flat(part)) for part in self.parts), transpose_a=True)
+        # With factors of like size, their squares are in range if the gradient's are.
+        parts = list(map(_flat, self.parts))
+        sizes = (tf.reduce_sum(tf.abs(part), 1, keepdims=True) for part in parts)
+        left, right = (tf.stop_gradient(tf.sqrt(size)) for size in sizes)
+        ratios = tf.div_no_nan(right, left), tf.div_no_nan(left, right)
+        return tf.matmul(*(tf.square(p * r) for p, r in zip(parts, ratios)), transpose_a=True)
 
     def _gram_norms(self) -> Norms:
         left, right = (tf.matmul(part, part, transpose_b=True) for part in self.parts)
-        products = left * right
-        return Norms(row_sums(products), row_sums(tf.matrix_diag_part(products)))
+        diagonals = product_of(tf.matrix_diag_part(left), tf.matrix_diag_part(right))
+        return Norms(row_sums(left * right), row_sums(diagonals.squared + diagonals.magnitude))
 
 
 class _ByGram(Outer):
+    def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> Outer:
+        return _ByGram(first, second)
+
     def squared_norms(self) -> Norms:
         return self._gram_norms()
 
 
 class Either(Form):
-    """Two forms of the same gradients, of which a run computes only one."""
+    """Two forms of the same gradients, of which a run computes only one.
+
+    `first` holds no examples unless it is used.
+    """
 
     def __init__(self, use_first: tf.Tensor, first: Form, second: Form) -> None:
         super().__init__(second.shape, second.sample, [second])
-        self.use_first, self.options = use_first, (first, second)
+        self._use_first, self._first, self._second = use_first, first, second
 
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
         return children[0]
 
+    def converted(self, dtype: tf.DType) -> Form:
+        return Either(self._use_first, self._first.converted(dtype), self._second.converted(dtype))
+
+    def scaled(self, weights: tf.Tensor) -> Form:
+        first = self._first.scaled(self._for_first(weights))
+        return Either(self._use_first, first, self._second.scaled(weights))
+
     def squared_norms(self) -> Norms:
-        return _chosen_norms(self.use_first, *(form.squared_norms for form in self.options))
+        def first() -> Norms:
+            return Norms(self._for_all(self._first.squared_norms().squared))
+
+        return _chosen_norms(self._use_first, first, self._second.squared_norms)
 
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
-        first, second = self.options
-        return tf.cond(self.use_first, lambda: first.dots(vector), lambda: second.dots(vector))
+        return tf.cond(
+            self._use_first,
+            lambda: self._for_all(self._first.dots(vector)),
+            lambda: self._second.dots(vector),
+        )
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
-        first, second = self.options
         return tf.cond(
-            self.use_first,
-            lambda: first.weighted_sum(weights),
-            lambda: second.weighted_sum(weights),
+            self._use_first,
+            lambda: self._first.weighted_sum(self._for_first(weights)),
+            lambda: self._second.weighted_sum(weights),
         )
+
+    # These two change nothing in a branch that runs, but XLA compiles the other branch too.
+    def _for_first(self, vector: tf.Tensor) -> tf.Tensor:
+        return vector[: leading_size(self._first.sample)]
+
+    def _for_all(self, vector: tf.Tensor) -> tf.Tensor:
+        return tf.pad(vector, [[0, leading_size(self.sample) - tf.size(vector)]])
 
 
 def _chosen_norms(use_first: tf.Tensor, *options: Callable[[], Norms]) -> Norms:
@@ -225,5 +266,12 @@ class Rows(Factored):
 
     def _distinct(self) -> Sequence[tf.Tensor]:
         ids, values = self.parts
-        slots, positions = tf.unique(tf.reshape(self._slots(ids), [-1]))
+        slots = tf.reshape(self._slots(ids), [-1])
+        if xla.is_compiling():  # no size may depend on values, so repeats stay as rows of zeros
+            batch, terms = sizes_of(ids)
+            places = tf.reshape(tf.range(batch * terms), [batch, 1, terms])
+            same = tf.equal(tf.expand_dims(ids, 2), tf.expand_dims(ids, 1))
+            positions = tf.reshape(tf.reduce_max(tf.cast(same, tf.int32) * places, 2), [-1])
+        else:
+            slots, positions = tf.unique(slots)
         return slots, tf.unsorted_segment_sum(_flat(values), positions, tf.size(slots))

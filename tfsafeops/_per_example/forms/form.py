@@ -2,10 +2,11 @@
 
 from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
 
-from tfsafeops._per_example.forms.chunks import Chunks, Select, everything
+from tfsafeops._per_example.forms.chunks import Chunk, Chunks, Select, everything
 from tfsafeops._per_example.forms.shapes import (
     Shape,
     as_matrix,
+    scale_or_drop_rows,
     scale_rows,
     sizes_of,
     squared_row_norms,
@@ -14,6 +15,8 @@ from tfsafeops._per_example.forms.shapes import (
 from tfsafeops._tf import tf
 
 _TYPICAL_SIZE = 128  # stands in for an unknown size when a chunk is chosen
+# What underflow takes from a sum of up to 2**26 squares is as small as the rounding error of this.
+UNDERFLOW = 2.0**-76
 
 
 class Norms(NamedTuple):
@@ -21,6 +24,11 @@ class Norms(NamedTuple):
 
     squared: tf.Tensor
     magnitude: Optional[tf.Tensor] = None
+
+
+def product_of(left: tf.Tensor, right: tf.Tensor) -> Norms:
+    """Multiply two factors' squared norms. Each magnifies what the other lost to underflow."""
+    return Norms(left * right, (left + right) * UNDERFLOW)
 
 
 def added(norms: Sequence[Norms]) -> Norms:
@@ -77,14 +85,23 @@ class Form:
         return self._per_example(lambda chunk: chunk.dots(vector))
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
-        return Chunks(self.sample, self.width).add(
-            lambda select: Dense(self.dense(select)).weighted_sum(select(weights)), self.dtype
-        )
+        def of_chunk(chunk: Chunk) -> tf.Tensor:
+            return Dense(self.dense(chunk)).weighted_sum(chunk(weights) * chunk.new(self.dtype))
+
+        return Chunks(self.sample, self.width).add(of_chunk, self.shape, self.dtype)
 
     def squared_sum(self) -> tf.Tensor:
-        return Chunks(self.sample, self.width).add(
-            lambda select: Dense(self.dense(select)).squared_sum(), self.dtype
-        )
+        def of_chunk(chunk: Chunk) -> tf.Tensor:
+            return Dense(tf.square(self.dense(chunk))).weighted_sum(chunk.new(self.dtype))
+
+        return Chunks(self.sample, self.width).add(of_chunk, self.shape, self.dtype)
+
+    def converted(self, dtype: tf.DType) -> "Form":
+        return Derived(self, self.shape, lambda stack: tf.cast(stack, dtype), dtype)
+
+    def scaled(self, weights: tf.Tensor) -> "Form":
+        """Multiply each example's gradient. A weight of 0 gives zeros, even from a NaN."""
+        return _Weighted(self, weights)
 
     def _per_example(self, reduce: Callable[["Dense"], tf.Tensor]) -> tf.Tensor:
         return Chunks(self.sample, self.width).concatenate(
@@ -116,6 +133,12 @@ class Dense(Form):
     def squared_sum(self) -> tf.Tensor:
         return tf.reduce_sum(tf.square(self.gradients), 0)
 
+    def converted(self, dtype: tf.DType) -> Form:
+        return Dense(tf.cast(self.gradients, dtype))
+
+    def scaled(self, weights: tf.Tensor) -> Form:
+        return Dense(scale_or_drop_rows(self.gradients, weights))
+
 
 class Scaled(Form):
     """A multiple of one tensor for each example, as weight decay gives."""
@@ -128,7 +151,7 @@ class Scaled(Form):
         return scale_rows(tf.expand_dims(self.base, 0), select(self.multiples))
 
     def squared_norms(self) -> Norms:
-        return Norms(tf.square(self.multiples) * tf.reduce_sum(tf.square(self.base)))
+        return product_of(tf.square(self.multiples), tf.reduce_sum(tf.square(self.base)))
 
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
         return self.multiples * tf.reduce_sum(self.base * vector)
@@ -137,7 +160,25 @@ class Scaled(Form):
         return self.base * tf.reduce_sum(self.multiples * weights)
 
     def squared_sum(self) -> tf.Tensor:
-        return tf.square(self.base) * tf.reduce_sum(tf.square(self.multiples))
+        norm = tf.norm(tf.cast(self.multiples, tf.float64))
+        return tf.square(self.base * tf.cast(norm, self.dtype))
+
+    def converted(self, dtype: tf.DType) -> Form:
+        return Scaled(tf.cast(self.multiples, dtype), tf.cast(self.base, dtype))
+
+    def scaled(self, weights: tf.Tensor) -> Form:
+        multiples = scale_or_drop_rows(self.multiples, weights)
+        needed = tf.cast(tf.reduce_any(tf.not_equal(weights, 0)), self.dtype)
+        return Scaled(multiples, tf.math.multiply_no_nan(self.base, needed))
+
+
+class _Weighted(Form):
+    def __init__(self, source: Form, weights: tf.Tensor) -> None:
+        super().__init__(source.shape, source.sample, [source])
+        self._weights = weights
+
+    def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
+        return scale_or_drop_rows(children[0], select(self._weights))
 
 
 class Derived(Form):

@@ -24,6 +24,12 @@ class Structure(Form):
     def with_children(self, children: Sequence[Form]) -> Form:
         raise NotImplementedError
 
+    def converted(self, dtype: tf.DType) -> Form:
+        return self.with_children([child.converted(dtype) for child in self.children])
+
+    def scaled(self, weights: tf.Tensor) -> Form:
+        return self.with_children([child.scaled(weights) for child in self.children])
+
 
 class Placed(Structure):
     """All shapes are static."""

@@ -4,7 +4,7 @@ import functools
 import operator
 from typing import Any, Iterable, List, Optional, Sequence
 
-from tfsafeops._tf import tensors, tf
+from tfsafeops._tf import tensors, tf, xla
 
 Shape = Sequence[Optional[int]]
 
@@ -56,14 +56,25 @@ def row_sums(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def squared_row_norms(tensor: tf.Tensor) -> tf.Tensor:
-    """The norm's own op reads `tensor` once, and stores no squares."""
-    if tensor.shape.ndims == 1:
-        return tf.square(tensor)
-    return tf.square(tf.math.reduce_euclidean_norm(tensor, list(range(1, tensor.shape.ndims))))
+    rank = tensor.shape.ndims
+    return tf.square(tensor) if rank == 1 else sum_of_squares(tensor, list(range(1, rank)))
+
+
+def sum_of_squares(tensor: tf.Tensor, axes: Optional[List[int]] = None) -> tf.Tensor:
+    if xla.is_compiling():
+        return tf.reduce_sum(tf.square(tensor), axes)
+    # This op reads `tensor` once and stores no squares, but XLA lacks it.
+    return tf.square(tf.math.reduce_euclidean_norm(tensor, axes))
 
 
 def scale_rows(tensor: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     return tensor * tf.reshape(weights, [-1] + [1] * (tensor.shape.ndims - 1))
+
+
+def scale_or_drop_rows(tensor: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """Like `scale_rows`, but a weight of 0 gives zeros even from a NaN."""
+    spread = tf.reshape(weights, [-1] + [1] * (tensor.shape.ndims - 1))
+    return tf.math.multiply_no_nan(tensor, spread)
 
 
 def working_dtype(dtype: tf.DType) -> tf.DType:

@@ -3,11 +3,12 @@
 A normalised weight's gradients have to be formed to get their norms. This forms them only once.
 """
 
-from typing import Callable, List, Sequence, Tuple
+from typing import List, Sequence, Tuple
 
-from tfsafeops._per_example.forms.chunks import Chunks, Select
+from tfsafeops._per_example.forms import precision
+from tfsafeops._per_example.forms.chunks import Chunk, Chunks
 from tfsafeops._per_example.forms.factored import Heads, Rows
-from tfsafeops._per_example.forms.form import Dense, Derived, Form, total
+from tfsafeops._per_example.forms.form import Dense, Derived, Form
 from tfsafeops._per_example.forms.placed import Structure
 from tfsafeops._tf import tf
 
@@ -25,21 +26,20 @@ def is_best_streamed(form: Form) -> bool:
     return any(isinstance(term, (Derived, Heads)) for term in terms)
 
 
-def weighted_sums(
-    forms: Sequence[Form], other_squares: tf.Tensor, weigh: Callable[[tf.Tensor], tf.Tensor]
+def clipped_sums(
+    forms: Sequence[Form], other_squares: tf.Tensor, clip_norm: tf.Tensor, dtype: tf.DType
 ) -> Tuple[List[tf.Tensor], tf.Tensor]:
-    """Return the weighted sum of each form, and the weights.
+    """Return the clipped sum of each form, and the weights.
 
-    An example's weight is `weigh` of its squared norm over `forms`, plus `other_squares`.
+    An example's squared norm is that over `forms`, plus `other_squares`.
     """
-    dtype = other_squares.dtype
     chunks = Chunks(other_squares, sum(form.width for form in forms))
 
-    def step(select: Select, sums: List[tf.Tensor]) -> Tuple[List[tf.Tensor], tf.Tensor]:
-        formed = [Dense(form.dense(select)) for form in forms]
-        squares = [tf.cast(each.squared_norms().squared, dtype) for each in formed]
-        weights = weigh(total([select(other_squares), *squares]))
-        terms = [each.weighted_sum(tf.cast(weights, each.dtype)) for each in formed]
+    def step(chunk: Chunk, sums: List[tf.Tensor]) -> Tuple[List[tf.Tensor], tf.Tensor]:
+        formed = [Dense(form.dense(chunk)) for form in forms]
+        squares, trusted = precision.squared_norms(formed, precision.estimate(formed), clip_norm)
+        weights = precision.clipping_weights(squares + chunk(other_squares), clip_norm, dtype)
+        terms = precision.weighted_sums(formed, weights, trusted, chunk.new(tf.float64))
         return [before + term for before, term in zip(sums, terms)], weights
 
-    return chunks.scan(step, [tf.zeros(form.shape, form.dtype) for form in forms], dtype)
+    return chunks.scan(step, [tf.zeros(form.shape, form.dtype) for form in forms], tf.float64)

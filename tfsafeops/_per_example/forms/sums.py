@@ -1,7 +1,7 @@
 """Adding the forms that the uses of one tensor give. Norms are only right after that."""
 
 import collections
-from typing import Any, Dict, List, Sequence
+from typing import Any, Dict, List, Sequence, Tuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from tfsafeops._per_example.forms.chunks import Select
 from tfsafeops._per_example.forms.factored import Factored, Outer, Rows
 from tfsafeops._per_example.forms.form import Dense, Form, Norms, Scaled, added, total
 from tfsafeops._per_example.forms.placed import Blocks, Box, Placed, Structure
+from tfsafeops._per_example.forms.trust import is_trusted, quick_or_careful
 from tfsafeops._tf import tf
 
 
@@ -40,10 +41,15 @@ class Sum(Structure):
 
     def squared_sum(self) -> tf.Tensor:
         first, last = self._split()
-        if not isinstance(last, Scaled):
+        if not isinstance(last, Scaled) or not _squares_without_forming(first):
             return super().squared_sum()
-        cross = last.base * first.weighted_sum(last.multiples)
-        return tf.abs(first.squared_sum() + last.squared_sum() + 2 * cross)
+        squares, magnitude = _expanded_squares(first, last)
+
+        def careful() -> tf.Tensor:
+            doubled: Any = (form.converted(tf.float64) for form in (first, last))
+            return tf.cast(_expanded_squares(*doubled)[0], self.dtype)
+
+        return quick_or_careful(is_trusted(squares, magnitude), lambda: squares, careful)
 
     def _split(self) -> Sequence[Form]:
         *others, last = self.children
@@ -53,6 +59,21 @@ class Sum(Structure):
 
 
 _MAX_PEELED = 8  # each term that is split off costs a pass over all the others
+
+
+def _squares_without_forming(form: Form) -> bool:
+    if isinstance(form, Placed):
+        return all(map(_squares_without_forming, form.children))
+    if isinstance(form, Sum):
+        first, last = form._split()
+        return isinstance(last, Scaled) and _squares_without_forming(first)
+    return isinstance(form, (Rows, Scaled)) or (isinstance(form, Outer) and form.terms == 1)
+
+
+def _expanded_squares(first: Form, last: Scaled) -> Tuple[tf.Tensor, tf.Tensor]:
+    """Return the squared sum of two forms together, and the magnitude that may cancel in it."""
+    magnitude = first.squared_sum() + last.squared_sum()
+    return tf.abs(magnitude + 2 * last.base * first.weighted_sum(last.multiples)), magnitude
 
 
 def merge(forms: Sequence[Form]) -> Form:

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, Callable, ContextManager, Optional
 
-from tfsafeops._per_example.forms.factored import Either, Factored, Rows
+from tfsafeops._per_example.forms.factored import Factored, Rows
 from tfsafeops._per_example.forms.form import Dense, Derived, Form, Scaled
 from tfsafeops._per_example.forms.placed import Structure
 from tfsafeops._per_example.forms.sums import Sum
@@ -24,21 +24,7 @@ def map_terms(
 
 
 def cast(form: Form, dtype: tf.DType) -> Form:
-    def convert(tensor: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tensor, dtype) if tensor.dtype.is_floating else tensor
-
-    def of_term(term: Form) -> Form:
-        if isinstance(term, Either):
-            return Either(term.use_first, *map(of_term, term.options))
-        if isinstance(term, Factored):
-            return term.with_parts(*map(convert, term.parts))
-        if isinstance(term, Scaled):
-            return Scaled(convert(term.multiples), convert(term.base))
-        if isinstance(term, Dense):
-            return Dense(convert(term.gradients))
-        return Derived(term, term.shape, convert, dtype)
-
-    return form if form.dtype == dtype else map_terms(form, of_term)
+    return form if form.dtype == dtype else form.converted(dtype)
 
 
 def scale(form: Form, factor: tf.Tensor) -> Form:

@@ -6,7 +6,7 @@ from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._per_example.loop.template import V1_CONTROL_FLOW, Template
 from tfsafeops._per_example.loop.walk import inputs_first
-from tfsafeops._tf import loops, tf
+from tfsafeops._tf import loops, tf, xla
 from tfsafeops.errors import UnsupportedGraphError
 
 Step = Callable[[tf.Tensor, List[Any], Any], Any]
@@ -51,9 +51,15 @@ def fold_examples(ys: tf.Tensor, xs: Sequence[tf.Tensor], initial: Any, step: St
 
 def _needs_template(graph: tf.Graph, ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> bool:
     """Whether the loop has to be a v1 loop. The body of a v2 loop can call `gradients` itself."""
-    if ys.graph is graph and not loops.builds_v2_loops(graph):
+    if ys.graph is graph and not loops.builds_v2_loops(graph) and not xla.is_compiling():
         return True
     op = _v1_op_between(ys, xs)
+    if op is not None and xla.is_compiling():
+        raise UnsupportedGraphError(
+            f"'{ys.name}' depends on '{op.name}', part of a v1 loop, cond or function, whose "
+            "gradient XLA cannot take once for each example. Leave this call out of xla.compile, "
+            "or unroll the loop."
+        )
     if op is not None and ys.graph is not graph:
         raise UnsupportedGraphError(
             f"'{ys.name}' depends on '{op.name}', part of a v1 loop, cond or function, whose "

@@ -5,6 +5,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
+from tfsafeops._per_example.assertions import in_v1_control_flow
 from tfsafeops._per_example.forms.examples import Examples
 from tfsafeops._per_example.graph.inlining import Copy
 from tfsafeops._per_example.graph.layout import Layout
@@ -82,7 +83,8 @@ class BackwardPass:
             index, layout = late.tensor.value_index, self.states[late]
             if cotangents[index] is not None and isinstance(layout, Layout):
                 cotangent = tf.convert_to_tensor(cotangents[index])
-                check = self._checks.confirm(late, layout, cotangent)
+                with in_v1_control_flow():
+                    check = self._checks.confirm(late, layout, cotangent)
                 if check is not None:
                     with tf.control_dependencies([check]):
                         cotangents[index] = tf.identity(cotangent)

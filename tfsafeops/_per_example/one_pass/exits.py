@@ -1,7 +1,7 @@
 """Carrying a form out of a v1 loop or a branch of a v1 cond."""
 
 import contextlib
-from typing import Any, Callable, ContextManager, List
+from typing import Any, Callable, ContextManager, List, Tuple
 
 from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.forms.factored import Factored
@@ -11,7 +11,7 @@ from tfsafeops._per_example.graph.node import (
     Node,
     sizes_for,
 )
-from tfsafeops._tf import contexts, tf
+from tfsafeops._tf import contexts, tf, xla
 
 Sizes = Callable[[], List[Any]]
 
@@ -33,6 +33,7 @@ class Exit:
         if (
             isinstance(term, Factored)
             and term.is_stackable
+            and not (term.terms is None and xla.is_compiling())
             and not term.is_compact_when_formed(term.terms or 1)
         ):
             return term.with_parts(*map(self._stacked, term.parts))
@@ -54,7 +55,8 @@ class BranchExit(Exit):
         return contextlib.nullcontext()  # the backward pass of a cond has no context of its own
 
     def _stacked(self, part: tf.Tensor) -> tf.Tensor:
-        return self._or_zeros(part, [0, *part.shape.as_list()[2:]])
+        terms, *rest = part.shape.as_list()[1:]
+        return self._or_zeros(part, [terms if xla.is_compiling() else 0, *rest])
 
     def _summed(self, stack: tf.Tensor, sizes: Sizes) -> tf.Tensor:
         return self._or_zeros(stack, sizes())
@@ -62,8 +64,12 @@ class BranchExit(Exit):
     def _or_zeros(self, tensor: tf.Tensor, sizes: List[Any]) -> tf.Tensor:
         predicate, branch = self._node.op.inputs[1], self._node.tensor.value_index
         taken = tf.raw_ops.Switch(data=tensor, pred=predicate)[branch]
-        zero = tf.raw_ops.Switch(data=tf.zeros([], tensor.dtype), pred=predicate)[1 - branch]
-        return tf.raw_ops.Merge(inputs=[taken, tf.fill([self._batch, *sizes], zero)])[0]
+        # XLA wants one shape from both branches, and cannot pass a size into one.
+        shape = [self._batch, *sizes]
+        zeros = tf.zeros(shape if xla.is_compiling() else [], tensor.dtype)
+        zeros = tf.raw_ops.Switch(data=zeros, pred=predicate)[1 - branch]
+        other = zeros if xla.is_compiling() else tf.fill(shape, zeros)
+        return tf.raw_ops.Merge(inputs=[taken, other])[0]
 
 
 class LoopExit(Exit):
@@ -80,10 +86,7 @@ class LoopExit(Exit):
         # A GPU has no TensorArray of integers, and float64 holds any row number exactly.
         piece = transposed(part if part.dtype.is_floating else tf.cast(part, tf.float64), order)
         with self._outside():
-            array, flow = tf.raw_ops.TensorArrayV3(size=1, dtype=piece.dtype, dynamic_size=True)
-            empty = tf.zeros([0, self._batch, *rest], piece.dtype)
-            flow = tf.raw_ops.TensorArrayWriteV3(handle=array, index=0, value=empty, flow_in=flow)
-            initial = [tf.constant(1), flow]
+            array, initial = self._array(rest, piece.dtype)
 
         def append(state: List[tf.Tensor]) -> List[tf.Tensor]:
             index, flow = state
@@ -97,6 +100,16 @@ class LoopExit(Exit):
             whole, _ = tf.raw_ops.TensorArrayConcatV3(handle=array, flow_in=flow, dtype=piece.dtype)
             whole.set_shape([None, None, *rest])
             return tf.cast(transposed(whole, order), part.dtype)
+
+    def _array(self, rest: List[int], dtype: tf.DType) -> Tuple[tf.Tensor, List[tf.Tensor]]:
+        """Return an array for the pieces, with the first free index and the array's flow."""
+        if xla.is_compiling():  # iterations that do not run leave terms of zeros
+            array, flow = tf.raw_ops.TensorArrayV3(size=self._loop.maximum_iterations, dtype=dtype)
+            return array, [tf.constant(0), flow]
+        array, flow = tf.raw_ops.TensorArrayV3(size=1, dtype=dtype, dynamic_size=True)
+        empty = tf.zeros([0, self._batch, *rest], dtype)
+        flow = tf.raw_ops.TensorArrayWriteV3(handle=array, index=0, value=empty, flow_in=flow)
+        return array, [tf.constant(1), flow]
 
     def _summed(self, stack: tf.Tensor, sizes: Sizes) -> tf.Tensor:
         with self._outside():
