@@ -83,6 +83,26 @@ def test_an_eager_call_shows_the_function_to_write():
         tso.squared_gradient_sum(w * w, [w])
 
 
+@needs_tf2
+@pytest.mark.eager
+@pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
+def test_a_nested_function_with_a_loop_that_was_differentiated_before():
+    kernel = tf.Variable(np.random.randn(2, 2))
+
+    @tf.function(autograph=False)
+    def model(x):
+        return tf.while_loop(lambda i, _: i < 2, lambda i, h: (i + 1, tf.sin(h)), (0, x @ kernel))[
+            1
+        ]
+
+    @tf.function(autograph=False)
+    def step(x):
+        ys = model(x)
+        return tf.gradients(ys[1], kernel)[0], tso.per_example_gradients(ys, kernel)[0][1]
+
+    np.testing.assert_allclose(*step(tf.constant(np.random.randn(3, 2))))
+
+
 def _with_dropout(x, kernel, other):
     inner = tf.function(lambda h: tf.nn.dropout(tf.tanh(h @ kernel), rate=0.5))
     return inner(inner(x)) @ (2 * other)

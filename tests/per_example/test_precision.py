@@ -115,7 +115,7 @@ def test_scales_and_examples_that_are_not_finite(model, method, gpu, monkeypatch
 
         stacks, norms = expected(fed(1, 1))
         weights = np.minimum(1 / norms, 1) * [1, 1, 1, 0, 1]
-        for bad in (np.nan, np.inf) if method != "loop" else ():
+        for bad in (np.nan, np.inf):
             spoilt = np.array([1, 1, 1, bad, 1])
             for feed in (fed(spoilt, 1), fed(1, spoilt)):
                 for found, stack in zip(opened.run(fetches[1], {**feed, bound: 1}), stacks):

@@ -146,7 +146,7 @@ def test_a_failed_check_of_values_gives_nan(method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["one_pass"])
+@pytest.mark.parametrize("method", ["one_pass", "loop"])
 def test_an_example_that_is_not_finite_counts_as_zero(method):
     x, kernel = tf.placeholder(tf.float32, [None, 2]), _weight()
     sums = compiled(

@@ -84,7 +84,7 @@ def clipped_gradient_sum(
     call = _Call("clipped_gradient_sum", ys, xs, method, unconnected_gradients)
     with call.building(check_separation=not allow_mixing) as batch:
         bound = arguments.checked_clip_norm(clip_norm, batch.dtype)
-        return call.results(batch.clipped_sum(bound), [])
+        return call.results(batch.clipped_sum(bound, call.proof), [])
 
 
 @without_autograph
@@ -146,7 +146,7 @@ class _Call:
 
     @contextlib.contextmanager
     def building(self, check_separation: bool = False) -> Iterator[Batch]:
-        proof = bounds.separation(self.plan) if check_separation else None
+        self.proof = proof = bounds.separation(self.plan) if check_separation else None
         self.plan.enforce(self._method)
         with building(self._ys, self._function):
             batch = Batch(self.plan)

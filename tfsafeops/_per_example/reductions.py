@@ -17,8 +17,11 @@ from tfsafeops._per_example.graph.node import (
     shaped_like,
 )
 from tfsafeops._per_example.loop import fold_examples
+from tfsafeops._per_example.loop.isolation import Isolation
+from tfsafeops._per_example.loop.template import Backward
 from tfsafeops._per_example.one_pass.collect import forms_of
 from tfsafeops._per_example.plan import Method, Plan
+from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._tf import contexts, tensors, tf
 
 ByTarget = Dict[int, tf.Tensor]  # by position in xs; an x without a gradient has no entry
@@ -96,7 +99,8 @@ class Batch:
         fast = {index: form.squared_sum() for index, form in self._forms.items()}
         return guarded({**fast, **{index: sums[index] for index in present}}, self._assumptions)
 
-    def clipped_sum(self, clip_norm: tf.Tensor) -> ByTarget:
+    def clipped_sum(self, clip_norm: tf.Tensor, proof: Optional[Separation] = None) -> ByTarget:
+        """With a `proof`, the loop too can tell which example it is that is not finite."""
         # An infinite bound clips nothing, but would give infinity over infinity.
         bound = tf.cast(clip_norm, tf.float64)
         bound = tf.where_v2(tf.is_inf(bound), tf.constant(self.dtype.max, tf.float64), bound)
@@ -112,7 +116,7 @@ class Batch:
             sums, weights = streaming.clipped_sums(forms, squares, bound, self.dtype)
             found = dict(zip(streamed, sums))
         elif self._looped:
-            found, weights = self._clipped_in_loop(squares, bound)
+            found, weights = self._clipped_in_loop(squares, bound, proof)
         else:
             found, weights = {}, precision.clipping_weights(squares, bound, self.dtype)
         if kept:
@@ -120,22 +124,29 @@ class Batch:
             found.update(zip(kept, sums))
         return guarded(found, self._assumptions)
 
-    def _clipped_in_loop(self, others: tf.Tensor, bound: tf.Tensor) -> Tuple[ByTarget, tf.Tensor]:
+    def _clipped_in_loop(
+        self, others: tf.Tensor, bound: tf.Tensor, proof: Optional[Separation]
+    ) -> Tuple[ByTarget, tf.Tensor]:
         """Return the sums and the weights. `others` are the squared norms from one pass."""
 
+        xs = [choice.target.tensor for choice in self._looped.values()]
+        isolation = proof and Isolation(proof, xs)
+        backward = isolation.gradients if isolation and isolation.is_complete else None
         others = tf.pad(others, [[0, 1]])  # XLA compiles the gather even for an empty batch
 
         def add(example: tf.Tensor, row: ByTarget, state: Any) -> Any:
             squared = tf.gather(others, example) + _squared_norm(row)
             weight = precision.clipping_weights(squared, bound, self.dtype)
-            weight += 0 * squared  # another example may have spoilt the row, so it is not dropped
+            if backward is None and not self._plan.has_one_example:
+                # One example may have spoilt every row, and a sum of zeros would hide that.
+                weight = tf.where_v2(tf.is_finite(squared), weight, squared)
             root = tf.sqrt(weight)  # the weight itself may be too small for float32
             roots = {index: tf.cast(root, each.dtype) for index, each in row.items()}
             clipped = {i: tf.math.multiply_no_nan(row[i], roots[i]) * roots[i] for i in row}
             return _added(state[0], clipped), state[1].write(example, weight)
 
         weights = self._array(tf.float64)
-        (sums, weights), present = self._fold((self._zeros(), weights), add)
+        (sums, weights), present = self._fold((self._zeros(), weights), add, backward)
         return {index: sums[index] for index in present}, self._stacked_scalars(weights)
 
     def _one_pass(self) -> Dict[int, Form]:
@@ -178,7 +189,9 @@ class Batch:
             self._shared[key] = precision.estimate(forms)
         return precision.squared_norms(forms, self._shared[key], floor)
 
-    def _fold(self, initial: Any, step: Callable[..., Any]) -> Tuple[Any, List[int]]:
+    def _fold(
+        self, initial: Any, step: Callable[..., Any], backward: Optional[Backward] = None
+    ) -> Tuple[Any, List[int]]:
         """Run `step(example, row, state)` over the examples. Also return who has a gradient."""
         if not self._looped:
             return initial, []
@@ -197,7 +210,9 @@ class Batch:
         if ys.shape.ndims != 1:
             ys = tf.reduce_sum(ys, tf.range(1, tf.rank(ys)))
             ys = tf.reshape(ys, [self.count])
-        return fold_examples(ys, [node.tensor for _, node in nodes], initial, with_row), list(row)
+        return fold_examples(
+            ys, [node.tensor for _, node in nodes], initial, with_row, backward or gradients
+        ), list(row)
 
     def _per_example(self, reduce: Callable[[ByTarget], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
         if not self._looped:

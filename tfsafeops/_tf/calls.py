@@ -1,10 +1,13 @@
 """The ops that call a `tf.function`."""
 
-from typing import Any, Sequence
+import collections
+import re
+from typing import Any, Callable, Dict, List, Sequence, Tuple
 
 from tfsafeops._tf import op_gradients, tf
 
 TYPES = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_BODIES = ("_body_graph", "_true_graph", "_false_graph")
 _DIFFERENTIATED = "__forward_"  # begins the name of a function that returns its intermediates
 
 
@@ -23,6 +26,29 @@ def expose_intermediates(call: tf.Operation) -> None:
         return
     zeros = [tf.zeros_like(t) if t.dtype.is_floating else None for t in call.outputs]
     op_gradients.input_gradients(call, *zeros)
+
+
+def originals(caller: tf.Operation) -> Callable[[tf.Operation], List[tf.Operation]]:
+    """Return what finds, for an op of a `function_body`, those that a gradient of `caller` meets.
+
+    It finds none in a call, whose gradient is built once for all its callers, or if in doubt.
+    """
+    by_name: Dict[Tuple[str, str], List[tf.Operation]] = collections.defaultdict(list)
+    pending = [caller]
+    while pending:
+        holder = pending.pop()
+        for body in (getattr(holder, name) for name in _BODIES if hasattr(holder, name)):
+            for op in body.get_operations():
+                by_name[body.name, op.name].append(op)
+                pending.append(op)
+
+    def find(copy: tf.Operation) -> List[tf.Operation]:
+        # A definition adds "_0" to the name of an op if one of its arguments has that name.
+        names = {copy.name, re.sub("_0$", "", copy.name)}
+        found = [by_name[copy.graph.name, name] for name in names]
+        return [] if sum(map(bool, found)) > 1 else [op for ops in found for op in ops]
+
+    return find
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[Any]) -> tf.Operation:

@@ -4,7 +4,7 @@ from typing import Any, Callable, List, Optional, Sequence
 
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.sums import safe_sums
-from tfsafeops._per_example.loop.template import V1_CONTROL_FLOW, Template
+from tfsafeops._per_example.loop.template import V1_CONTROL_FLOW, Backward, Template
 from tfsafeops._per_example.loop.walk import inputs_first
 from tfsafeops._tf import loops, tf, xla
 from tfsafeops.errors import UnsupportedGraphError
@@ -12,7 +12,9 @@ from tfsafeops.errors import UnsupportedGraphError
 Step = Callable[[tf.Tensor, List[Any], Any], Any]
 
 
-def fold_examples(ys: tf.Tensor, xs: Sequence[tf.Tensor], initial: Any, step: Step) -> Any:
+def fold_examples(
+    ys: tf.Tensor, xs: Sequence[tf.Tensor], initial: Any, step: Step, backward: Backward = gradients
+) -> Any:
     """Fold `step(index, row, state)` over the examples, in the default graph, from `initial`.
 
     `ys` has shape [B], and `row` is what `tf.gradients(ys[index], xs)` gives in the same run.
@@ -20,7 +22,7 @@ def fold_examples(ys: tf.Tensor, xs: Sequence[tf.Tensor], initial: Any, step: St
     """
     graph = tf.get_default_graph()
     with tf.name_scope("example_loop"), safe_sums(graph):
-        template = Template(ys, xs) if _needs_template(graph, ys, xs) else None
+        template = Template(ys, xs, backward) if _needs_template(graph, ys, xs) else None
         with tf.control_dependencies([template.recording.finished()] if template else []):
             count = tf.identity(tf.size(ys), name="count")
 
@@ -35,7 +37,7 @@ def fold_examples(ys: tf.Tensor, xs: Sequence[tf.Tensor], initial: Any, step: St
         def body(index: tf.Tensor, *state: Any) -> List[Any]:
             cotangent = tf.cast(tf.equal(tf.range(count), index), ys.dtype.base_dtype)
             cotangent.set_shape(ys.shape)
-            row = template.copy(cotangent) if template else gradients(ys, list(xs), cotangent)
+            row = template.copy(cotangent) if template else backward(ys, list(xs), cotangent)
             following = step(index, row, tf.nest.pack_sequence_as(initial, state))
             return [index + 1, *tf.nest.flatten(following)]
 

@@ -4,15 +4,16 @@
 another loop. The template itself never runs.
 """
 
-from typing import Any, List, Sequence
+from typing import Any, Callable, List, Sequence
 
-from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._per_example.loop.copying import copy_into_loop
 from tfsafeops._per_example.loop.recording import Recording
 from tfsafeops._per_example.loop.walk import inputs_first
 from tfsafeops._tf import contexts, loops, tf
 from tfsafeops.errors import UnsupportedGraphError
+
+Backward = Callable[[tf.Tensor, List[tf.Tensor], tf.Tensor], List[Any]]  # like `gradients`
 
 V1_CONTROL_FLOW = frozenset(
     {"Enter", "RefEnter", "Switch", "RefSwitch", "Merge", "TensorArrayGradV3"}
@@ -26,14 +27,14 @@ _UNIQUE_OPS = frozenset({"VariableV2", "VarHandleOp", "Placeholder", "Placeholde
 class Template:
     """The gradients of `ys` for `xs`, given a cotangent that is not known yet."""
 
-    def __init__(self, ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> None:
+    def __init__(self, ys: tf.Tensor, xs: Sequence[tf.Tensor], backward: Backward) -> None:
         graph = ys.graph
         # Outside any cond, so that counters and records can be added to the loops before it.
         self._frame = contexts.innermost_loop(contexts.context_of(ys))
         with contexts.inside(graph, self._frame), tf.name_scope("template"):
             self._cotangent = tf.placeholder_with_default(tf.zeros_like(ys), ys.shape)
             self._version, known = graph.version, len(graph.get_operations())
-            self._gradients = self._differentiate(ys, xs)
+            self._gradients = self._differentiate(ys, xs, backward)
             self.recording = Recording(graph.get_operations()[known:], self._version, self._frame)
         self._ops = self._backward_ops()
         self.recording.track_gradient_arrays(self._ops)
@@ -57,10 +58,12 @@ class Template:
             expand_composites=True,
         )
 
-    def _differentiate(self, ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> List[Any]:
+    def _differentiate(
+        self, ys: tf.Tensor, xs: Sequence[tf.Tensor], backward: Backward
+    ) -> List[Any]:
         try:
             with safe_sums(ys.graph, everywhere=True):
-                return gradients(ys, list(xs), self._cotangent)
+                return backward(ys, list(xs), self._cotangent)
         except ValueError as error:
             if not loops.crosses_an_outer_loop(error):
                 raise

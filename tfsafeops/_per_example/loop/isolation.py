@@ -1,0 +1,203 @@
+"""Keeping one example's NaN out of the other examples' rows.
+
+The loop differentiates the whole batch with zeros for the other examples, and zero times NaN is
+NaN. That stays in its own example's entries until an op sums over the examples for a shared input.
+So the gradient of each such op is shown only the entries of the example at hand.
+"""
+
+import functools
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+
+import wrapt
+
+from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
+from tfsafeops._backprop.gradients import gradients
+from tfsafeops._per_example.forms.form import total
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.graph.size import Size, as_fraction
+from tfsafeops._per_example.ops.record import Trait, has
+from tfsafeops._per_example.proof.separation import Separation
+from tfsafeops._tf import calls, op_gradients, tf
+
+# For these the other examples are cut out, which saves work. Elsewhere they are overwritten.
+_ANY_BATCH = frozenset({"BiasAdd", "Conv2D", "MatMul"})
+
+
+class _Place(NamedTuple):
+    layout: Layout
+    rank: int
+
+
+Places = List[Optional[_Place]]
+
+
+class _Meeting(NamedTuple):
+    inputs: Places
+    outputs: Places
+    override: Optional[str]
+
+
+class Isolation:
+    """How to differentiate for one example at a time. It may be used only if it `is_complete`."""
+
+    def __init__(self, proof: Separation, xs: Sequence[tf.Tensor]) -> None:
+        self._proof = proof
+        self._meetings: Dict[tf.Operation, _Meeting] = {}
+        self._originals = functools.lru_cache(maxsize=None)(calls.originals)
+        graph = proof.graph
+        shared = graph.descendants(
+            [node for x in xs for node in graph.standing_for(x) if not self._has_examples(node)],
+            lambda node, index: self._carries(node, index) and not self._has_examples(node),
+        )
+        self.is_complete = all(
+            self._add(node)
+            for node in graph.nodes
+            if self._has_examples(node)
+            and any(each in shared and self._carries(node, i) for i, each in enumerate(node.inputs))
+        )
+
+    def gradients(self, ys: tf.Tensor, xs: List[tf.Tensor], cotangent: tf.Tensor) -> List[Any]:
+        """Differentiate from `cotangent`, which is 1 for one example and 0 for the others."""
+        own = _Own(cotangent)
+        replacements = {
+            op: functools.partial(_gradients, own, meeting, op_gradients.gradient_function(op))
+            for op, meeting in self._meetings.items()
+        }
+        with op_gradients.replaced_gradients(replacements):
+            found = gradients(ys, xs, cotangent)
+        return [
+            each
+            if each is None or place is None
+            else own.kept(tf.convert_to_tensor(each), place, 0)
+            for each, place in zip(found, map(self._place_of, xs))
+        ]
+
+    def _has_examples(self, node: Node) -> bool:
+        return isinstance(self._proof.states.get(node), Layout)
+
+    def _carries(self, node: Node, index: int) -> bool:
+        return op_gradients.can_carry(node.tensor) and not node.chooses(index)
+
+    def _place_of(self, tensor: tf.Tensor) -> Optional[_Place]:
+        node = self._proof.graph.find(tensor)
+        state = None if node is None else self._proof.states.get(node)
+        if node is None or node.rank is None or not isinstance(state, Layout):
+            return None
+        return _Place(state, node.rank) if tensor.dtype.is_floating else None
+
+    def _add(self, node: Node) -> bool:
+        """Note an op at which the examples meet a shared input. Say whether it can be isolated."""
+        op = node.op
+        if op_gradients.stops_gradients(op):
+            return True
+        if has(node, Trait.JOIN) or any(
+            each.rank is None for each in (node, *node.inputs) if self._has_examples(each)
+        ):
+            return False
+        inputs, outputs = (list(map(self._place_of, ends)) for ends in (op.inputs, op.outputs))
+        meeting = _Meeting(inputs, outputs, node.override)
+        if node.override not in FUSED_OPS:
+            # A custom gradient reads its closure, and an output without a layout may hold a NaN.
+            unplaced = None in meeting.outputs and not op.type.startswith("FusedBatchNorm")
+            if node.override is not None or unplaced:
+                return False
+        # The proof read a copy of each body.
+        ops = [op] if node.caller is None else self._originals(node.caller)(op)
+        self._meetings.update(dict.fromkeys(ops, meeting))
+        return bool(ops)
+
+
+class _Own:
+    """Finds one example's entries. Sizes are read where they are used, so that XLA knows them."""
+
+    def __init__(self, cotangent: tf.Tensor) -> None:
+        self._flags = tf.cast(cotangent, tf.int32)
+        self._example = tf.reduce_sum(tf.range(tf.size(cotangent)) * self._flags)
+
+    def cut(self, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
+        size, count, inner = self._sizes(tensor, layout)
+        own = tf.range(tf.maximum(size // count, tf.minimum(size, 1)))
+        positions = (own // inner * count + self._example) * inner + own % inner
+        return tf.gather(tensor, tf.minimum(positions, size - 1), axis=layout.axis)
+
+    def kept(self, tensor: tf.Tensor, place: _Place, otherwise: float) -> tf.Tensor:
+        size, count, inner = self._sizes(tensor, place.layout)
+        # What is broadcast from one row belongs to every example.
+        own = tf.equal(tf.range(size) // inner % count, self._example) | tf.equal(size, 1)
+        spread = [-1 if axis == place.layout.axis else 1 for axis in range(place.rank)]
+        kept = tf.where_v2(tf.reshape(own, spread), tensor, tf.cast(otherwise, tensor.dtype))
+        kept.set_shape(tensor.shape)
+        return kept
+
+    def _sizes(self, tensor: tf.Tensor, layout: Layout) -> Sequence[Any]:
+        size, count = tf.shape(tensor)[layout.axis], tf.maximum(tf.size(self._flags), 1)
+        if layout.inner is not None:
+            return size, count, _at_least_one(layout.inner)
+        return size, count, tf.maximum(size // (count * _at_least_one(layout.outer or 1)), 1)
+
+
+def _at_least_one(size: Size) -> Any:
+    top, bottom = as_fraction(size)
+    return max(top, 1) if isinstance(size, int) else tf.maximum(top // tf.maximum(bottom, 1), 1)
+
+
+class _WithTensors(wrapt.ObjectProxy):
+    """An op as a gradient function sees it, with other tensors at its ends."""
+
+    inputs = outputs = None  # so that setting them leaves the op alone
+
+    def __init__(self, op: tf.Operation, inputs: Any, outputs: Any) -> None:
+        super().__init__(op)
+        self.inputs, self.outputs = inputs, outputs
+
+
+def _gradients(own: _Own, meeting: _Meeting, stock: Any, op: tf.Operation, *given: Any) -> Any:
+    if meeting.override in FUSED_OPS:
+        found, factors = FUSED_OPS[str(meeting.override)].backward(op, given)
+        layout = next(filter(None, meeting.outputs)).layout._replace(axis=1)
+        return [
+            _of_factors(own, layout, factors[index], each)
+            if each is not None and index in factors
+            else each
+            for index, each in enumerate(op_gradients.as_list(found))
+        ]
+
+    def shown(tensors: Sequence[Any], places: Places, otherwise: float) -> List[Any]:
+        def one(tensor: tf.Tensor, place: _Place) -> tf.Tensor:
+            tensor = tf.convert_to_tensor(tensor)
+            return (
+                own.cut(tensor, place.layout)
+                if op.type in _ANY_BATCH
+                else own.kept(tensor, place, otherwise)
+            )
+
+        return [
+            t if t is None or place is None else one(t, place) for t, place in zip(tensors, places)
+        ]
+
+    # Ones are safe to divide by and to take the logarithm of.
+    ends = shown(op.inputs, meeting.inputs, 1), shown(op.outputs, meeting.outputs, 1)
+    isolated = op_gradients.as_list(
+        stock(_WithTensors(op, *ends), *shown(given, meeting.outputs, 0))
+    )
+    if op.type not in _ANY_BATCH:
+        return isolated
+    whole = op_gradients.as_list(stock(op, *given))
+    return [a if place is None else b for a, b, place in zip(isolated, whole, meeting.inputs)]
+
+
+def _of_factors(
+    own: _Own, layout: Layout, factors: List[WeightFactors], like: tf.Tensor
+) -> tf.Tensor:
+    blocks = []
+    for left, right, column in factors:
+        width = right.shape.as_list()[-1]
+        block = own.cut(right, layout)
+        if left is None:
+            block = tf.reduce_sum(block, [0, 1])
+        else:
+            block = tf.tensordot(own.cut(left, layout), block, [[0, 1], [0, 1]])
+        margins = [[0, 0]] * (left is not None) + [[column, tf.shape(like)[-1] - column - width]]
+        blocks.append(tf.cast(tf.pad(block, margins), like.dtype))
+    return total(blocks)
