@@ -13,7 +13,7 @@ TF1 = TF_VERSION < (2, 0)
 _LAYER = tensorflow.keras.layers.Layer
 KERAS_3 = hasattr(tensorflow.keras, "ops")
 
-needs_keras_2 = pytest.mark.skipif(KERAS_3, reason="Keras 3 has no TensorFlow 1 cells or layers")
+needs_keras_2 = pytest.mark.skipif(KERAS_3, reason="Keras 3 has no v1 cells or graph optimizers")
 needs_tf_keras = pytest.mark.skipif(
     not _LAYER.__module__.startswith("tf_keras."), reason="reads what the tf-keras package wrote"
 )

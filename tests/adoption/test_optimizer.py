@@ -10,7 +10,15 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.backprop import loops, placements
 from tests.hazards import has_wide_sum, temporaries_in_loops
-from tests.support import TF1, TF_VERSION, control_flow, needs_contrib, needs_tf2, session
+from tests.support import (
+    TF1,
+    TF_VERSION,
+    control_flow,
+    needs_contrib,
+    needs_keras_2,
+    needs_tf2,
+    session,
+)
 
 keras = tensorflow.keras
 # Later Keras optimizers work only eagerly and in tf.function.
@@ -51,9 +59,12 @@ ENTRY_POINTS = {
     ),
 }
 TAPED = ("callable loss", "Keras minimize")
+OF_KERAS_2 = ("get_gradients", "get_updates", "Keras minimize")
 
 
-@pytest.mark.parametrize("name", ENTRY_POINTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[needs_keras_2] * (n in OF_KERAS_2)) for n in ENTRY_POINTS]
+)
 def test_each_entry_point_is_safe_and_makes_the_same_variables(name):
     def build(safe):
         with tf.Graph().as_default() as graph:
@@ -148,6 +159,7 @@ def test_compile_and_fit(make):
 
 @needs_tf2
 @pytest.mark.eager
+@needs_keras_2
 def test_the_patch_covers_the_tape_that_the_proxy_cannot_reach():
     with tso.patch():
         _, hazard = fit_recurrent_model(tf.train.AdamOptimizer())
@@ -155,6 +167,7 @@ def test_the_patch_covers_the_tape_that_the_proxy_cannot_reach():
 
 
 @pytest.mark.eager
+@needs_keras_2
 def test_a_saved_model_names_the_real_optimizer(tmp_path):
     path = str(tmp_path / "model.h5")
     network = keras.Sequential([keras.layers.Dense(1, input_shape=(2,))])
@@ -204,6 +217,7 @@ def test_optimize_loss():
 
 @needs_tf2
 @pytest.mark.eager
+@needs_keras_2
 def test_it_trains_eagerly_and_in_a_function_without_noise(caplog):
     w = tensorflow.Variable(1.0)
     optimizer = tso.safe_optimizer(keras.optimizers.SGD(0.25))

@@ -16,7 +16,15 @@ from tests.hazards import (
     schedules_sums,
     temporaries_in_loops,
 )
-from tests.support import control_flow, needs_contrib, needs_tf2, run, weight
+from tests.support import (
+    KERAS_3,
+    control_flow,
+    needs_contrib,
+    needs_keras_2,
+    needs_tf2,
+    run,
+    weight,
+)
 
 cells = tf.nn.rnn_cell
 
@@ -48,7 +56,7 @@ def patched_names():
         tf.nn.bidirectional_dynamic_rnn,
         tf.nn.static_bidirectional_rnn,
         tf.Session.__mro__[1].__init__,
-        cells.MultiRNNCell.__init__,
+        None if KERAS_3 else cells.MultiRNNCell.__init__,
         tf.keras.layers.StackedRNNCells.__init__,
         gradients_impl.gradients_util._GradientsHelper,
     ]
@@ -61,7 +69,9 @@ def patched_names():
         tensorflow.compat.v2.gradients,
         lambda loss, xs: tf.keras.backend.gradients(loss, xs),
         lambda loss, xs: tf.train.AdamOptimizer().minimize(loss),
-        lambda loss, xs: tf.keras.optimizers.SGD().get_updates(loss, xs),
+        pytest.param(
+            lambda *both: tf.keras.optimizers.SGD().get_updates(*both), marks=needs_keras_2
+        ),
     ],
     ids=["v1", "v2", "backend", "minimize", "get_updates"],
 )
@@ -213,6 +223,7 @@ TIED = {
 
 
 @pytest.mark.parametrize("build", TIED.values(), ids=TIED)
+@needs_keras_2
 def test_tied_cells_get_a_warning_and_stay_tied(build):
     def variable_names():
         with tf.Graph().as_default():
@@ -225,6 +236,7 @@ def test_tied_cells_get_a_warning_and_stay_tied(build):
     assert [w.filename for w in caught if w.category is tso.SafetyWarning] == [__file__]
 
 
+@needs_keras_2
 def test_distinct_cells_and_deliberate_ties_get_no_warning():
     with tso.patch(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -17,7 +17,7 @@ from tests.backprop.checks import (
 )
 from tests.backprop.placements import FIRST, SECOND, data
 from tests.backprop.programs import Program
-from tests.support import TF1, control_flow, weight
+from tests.support import TF1, control_flow, needs_keras_2, weight
 
 Outcome = collections.namedtuple("Outcome", "values sends devices")
 
@@ -122,7 +122,11 @@ def test_a_py_func_gradient_stays_off_the_gpu_but_on_its_machine(graph):
 
 
 @pytest.mark.parametrize(
-    "model", [placements.loop_body_on_two_devices, placements.two_layer_device_wrapper_stack]
+    "model",
+    [
+        placements.loop_body_on_two_devices,
+        pytest.param(placements.two_layer_device_wrapper_stack, marks=needs_keras_2),
+    ],
 )
 def test_backward_products_run_where_their_forward_ones_do(model):
     with control_flow(1):

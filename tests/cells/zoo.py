@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.support import needs_contrib
+from tests.support import KERAS_3, needs_contrib
+
+if KERAS_3:  # for every module that imports this one, since their classes derive from cells
+    pytest.skip("Keras 3 has no TensorFlow 1 cells", allow_module_level=True)
 
 rnn_cell = tf.nn.rnn_cell
 UNITS = 4

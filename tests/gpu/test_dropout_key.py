@@ -5,7 +5,7 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.gpu.test_kernels import gpu_kernel, in_host_memory
-from tests.support import control_flow
+from tests.support import control_flow, needs_keras_2
 
 pytestmark = pytest.mark.skipif(
     not tf.test.is_built_with_cuda(), reason="needs a CUDA build's kernel registry"
@@ -42,6 +42,7 @@ def waits_of(cell, graph):
     return set(copies_to_the_host(graph))
 
 
+@needs_keras_2
 def test_the_wrapper_adds_no_wait(graph):
     rate = tf.Variable(0.25, trainable=False)
     flag = tf.placeholder(tf.bool, [])
@@ -53,6 +54,7 @@ def test_the_wrapper_adds_no_wait(graph):
     assert len(keys) == 2 and all(map(is_on_the_host, keys))
 
 
+@needs_keras_2
 def test_a_key_in_device_memory_is_noticed(graph, monkeypatch):
     key = tf.random.uniform([2], 0, 99, tf.int64)
     monkeypatch.setattr("tfsafeops._rnn.dropout_wrapper.draw_key", lambda seed: key)
