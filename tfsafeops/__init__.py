@@ -20,6 +20,7 @@ from tfsafeops.errors import (
 __version__ = "0.2.0"
 
 __all__ = [
+    "GRU",
     "LSTM",
     "CheckpointError",
     "Error",
@@ -37,6 +38,7 @@ __all__ = [
     "declare_separable",
     "explain",
     "gradients",
+    "gru_layer",
     "lstm_layer",
     "map_fn",
     "multi_rnn_cell",

@@ -18,8 +18,10 @@ from tfsafeops._per_example.declarations import declare_separable as declare_sep
 from tfsafeops._rnn.checkpoints import restore_checkpoint as restore_checkpoint
 from tfsafeops._rnn.cloning import clone_cell as clone_cell
 from tfsafeops._rnn.dropout_wrapper import RecurrentDropoutWrapper as RecurrentDropoutWrapper
+from tfsafeops._rnn.layer import GRU as GRU
 from tfsafeops._rnn.layer import LSTM as LSTM
 from tfsafeops._rnn.layer import custom_objects as custom_objects
+from tfsafeops._rnn.layer import gru_layer as gru_layer
 from tfsafeops._rnn.layer import lstm_layer as lstm_layer
 from tfsafeops._rnn.stacking import multi_rnn_cell as multi_rnn_cell
 

@@ -4,13 +4,45 @@ import numpy as np
 import tensorflow
 import tensorflow.compat.v1 as tf
 
-from tests.support import TF1, session
+import tfsafeops as tso
+from tests.support import KERAS_3, TF1, session
 
 keras = tensorflow.keras
 BATCH, STEPS, FEATURES, UNITS = 4, 5, 3, 2
+TOLERANCE = 1e-5 if KERAS_3 else 1e-10  # its own layers round float64 to float32
 
 # Right padding, left padding, holes, and nothing at all.
 PRESENT = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [0, 0, 0, 0, 0]], bool)
+
+KINDS = {
+    "lstm": (tso.lstm_layer, keras.layers.LSTM, {}),
+    "gru": (tso.gru_layer, keras.layers.GRU, {"reset_after": False}),
+    "gru_reset_after": (tso.gru_layer, keras.layers.GRU, {"reset_after": True}),
+}
+
+
+def our_layer(kind, units=UNITS, **options):
+    make, _, own = KINDS[kind]
+    return make(units, **own, **options)
+
+
+def stock_layer(kind, units=UNITS, **options):
+    _, make, own = KINDS[kind]
+    return make(units, **own, **options)
+
+
+def first_state(kind, dtype="float64"):
+    return [normal(BATCH, UNITS, seed=k, dtype=dtype) for k in ((1, 2) if kind == "lstm" else (1,))]
+
+
+def twins(kind, **options):
+    """Our layer and the stock one, built eagerly with the same random weights."""
+    options = {"return_sequences": True, "return_state": True, "dtype": "float64", **options}
+    layers = our_layer(kind, **options), stock_layer(kind, **options)
+    for layer in layers:
+        layer.build((BATCH, STEPS, FEATURES))
+        layer.set_weights(random_weights(layer))
+    return layers
 
 
 def normal(*shape, seed=0, dtype="float64"):
@@ -25,7 +57,7 @@ def fed(value, known=1):
 
 def random_weights(layer, seed=0):
     return [
-        normal(*w.shape.as_list(), seed=seed + i, dtype=w.dtype.as_numpy_dtype)
+        normal(*tf.TensorShape(w.shape).as_list(), seed=seed + i, dtype=tf.as_dtype(w.dtype).name)
         for i, w in enumerate(layer.weights)
     ]
 
@@ -60,24 +92,33 @@ def assert_all_close(actual, expected, tolerance=1e-10):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
-def numpy_lstm(x, kernel, recurrent_kernel, bias, masks):
+def _gate(z):
+    return np.clip(0.2 * z + 0.5, 0, 1) if TF1 else 1 / (1 + np.exp(-z))
+
+
+def _products(value, mask, kernel, gates):
+    reads = np.broadcast_to(value[:, None] * mask, (len(value), gates, len(kernel)))
+    return np.einsum("bgm,mgn->gbn", reads, kernel.reshape(len(kernel), gates, -1))
+
+
+def numpy_layer(kind, x, kernel, recurrent_kernel, bias, masks):
     """The output sequence under the installed Keras' default activations."""
-
-    def gate(z):
-        return np.clip(0.2 * z + 0.5, 0, 1) if TF1 else 1 / (1 + np.exp(-z))
-
-    batch, units = len(x), len(recurrent_kernel)
-    on_x = np.broadcast_to(masks.get("input", 1), (batch, 4, x.shape[2]))
-    on_h = np.broadcast_to(masks.get("recurrent", 1), (batch, 4, units))
-    h = c = np.zeros((batch, units))
+    gates, units = 4 if kind == "lstm" else 3, len(recurrent_kernel)
+    on_x, on_h = masks.get("input", 1), masks.get("recurrent", 1)
+    recurrent_kernel = recurrent_kernel * masks.get("weight", 1)
+    bias, recurrent_bias, *_ = *bias.reshape(-1, gates, 1, units), 0
+    h = c = np.zeros((len(x), units))
     outputs = []
     for now in x.swapaxes(0, 1):
-        i, f, g, o = (
-            np.einsum("bgm,mgn->gbn", now[:, None] * on_x, kernel.reshape(-1, 4, units))
-            + np.einsum("bgm,mgn->gbn", h[:, None] * on_h, recurrent_kernel.reshape(-1, 4, units))
-            + bias.reshape(4, 1, units)
-        )
-        c = gate(f) * c + gate(i) * np.tanh(g)
-        h = gate(o) * np.tanh(c)
+        of_x = _products(now, on_x, kernel, gates) + bias
+        of_h = _products(h, on_h, recurrent_kernel, gates) + recurrent_bias
+        if kind == "lstm":
+            i, f, g, o = of_x + of_h
+            c = _gate(f) * c + _gate(i) * np.tanh(g)
+            h = _gate(o) * np.tanh(c)
+        else:
+            z, r, _ = _gate(of_x + of_h)
+            reset = _products(r * h, on_h, recurrent_kernel, gates) if kind == "gru" else r * of_h
+            h = z * h + (1 - z) * np.tanh(of_x[2] + reset[2])
         outputs.append(h)
     return np.stack(outputs, 1)

@@ -16,13 +16,17 @@ from tests.lstm.reference import (
     keras,
     load,
     normal,
-    numpy_lstm,
+    numpy_layer,
+    our_layer,
     quick_session,
     random_weights,
 )
+from tests.support import needs_keras_2
+
+pytestmark = needs_keras_2
 
 X = normal(BATCH, STEPS, FEATURES)
-RATES = {"dropout": 0.3, "recurrent_dropout": 0.4}
+RATES = {"dropout": 0.3, "recurrent_dropout": 0.4, "weight_dropout": 0.2}
 
 
 def make_layer(units=UNITS, **options):
@@ -47,15 +51,38 @@ def finite_differences(function, value, step=1e-6):
 
 
 @pytest.mark.parametrize(
-    "input_gates, recurrent_gates, unroll",
-    [(4, 4, False), (1, 1, False), (1, 4, False), (4, 0, False), (4, 1, True)],
+    "kind, input_gates, recurrent_gates, device, unroll",
+    [
+        ("lstm", 4, 4, "cpu", False),
+        ("lstm", 1, 1, "cpu", False),
+        ("lstm", 4, 1, "cpu", True),
+        ("gru", 3, 3, "gpu", False),
+        ("gru_reset_after", 1, 1, "cpu", False),
+        *(
+            pytest.param(*case, False, marks=pytest.mark.slow)
+            for case in [
+                ("lstm", 1, 4, "cpu"),
+                ("lstm", 4, 0, "cpu"),
+                ("lstm", 1, 4, "gpu"),
+                ("gru", 1, 1, "cpu"),
+                ("gru", 0, 3, "cpu"),
+                ("gru_reset_after", 3, 3, "cpu"),
+                ("gru_reset_after", 3, 1, "gpu"),
+            ]
+        ),
+    ],
+    indirect=["device"],
 )
 def test_outputs_are_numpys_and_gradients_are_finite_differences(
-    input_gates, recurrent_gates, unroll
+    kind, input_gates, recurrent_gates, device, unroll
 ):
-    shapes = {"input": (input_gates, FEATURES), "recurrent": (recurrent_gates, UNITS)}
-    masks = {k: 1.5 * (normal(BATCH, *s, seed=5) > -0.5) for k, s in shapes.items() if s[0]}
-    layer = make_layer(unroll=unroll)
+    shapes = {
+        "input": (BATCH, input_gates, FEATURES),
+        "recurrent": (BATCH, recurrent_gates, UNITS),
+        "weight": (UNITS, (4 if kind == "lstm" else 3) * UNITS),
+    }
+    masks = {k: 1.5 * (normal(*shape, seed=5) > -0.5) for k, shape in shapes.items() if shape[1]}
+    layer = our_layer(kind, return_sequences=True, dtype="float64", unroll=unroll)
     x, given = fed(X, known=2 if unroll else 1), {k: fed(v, known=2) for k, v in masks.items()}
     output = layer(x, dropout_masks=given)
     cotangent = normal(BATCH, STEPS, UNITS, seed=9)
@@ -66,9 +93,9 @@ def test_outputs_are_numpys_and_gradients_are_finite_differences(
         output, gradients = opened.run([output, gradients])
 
     def loss():
-        return np.sum(numpy_lstm(*values, masks) * cotangent)
+        return np.sum(numpy_layer(kind, *values, masks) * cotangent)
 
-    assert_all_close(output, numpy_lstm(*values, masks))
+    assert_all_close(output, numpy_layer(kind, *values, masks))
     expected = [finite_differences(loss, value) for value in [*values, *masks.values()]]
     assert_all_close(gradients, expected, 1e-7)
 
@@ -84,7 +111,8 @@ def test_a_call_uses_one_draw_for_all_steps(implementation, gates):
         output, weights = run([layer(fed(X), training=True), layer.weights])
     assert masks["input"].shape == (BATCH, gates, FEATURES)
     assert masks["recurrent"].shape == (BATCH, gates, UNITS)
-    assert_all_close(output, numpy_lstm(X, *weights, masks))
+    assert masks["weight"].shape == (UNITS, 4 * UNITS)
+    assert_all_close(output, numpy_layer("lstm", X, *weights, masks))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -99,6 +127,14 @@ def test_each_sequence_gate_and_run_has_its_own_mask(dtype):
     assert len(np.unique(both, axis=0)) == 2 * 16 * 4
     assert set(np.unique(both)) == {0, 1.25}
     assert abs(np.mean(both == 0) - 0.2) < 0.01
+
+
+def test_weight_dropout_alone_drops_its_share_of_the_kernel_in_each_call():
+    layer, x = our_layer("gru", 40, weight_dropout=0.25, dtype="float64"), tf.constant(X)
+    outputs = [layer(x, training=True), layer(x, training=True)]
+    gradients = [tf.gradients(output, layer.weights[1])[0] for output in outputs]
+    first, second = np.equal(run(gradients), 0)
+    assert abs(first.mean() - 0.25) < 0.03 and abs(np.mean(first & second) - 0.25**2) < 0.03
 
 
 def two_layers_masks(graph_seed, seed):
@@ -126,7 +162,7 @@ def test_training_as_a_bool_a_tensor_or_the_learning_phase():
     outputs = [layer(fed(X), training=flag), layer(fed(X))]
     evaluated = layer(tf.constant(X[:3]), training=False)  # at another batch size
     with quick_session() as opened:
-        undropped = numpy_lstm(X, *opened.run(layer.weights), {})
+        undropped = numpy_layer("lstm", X, *opened.run(layer.weights), {})
         assert_all_close(opened.run(evaluated), undropped[:3])
         assert_all_close(opened.run(outputs, {flag: False}), [undropped] * 2)
         for output in opened.run(outputs, {flag: True, phase: True}):
@@ -144,7 +180,7 @@ def test_nan_in_padded_steps_leaves_gradients_finite():
     assert np.isfinite(stock[0]).all() and np.isnan(stock[2]).any()
 
 
-def test_an_empty_batch_and_a_sequence_of_no_steps():
+def test_an_empty_batch_and_a_sequence_of_no_steps(device):
     layer, x = make_layer(return_state=True, **RATES), tf.placeholder(tf.float64, [None, None, 3])
     sequence, h, c = layer(x, training=True)
     loss = tf.reduce_sum(sequence) + tf.reduce_sum(h + c)
@@ -168,4 +204,4 @@ def test_a_training_flag_of_unknown_shape():
 def test_sizes_may_be_read_from_a_shape():
     batch, _, features = tf.constant(X).shape.dims
     masks = make_layer(features, implementation=2, **RATES).draw_masks(batch, features)
-    assert [mask.shape for mask in run(masks).values()] == [(BATCH, 1, FEATURES)] * 2
+    assert masks["input"].shape == masks["recurrent"].shape == (BATCH, 1, FEATURES)

@@ -6,6 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.lstm.reference import fed, quick_session
+from tests.support import needs_keras_2
 
 
 @pytest.mark.parametrize(
@@ -17,6 +18,7 @@ from tests.lstm.reference import fed, quick_session
         ("dropout", 1.0),
         ("dropout", float("nan")),
         ("dropout", "0.2"),
+        ("weight_dropout", 1.0),
         ("units", 0),
         ("units", 2.5),
         ("implementation", 3),
@@ -36,6 +38,7 @@ def test_at_construction(name, value):
         ({"dropout_masks": {"state": np.ones([4, 2])}}, "must be a dict with the keys"),
         ({"dropout_masks": {"recurrent": np.ones([4, 3, 2])}}, r"\[4, 4, 2\] for a mask per gate"),
         ({"dropout_masks": {"input": np.ones([1, 1, 3])}}, "a row for each sequence"),
+        ({"dropout_masks": {"weight": np.ones([4, 2, 8])}}, r"recurrent kernel: \[2, 8\]"),
     ],
 )
 def test_in_a_call(arguments, message):
@@ -43,6 +46,7 @@ def test_in_a_call(arguments, message):
         tso.lstm_layer(2, dropout=0.1)(tf.zeros([4, 5, 3]), **arguments)
 
 
+@needs_keras_2
 def test_integer_inputs():
     with pytest.raises(tso.InvalidArgumentError, match="inputs of type int32"):
         tso.lstm_layer(2, dtype="float32")(tf.zeros([4, 5, 3], tf.int32))
@@ -53,6 +57,11 @@ def test_unrolling_an_unknown_length():
         tso.lstm_layer(2, unroll=True)(tf.placeholder(tf.float32, [4, None, 3]))
 
 
+def test_a_state_of_another_batch():
+    with pytest.raises(tso.InvalidArgumentError, match=r"Pass \[h\], each with a row"):
+        tso.gru_layer(2)(tf.zeros([4, 5, 3]), initial_state=tf.zeros([1, 2]))
+
+
 def test_drawing_masks():
     layer = tso.lstm_layer(2, dropout=0.1)
     with pytest.raises(tso.InvalidArgumentError, match="input_dim="):
@@ -61,6 +70,7 @@ def test_drawing_masks():
         layer.draw_masks(None, input_dim=3)
 
 
+@needs_keras_2
 def test_one_mask_is_not_spread_over_a_batch_of_unknown_size():
     x, mask = fed(np.ones([4, 5, 3], "float32")), fed(np.ones([1, 1, 2], "float32"), known=2)
     output = tso.lstm_layer(2)(x, dropout_masks={"recurrent": mask})

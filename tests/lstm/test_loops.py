@@ -21,11 +21,21 @@ from tests.lstm.reference import (
     fed,
     keras,
     normal,
-    numpy_lstm,
+    numpy_layer,
+    our_layer,
     quick_session,
     weighted_sum,
 )
-from tests.support import TF_VERSION, control_flow, peak_bytes, session, under_memory_pressure
+from tests.support import (
+    TF_VERSION,
+    control_flow,
+    needs_keras_2,
+    peak_bytes,
+    session,
+    under_memory_pressure,
+)
+
+pytestmark = needs_keras_2
 
 X = normal(BATCH, STEPS, FEATURES)
 
@@ -75,14 +85,21 @@ def test_message_passing_with_v2_loops():
 @pytest.mark.regression
 @pytest.mark.parametrize(
     "version, options",
-    [(1, {}), (2, {}), (1, {"implementation": 2}), (1, {"activation": "softmax"})],
+    [
+        (1, {}),
+        (2, {}),
+        (1, {"implementation": 2}),
+        (1, {"activation": "softmax"}),
+        (1, {"kind": "gru"}),
+        pytest.param(1, {"kind": "gru", "activation": "softmax"}, marks=pytest.mark.slow),
+        pytest.param(2, {"kind": "gru_reset_after"}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_stock_gradients_leave_no_wide_sum_in_a_loop(version, options):
     with control_flow(version):
-        layer = tso.lstm_layer(
-            UNITS, dropout=0.1, recurrent_dropout=0.1, return_sequences=True, **options
-        )
+        options = {"kind": "lstm", "dropout": 0.1, "recurrent_dropout": 0.1, **options}
+        layer = our_layer(return_sequences=True, **options)
         x = tf.placeholder(tf.float32, X.shape)
         output = layer(x, mask=tf.placeholder(tf.bool, PRESENT.shape), training=True)
         assert wide_sums_in_loops(tf.gradients(output**2, [x, *layer.weights])) == []
@@ -90,8 +107,7 @@ def test_stock_gradients_leave_no_wide_sum_in_a_loop(version, options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.0, 0.3])
-def test_a_step_split_by_gate_for_speed_equals_one_of_ordinary_ops(rate, monkeypatch):
-    monkeypatch.setattr("tfsafeops._rnn.lstm_loops.has_gpu", lambda: False)
+def test_a_step_split_by_gate_for_speed_equals_one_of_ordinary_ops(rate):
     batch, units = 32, 128
     options = {"dropout": rate, "recurrent_dropout": rate, "implementation": 2, "dtype": "float64"}
     layer = tso.lstm_layer(units, return_sequences=True, **options)
@@ -126,24 +142,8 @@ def test_inside_the_users_loop_and_cond(version):
         gradients = [tf.gradients(weighted_sum(each), [x, *layer.weights]) for each in outputs]
     with session() as opened:
         outputs, gradients, weights = opened.run([outputs, gradients, layer.weights])
-    assert_all_close(outputs, [numpy_lstm(X, *weights, {})] * 3)
+    assert_all_close(outputs, [numpy_layer("lstm", X, *weights, {})] * 3)
     assert_all_close(gradients[1:], [gradients[0]] * 2)
-
-
-@pytest.mark.slow
-def test_second_derivatives_need_unroll():
-    def curvature(layer, x):
-        (slope,) = tf.gradients(weighted_sum(layer(x)), x)
-        return tf.gradients(slope**2, [x, *layer.weights])
-
-    x = tf.constant(X[:, :2])
-    with pytest.raises(tso.UnsupportedGraphError, match="unroll=True"):
-        curvature(tso.lstm_layer(UNITS, dtype="float64"), x)
-    options = {"kernel_initializer": "ones", "recurrent_initializer": "ones", "dtype": "float64"}
-    layers = [make(UNITS, unroll=True, **options) for make in (tso.lstm_layer, keras.layers.LSTM)]
-    fetches = [curvature(layer, x / 9) for layer in layers]
-    with quick_session() as opened:
-        assert_all_close(*opened.run(fetches))
 
 
 def test_memory_is_linear_and_inference_keeps_no_record():

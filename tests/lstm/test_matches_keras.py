@@ -1,38 +1,48 @@
 """With the same weights and no dropout, outputs, states and gradients are stock Keras'."""
 
+from unittest import mock
+
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-import tfsafeops as tso
 from tests.lstm.reference import (
     BATCH,
     FEATURES,
+    KINDS,
     PRESENT,
     STEPS,
     UNITS,
     assert_all_close,
     fed,
-    keras,
+    first_state,
     load,
     normal,
+    our_layer,
     quick_session,
     random_weights,
+    stock_layer,
     weighted_sum,
 )
+from tests.support import needs_keras_2
+from tfsafeops._tf import devices
+
+pytestmark = needs_keras_2
 
 
-def compare(present=None, state=True, dtype="float64", tolerance=1e-10, weights=None, **options):
+def compare(
+    present=None, kind="lstm", state=True, dtype="float64", tolerance=1e-10, weights=None, **options
+):
     options = {"return_sequences": True, "return_state": True, "dtype": dtype, **options}
     x = normal(BATCH, STEPS, FEATURES, dtype=dtype)
     if options.get("time_major"):
         x, present = x.swapaxes(0, 1), None if present is None else present.T
     x = fed(x, known=3 if options.get("unroll") else 1)
-    state = [fed(normal(BATCH, UNITS, seed=k, dtype=dtype)) for k in (1, 2)] if state else []
+    state = list(map(fed, first_state(kind, dtype))) if state else []
     mask = None if present is None else tf.constant(present)
-    layers = [tso.lstm_layer(UNITS, **options), keras.layers.LSTM(UNITS, **options)]
+    layers = [our_layer(kind, **options), stock_layer(kind, **options)]
     fetches = []
     for layer in layers:
         outputs = layer(x, mask=mask, initial_state=state or None)
@@ -45,8 +55,9 @@ def compare(present=None, state=True, dtype="float64", tolerance=1e-10, weights=
 
 
 @pytest.mark.regression
-def test_defaults():
-    compare(PRESENT)
+@pytest.mark.parametrize("kind", KINDS)
+def test_defaults(kind):
+    compare(PRESENT, kind)
 
 
 FLAGS = ["state", "use_bias", "return_sequences", "return_state", "go_backwards", "time_major"]
@@ -55,12 +66,15 @@ FLAGS = ["state", "use_bias", "return_sequences", "return_state", "go_backwards"
 @pytest.mark.slow
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(
+    kind=st.sampled_from(list(KINDS)),
+    gpu=st.booleans(),
     present=st.none() | st.lists(st.booleans(), min_size=20, max_size=20),
     options=st.fixed_dictionaries(dict.fromkeys([*FLAGS, "zero_output_for_mask"], st.booleans())),
 )
-def test_any_options_and_any_mask(present, options):
-    with tf.Graph().as_default():
-        compare(None if present is None else np.reshape(present, (BATCH, STEPS)), **options)
+def test_any_options_and_any_mask(kind, gpu, present, options):
+    present = None if present is None else np.reshape(present, (BATCH, STEPS))
+    with tf.Graph().as_default(), mock.patch.object(devices, "building_for_gpu", lambda: gpu):
+        compare(present, kind, **options)
 
 
 @pytest.mark.slow
@@ -68,8 +82,8 @@ def test_any_options_and_any_mask(present, options):
     "options",
     [
         {"go_backwards": True, "time_major": True, "use_bias": False},
-        {"zero_output_for_mask": True, "unroll": True},
-        {"return_sequences": False, "state": False},
+        {"zero_output_for_mask": True, "unroll": True, "kind": "gru_reset_after"},
+        {"return_sequences": False, "state": False, "kind": "gru"},
         {"return_sequences": False, "zero_output_for_mask": True, "go_backwards": True},
     ],
     ids=str,
@@ -90,6 +104,12 @@ def test_padding(options):
 )
 def test_activations(activation, recurrent_activation):
     compare(activation=activation, recurrent_activation=recurrent_activation)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gru", "gru_reset_after"])
+def test_a_gru_in_an_ordinary_loop(kind):
+    compare(PRESENT, kind, activation="softmax")
 
 
 @pytest.mark.slow

@@ -16,16 +16,19 @@ from tests.lstm.reference import (
     fed,
     keras,
     normal,
+    our_layer,
     quick_session,
 )
-from tests.support import control_flow, needs_tf2
+from tests.support import control_flow, needs_keras_2, needs_tf2
+
+pytestmark = needs_keras_2
 
 X = normal(BATCH, STEPS, FEATURES)
-RATES = {"dropout": 0.3, "recurrent_dropout": 0.3}
+RATES = {"dropout": 0.3, "recurrent_dropout": 0.3, "weight_dropout": 0.3}
 
 
-def make_layer(**options):
-    return tso.lstm_layer(UNITS, dtype="float64", seed=0, **options)
+def make_layer(kind="lstm", **options):
+    return our_layer(kind, dtype="float64", seed=0, **options)
 
 
 def losses(outputs):
@@ -54,6 +57,9 @@ def assert_rows_are_exact(ys, xs):
         {"implementation": 2, "go_backwards": True, "use_bias": False, "activation": "relu"},
         {"time_major": True, "return_sequences": True, "zero_output_for_mask": True},
         {"unroll": True, "return_sequences": True},
+        {"kind": "gru_reset_after", "implementation": 2, "return_sequences": True},
+        pytest.param({"kind": "gru", "implementation": 1}, marks=pytest.mark.slow),
+        pytest.param({"kind": "gru_reset_after", "unroll": True}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -62,13 +68,19 @@ def test_options_with_padding_states_and_a_training_tensor(options):
     steps = 2 if layer.unroll else STEPS
     x, mask = fed(X[:, :steps], known=2 if layer.unroll else 1), fed(PRESENT[:, :steps], known=0)
     start = tf.get_variable("start", [FEATURES, UNITS], tf.float64)
-    state = [tf.matmul(x[:, 0], start), fed(normal(BATCH, UNITS))]
+    state = [tf.matmul(x[:, 0], start), fed(normal(BATCH, UNITS))][: 1 if "kind" in options else 2]
     if layer.time_major:
         x, mask = tf.transpose(x, [1, 0, 2]), tf.transpose(mask)
     outputs = layer(x, mask=mask, initial_state=state, training=fed(np.array(True), known=0))
     if layer.time_major:
         outputs = tf.transpose(outputs, [1, 0, 2])
     assert_rows_are_exact(losses(outputs), [start, *layer.weights])
+
+
+def test_a_gru_as_on_a_gpu_and_under_patch(on_a_gpu):
+    with tso.patch():
+        layer = make_layer("gru", implementation=2, **RATES)
+        assert_rows_are_exact(losses(layer(fed(X), training=True)), layer.weights)
 
 
 @pytest.mark.slow

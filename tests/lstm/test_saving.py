@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.lstm.make_golden import X, two_layers
 from tests.lstm.reference import UNITS, assert_all_close, keras, quick_session, random_weights
-from tests.support import needs_tf2
+from tests.support import needs_keras_2, needs_tf2
 
 GOLDEN = pathlib.Path(__file__).parent / "golden"
 
@@ -56,6 +56,7 @@ def test_a_fresh_process_differentiates_and_trains_the_golden_meta_graph(tmp_pat
     assert trained_loss < before[0] / 2
 
 
+@needs_keras_2
 def test_the_golden_checkpoint():
     loss, weights = two_layers(tso.lstm_layer)
     by_name = {w.op.name.replace("lstm_cell/", ""): w for w in weights}  # tf-keras adds a scope
@@ -64,6 +65,7 @@ def test_the_golden_checkpoint():
         assert_all_close(opened.run(loss), arrays(GOLDEN / "stock.npz")[0], 1e-5)
 
 
+@needs_keras_2
 def test_the_golden_hdf5_file_keeps_the_defaults_it_was_saved_with():
     model = keras.models.load_model(str(GOLDEN / "model.h5"), tso.custom_objects())
     layer = model.layers[0]
@@ -76,6 +78,7 @@ def test_the_golden_hdf5_file_keeps_the_defaults_it_was_saved_with():
     assert_all_close(model.predict_on_batch(X), stock.predict_on_batch(X), 1e-5)
 
 
+@needs_keras_2
 def test_hdf5_through_bidirectional(tmp_path):
     both = keras.layers.Bidirectional(tso.lstm_layer(UNITS, seed=2), input_shape=X.shape[1:])
     model, path = keras.Sequential([both]), str(tmp_path / "model.h5")
@@ -85,6 +88,7 @@ def test_hdf5_through_bidirectional(tmp_path):
     assert_all_close(loaded.predict_on_batch(X), model.predict_on_batch(X))
 
 
+@needs_keras_2
 @pytest.mark.parametrize("name", ["weights.h5", "checkpoint"])
 def test_weights_move_to_and_from_the_stock_layer(tmp_path, name):
     models = [small_model(make) for make in (tso.lstm_layer, keras.layers.LSTM, tso.lstm_layer)]
@@ -95,6 +99,7 @@ def test_weights_move_to_and_from_the_stock_layer(tmp_path, name):
         assert_all_close(target.get_weights(), expected, 0)
 
 
+@needs_keras_2
 def test_saved_model_of_a_graph(tmp_path):
     loss, weights = two_layers(tso.lstm_layer)
     names = ["loss:0", weights[0].handle.name]
@@ -108,6 +113,7 @@ def test_saved_model_of_a_graph(tmp_path):
         assert_all_close(opened.run([loss, tf.gradients(loss, weight)]), expected, 1e-6)
 
 
+@needs_keras_2
 def test_a_graph_pruned_for_inference_says_why_it_has_no_gradient():
     x = tf.placeholder(tf.float32, X.shape, name="x")
     tf.identity(tso.lstm_layer(UNITS)(x), name="y")
@@ -119,6 +125,7 @@ def test_a_graph_pruned_for_inference_says_why_it_has_no_gradient():
 
 @needs_tf2
 @pytest.mark.eager
+@needs_keras_2
 def test_saved_model_of_a_keras_model(tmp_path):
     def output_and_gradients(model):
         with tf.GradientTape() as tape:

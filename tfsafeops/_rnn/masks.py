@@ -88,14 +88,19 @@ def _mask(
     return tf.cast(kept / (1 - rate), dtype)
 
 
+def next_stream(seed: Optional[int]) -> int:
+    """Return a number that is new in each call, and the same when the program starts again."""
+    draws = _DRAWS.setdefault(seeding_scope(), collections.Counter())
+    draws[seed] += 1
+    digest = hashlib.sha256(f"{seed} {draws[seed]}".encode()).digest()
+    return int.from_bytes(digest[:7], "little")
+
+
 def _uniform(shape: Any, dtype: tf.DType, seed: Optional[int]) -> tf.Tensor:
     graph_seed, _ = tf.random.get_seed(None)
     if seed is None and graph_seed is None:
         return tf.random.uniform(shape, dtype=dtype)
-    draws = _DRAWS.setdefault(seeding_scope(), collections.Counter())
-    draws[seed] += 1
-    digest = hashlib.sha256(f"{seed} {draws[seed]}".encode()).digest()
-    stream = int.from_bytes(digest[:7], "little")
+    stream = next_stream(seed)
     if tf.executing_eagerly():
         # A stateful op would leave one cached kernel behind for each stream.
         key = tf.constant([graph_seed or 0, stream], tf.int64)

@@ -2,7 +2,7 @@
 
 import functools
 
-from tfsafeops._tf import tf
+from tfsafeops._tf import internal, tf
 
 
 @functools.lru_cache(maxsize=None)
@@ -12,3 +12,16 @@ def has_gpu() -> bool:
     The build does not tell: TensorFlow 2's ordinary wheel is built for CUDA.
     """
     return bool(tf.config.experimental.list_physical_devices("GPU"))
+
+
+def eager_device() -> str:
+    """Return what the open eager `tf.device` scopes ask for. They hold while a function traces."""
+    return internal("eager.context:context")().device_name
+
+
+def building_for_gpu() -> bool:
+    """Whether an op made now would run on a GPU: it is asked for, or there and not ruled out."""
+    asked = "" if tf.executing_eagerly() else tf.constant(0, name="device_probe").device
+    kind = tf.DeviceSpec.from_string(asked).device_type
+    kind = kind or tf.DeviceSpec.from_string(eager_device()).device_type
+    return kind == "GPU" if kind else bool(tf.config.experimental.get_visible_devices("GPU"))

@@ -3,7 +3,8 @@
 `tf.custom_gradient` names a gradient anew in each process, so an exported graph loses it.
 """
 
-from typing import Any, Callable, List, Optional, Sequence
+import contextlib
+from typing import Any, Callable, Iterator, List, Optional, Sequence
 
 from tfsafeops._tf import VERSION, internal, tf
 
@@ -11,6 +12,7 @@ Tensors = Sequence[tf.Tensor]
 Gradients = Sequence[Optional[tf.Tensor]]
 
 _INTEGERS = {2: tf.uint16, 4: tf.uint32, 8: tf.uint64}  # a GPU would hold int32 in host memory
+_NOTE = "_tfsafeops_note"
 
 
 def _tapes() -> Any:
@@ -49,29 +51,63 @@ def register(name: str, gradient: Callable[[tf.Operation, Gradients], Gradients]
 
 
 def attach(
-    name: str, tensors: Tensors, on_tape: Callable[[Gradients], Gradients]
+    name: str, tensors: Tensors, on_tape: Callable[[Gradients], Gradients], note: str = ""
 ) -> List[tf.Tensor]:
     """Pass `tensors` through an `IdentityN` whose gradient is the one registered as `name`.
 
-    Tapes ignore that name, and call `on_tape(output_gradients)` in its place.
+    Tapes ignore that name, and call `on_tape(output_gradients)` in its place. The op keeps `note`.
     """
     with _tapes().stop_recording(), tf.get_default_graph().gradient_override_map(
         {"IdentityN": name}
     ):
         outputs = tf.identity_n(list(tensors))
+    if note and not tf.executing_eagerly():
+        outputs[0].op._set_attr(_NOTE, tf.AttrValue(s=note.encode()))
     _tapes().record_operation(name, outputs, list(tensors), lambda *each: list(on_tape(each)))
     return outputs
+
+
+def note_of(op: tf.Operation) -> str:
+    return op.node_def.attr[_NOTE].s.decode()
+
+
+@contextlib.contextmanager
+def building_before(op: tf.Operation) -> Iterator[None]:
+    """From within the gradient of a function's `op`, build ops that `op` itself may read."""
+    graph = op.graph
+    with graph.as_default(), graph.control_dependencies(None), graph.device(op.device):
+        yield
+
+
+def replace_inputs(op: tf.Operation, firsts: Sequence[Optional[tf.Tensor]]) -> None:
+    """Give `op` other tensors for its first inputs. Autodiff must reach neither old nor new."""
+    for index, tensor in enumerate(firsts):
+        if tensor is not None:
+            op._update_input(index, tensor)
 
 
 def is_watched(tensor: tf.Tensor) -> bool:
     """Whether a tape that is recording could ask for `tensor`'s gradient."""
     tapes = _tapes()
-    return (tapes.should_record if VERSION < (2, 1) else tapes.should_record_backprop)([tensor])
+    if VERSION < (2, 1):
+        return tapes.should_record([tensor])
+    tangents = internal("eager.forwardprop_util:pack_tangents")([tensor]).tangents
+    return tapes.should_record_backprop([tensor]) or bool(tangents)
+
+
+def is_taping() -> bool:
+    """Whether a tape or a forward-mode accumulator is recording."""
+    return bool(_tapes().could_possibly_record())
+
+
+def in_eager_program() -> bool:
+    """Whether execution is eager outside all functions."""
+    return internal("framework.ops:executing_eagerly_outside_functions")()
 
 
 def may_be_differentiated() -> bool:
     """Whether a gradient could be asked of what is computed now."""
-    return not tf.executing_eagerly() or _tapes().could_possibly_record()
+    return not tf.executing_eagerly() or is_taping()
 
 
 def tracing_for_saved_model() -> bool:

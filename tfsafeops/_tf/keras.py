@@ -4,13 +4,18 @@ That is Keras 2 up to TensorFlow 2.15, and wherever tf-keras is selected. Otherw
 which has no `RNNCell`. What needs one gets a stand-in base class, and calls `require_keras` first.
 """
 
+import functools
+import inspect
 import operator
+import sys
 from typing import Any, List, Tuple
 
 import tensorflow
 
 from tfsafeops._tf import tf
 from tfsafeops.errors import UnsupportedTensorFlowError
+
+_LOADER = ".src.saving.serialization_lib"
 
 
 def _keras_in_use() -> Any:
@@ -56,6 +61,43 @@ def base_class(root: Any, path: str) -> Any:
 
 Layer: Any = base_class(keras, "layers.Layer")
 RNNCell: Any = base_class(tf, "nn.rnn_cell.RNNCell")
+
+
+def layer_class(name: str) -> Any:
+    """Return a layer of the Keras in use, whichever that is, or a stand-in if it is missing."""
+    return base_class(keras, name) if keras is None else getattr(keras.layers, name)
+
+
+def require_tensorflow_backend(feature: str) -> None:
+    if KERAS_3 and keras.backend.backend() != "tensorflow":
+        raise UnsupportedTensorFlowError(
+            f"{feature} is made of TensorFlow's ops, but Keras runs on {keras.backend.backend()}. "
+            "Set the environment variable KERAS_BACKEND=tensorflow before Keras is imported."
+        )
+
+
+@functools.lru_cache(maxsize=None)
+def let_custom_objects_replace_stock(classes: Tuple[type, ...]) -> None:
+    """Have a `.keras` file's stock layers load as `classes`, if `custom_objects` names these.
+
+    Keras looks up only registered names there, and its own layers have none. Other loads are
+    not affected.
+    """
+    module: Any = keras and sys.modules.get(
+        keras.layers.Layer.__module__.partition(".")[0] + _LOADER
+    )
+    stock = getattr(module, "_retrieve_class_or_fn", None)
+    if stock is None:  # this Keras has no such files
+        return
+
+    @functools.wraps(stock)
+    def retrieve(*args: Any, **kwargs: Any) -> Any:
+        found = stock(*args, **kwargs)
+        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+        ours: Any = (given.get("custom_objects") or {}).get(given["name"])
+        return ours if ours in classes and found in ours.__bases__ else found
+
+    module._retrieve_class_or_fn = retrieve
 
 
 def sequence_and_state(layer: Any, inputs: Any, initial_state: Any) -> Tuple[Any, List[Any]]:
