@@ -1,3 +1,4 @@
+import functools
 import inspect
 import sys
 
@@ -144,3 +145,39 @@ def test_a_long_chain_of_ops_on_a_weight_needs_no_recursion():
     finally:
         sys.setrecursionlimit(limit)
     assert rows.shape[1:] == [20, 20]
+
+
+BRANCHING = {
+    "residual": lambda w: w + tf.tanh(w),
+    "rescaled": lambda w: 0.5 * w + 0.4 * w,
+    "symmetrised": lambda w: (w + tf.transpose(w)) / 2,
+}
+
+
+@pytest.mark.parametrize("name", BRANCHING)
+def test_building_is_linear_in_a_chain_of_transforms_that_branch(name):
+    def work(length):
+        with tf.Graph().as_default() as graph:
+            data = Data()
+            kernel = functools.reduce(
+                lambda w, _: BRANCHING[name](w), range(length), data.weight(9, 9)
+            )
+            ys = data.floats(9) @ kernel
+            before = len(graph.get_operations())
+            tso.per_example_gradients(ys, tf.trainable_variables(), method="one_pass")
+            built = graph.get_operations()[before:]
+            shapes = [tensor.shape for op in built for tensor in op.outputs if tensor.shape.ndims]
+            return len(built), max(size or 0 for shape in shapes for size in shape.as_list())
+
+    (few_ops, small), (many_ops, large) = work(8), work(32)
+    assert many_ops <= 4.2 * few_ops
+    assert large == small
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BRANCHING)
+def test_a_chain_of_transforms_that_branch_is_exact(name):
+    data = Data()
+    kernel = functools.reduce(lambda w, _: BRANCHING[name](w), range(6), data.weight(9, 9))
+    ys = tf.gather(kernel, data.ids(9)) @ kernel + 0.1 * tf.nn.l2_loss(kernel)
+    check(per_example(ys), data)

@@ -196,3 +196,8 @@ class Derived(Form):
 
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
         return self._pull(children[0])
+
+
+def opaque(form: Form) -> Form:
+    """Return the same gradients as one term, which is reduced by forming it."""
+    return Derived(form, form.shape, lambda stack: stack)

@@ -8,7 +8,7 @@ from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.forms.factored import Heads
 from tfsafeops._per_example.forms.filters import Filter
-from tfsafeops._per_example.forms.form import UNDERFLOW, Derived, Form, Norms, added, total
+from tfsafeops._per_example.forms.form import UNDERFLOW, Form, Norms, added, opaque, total
 from tfsafeops._per_example.forms.trust import is_trusted, quick_or_careful
 from tfsafeops._tf import devices, tf
 
@@ -98,7 +98,7 @@ def _doubled(form: Form) -> Form:
 
     def of_term(term: Form) -> Form:
         if devices.has_gpu() and isinstance(term, (Filter, Heads)):
-            term = Derived(term, term.shape, lambda stack: stack)
+            term = opaque(term)
         return transforms.cast(term, tf.float64)
 
     return transforms.map_terms(form, of_term)

@@ -7,7 +7,16 @@ import numpy as np
 
 from tfsafeops._per_example.forms.chunks import Select
 from tfsafeops._per_example.forms.factored import Factored, Outer, Rows
-from tfsafeops._per_example.forms.form import Dense, Form, Norms, Scaled, added, total
+from tfsafeops._per_example.forms.form import (
+    Dense,
+    Derived,
+    Form,
+    Norms,
+    Scaled,
+    added,
+    opaque,
+    total,
+)
 from tfsafeops._per_example.forms.placed import Blocks, Box, Placed, Structure
 from tfsafeops._per_example.forms.trust import is_trusted, quick_or_careful
 from tfsafeops._tf import tf
@@ -83,7 +92,7 @@ def merge(forms: Sequence[Form]) -> Form:
     groups: Dict[Any, List[Any]] = collections.defaultdict(list)
     for form in forms:
         for term in form.children if isinstance(form, Sum) else [form]:
-            joins = isinstance(term, (Dense, Scaled, Placed)) or (
+            joins = isinstance(term, (Dense, Derived, Scaled, Placed)) or (
                 isinstance(term, Factored) and term.is_stackable
             )
             groups[type(term), term.key if joins else id(term), joins].append(term)
@@ -98,6 +107,8 @@ def _joined(group: List[Any]) -> List[Form]:
     first = group[0]
     if isinstance(first, Dense):
         return [Dense(total([form.gradients for form in group]))]
+    if isinstance(first, Derived):  # together, they form what they share only once
+        return [opaque(Sum(first.shape, group))]
     if isinstance(first, Scaled):
         return [Scaled(first.multiples, total([form.base for form in group]))]
     if isinstance(first, Factored):

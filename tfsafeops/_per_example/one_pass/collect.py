@@ -6,6 +6,7 @@ from typing import Any, ContextManager, Dict, List, Optional, Sequence
 
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._per_example.forms.form import Form, Scaled
+from tfsafeops._per_example.forms.routes import Routes
 from tfsafeops._per_example.forms.shapes import widened
 from tfsafeops._per_example.forms.sums import merge
 from tfsafeops._per_example.graph.layout import Layout
@@ -47,6 +48,7 @@ class _Collector:
         self._graph = tf.get_default_graph()
         self._terms: Dict[Node, List[Form]] = collections.defaultdict(list)
         self._forms: Dict[Node, Form] = {}
+        self._routes = Routes()
         self._backward_loops = {
             self._loop_of(contexts.context_of(op)): record.context
             for op, record in backward.records.items()
@@ -96,9 +98,10 @@ class _Collector:
             if not is_its_op or record.input_gradients[index] is not None:
                 meeting = Meeting(node, index, outputs, self._examples, record.factors)
                 self._terms[node.inputs[index]].append(rule.form(meeting))
+                self._routes.add_use(node.inputs[index])
 
     def _pass_on(self, node: Node) -> None:
-        form = self._forms[node] = merge(self._terms.pop(node))
+        form = self._forms[node] = self._routes.bounded(node, merge(self._terms.pop(node)))
         for index in self._shared_inputs(node):
             if not is_a(node, ENTER, SWITCH):
                 pulled = rules.pull(node, index, form)
@@ -112,6 +115,7 @@ class _Collector:
             else:
                 continue
             self._terms[node.inputs[index]].append(pulled)
+            self._routes.extend(node, node.inputs[index])
 
     def _shared_inputs(self, node: Node) -> List[int]:
         states = self._backward.states
