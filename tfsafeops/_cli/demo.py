@@ -11,6 +11,7 @@ from tqdm import tqdm
 import tfsafeops as tso
 from tfsafeops._cli.corpus import STEPS, Corpus
 from tfsafeops._tf import tf
+from tfsafeops._tf.keras import KERAS_USABLE, keras
 
 _BATCH = 32
 _CHECKED = 3
@@ -20,7 +21,7 @@ _SHOWN = 5
 
 
 class _Model:
-    """An embedding, an LSTM with recurrent dropout, two GRU cells and a softmax."""
+    """An embedding, an LSTM with recurrent dropout, two GRU cells under Keras 2, and a softmax."""
 
     def __init__(self, alphabet_size: int) -> None:
         self.ids = tf.placeholder(tf.int32, [None, STEPS + 1])
@@ -29,9 +30,10 @@ class _Model:
         hidden = tf.gather(embedding, self.ids[:, :-1])
         lstm = tso.lstm_layer(96, recurrent_dropout=0.1, return_sequences=True)
         hidden = lstm(hidden, training=self.training)
-        stack = tso.multi_rnn_cell(tf.nn.rnn_cell.GRUCell(32), num_layers=2)
-        hidden = tf.concat([hidden, tf.nn.dynamic_rnn(stack, hidden, dtype=tf.float32)[0]], 2)
-        logits = tf.keras.layers.Dense(alphabet_size)(hidden)
+        if KERAS_USABLE:
+            stack = tso.multi_rnn_cell(tf.nn.rnn_cell.GRUCell(32), num_layers=2)
+            hidden = tf.concat([hidden, tf.nn.dynamic_rnn(stack, hidden, dtype=tf.float32)[0]], 2)
+        logits = keras.layers.Dense(alphabet_size)(hidden)
         errors = tf.nn.sparse_softmax_cross_entropy_with_logits(
             labels=self.ids[:, 1:], logits=logits
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.util
 import logging
 import os
 import sys
@@ -13,10 +12,8 @@ from tfsafeops.errors import UnsupportedTensorFlowError
 
 
 def load_tensorflow_quietly() -> None:
-    """Import TensorFlow with tf-keras and without its notices."""
+    """Import TensorFlow without its notices."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if importlib.util.find_spec("tf_keras"):
-        os.environ["TF_USE_LEGACY_KERAS"] = "1"
     for category in (DeprecationWarning, FutureWarning):
         warnings.simplefilter("ignore", category)
     warnings.filterwarnings("ignore", ".*deprecated")
