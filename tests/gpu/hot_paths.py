@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -11,6 +12,7 @@ from benchmarks import graphs, problems, sizes
 from benchmarks.models import Model
 from benchmarks.sections import lstm, per_example
 from tests.support import control_flow
+from tfsafeops._tf import devices
 
 BATCH, STEPS = 13, 7
 assert BATCH < graphs.LARGE_ELEMENTS < BATCH * STEPS
@@ -26,7 +28,8 @@ def _one_pass(case, stage):
     model = _model(case, stage)
     losses = model.losses()
     model.losses = lambda: losses
-    return [result for method in per_example.OURS.values() for result in method(model)]
+    with mock.patch.object(devices, "has_gpu", lambda: True):
+        return [result for method in per_example.OURS.values() for result in method(model)]
 
 
 def _loop(stage):
