@@ -59,7 +59,7 @@ def definition(ys, xs, example):
         return [tf.zeros_like(x) if g is None else tf.convert_to_tensor(g) for g, x in pairs]
 
 
-def _draws_masks(graph):
+def draws_masks(graph):
     graph_def = graph.as_graph_def()
     nodes = [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
     return any(
@@ -83,7 +83,7 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, op
             tso.clipped_gradient_sum(ys, tf.constant(0.0), 1.0)
     options = {"method": method, "unconnected_gradients": "zero"}
     # One backward graph serves all examples, unless each run draws other masks.
-    example = None if _draws_masks(ys.graph) else tf.placeholder(tf.int32, [])
+    example = None if draws_masks(ys.graph) else tf.placeholder(tf.int32, [])
     examples = range(data.batch) if example is None else [example][: data.batch]
     fetches = {"rows": [definition(ys, xs, each) for each in examples], "xs": xs}
     with warnings.catch_warnings():

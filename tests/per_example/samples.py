@@ -15,6 +15,14 @@ from tfsafeops._tf import op_gradients
 
 # The op types that this TensorFlow has, and the kinds of node that are no op.
 KINDS = sorted(kind for kind in RECORDS if kind.startswith("<") or hasattr(tf.raw_ops, kind))
+# TensorFlow no longer writes these, but old graphs hold them. Each shares a newer op's record.
+RETIRED = {
+    "Variable",
+    "PlaceholderV2",
+    "DynamicStitch",
+    "BiasAddV1",
+    *([] if TF1 else ["ParseExample"]),
+}
 
 
 class Batched(Sample):

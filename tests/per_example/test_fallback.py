@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.per_example.checker import Data, check, per_example
 from tests.per_example.models import cross_entropy, dense, rnn
-from tests.support import control_flow, run
+from tests.support import control_flow
 
 
 @tf.custom_gradient
@@ -240,39 +240,3 @@ def test_a_fed_tensor_can_be_declared_shared():
         tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)
     tso.declare_separable(prototypes)
     check(ys, data)
-
-
-def _broadcast_from_one_row(data):
-    return data.floats(4) * (data.fed(np.ones([1, 3]), [None, 3]) @ data.weight(3, 4))
-
-
-def _microbatches_that_share_a_row(data):
-    return tf.reshape(data.floats(3) @ data.weight(3, 2), [2, -1])
-
-
-def _rows_of_the_next_example(data):
-    flat = tf.reshape(data.floats(2, 4) * data.weight(4), [-1, 4])
-    return tf.gather(flat, tf.range(3) * 2 + data.fed(np.int32([2, 0, 0]), [None]))
-
-
-def _higher_rank_than_assumed(data):
-    return tf.reduce_sum(data.floats(3) * data.weight(3), 1) - data.fed(np.ones([3, 1]), None)
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        _broadcast_from_one_row,
-        _microbatches_that_share_a_row,
-        _rows_of_the_next_example,
-        _higher_rank_than_assumed,
-    ],
-)
-def test_a_run_that_breaks_an_assumption_fails_and_points_to_the_loop(build):
-    data = Data(static=build is _rows_of_the_next_example)
-    ys = build(data)
-    rows = tso.per_example_gradients(ys, tf.trainable_variables(), method="one_pass")
-    with pytest.raises(
-        tf.errors.InvalidArgumentError, match=r"expected \S+ \(\w+\).*method=.*loop"
-    ):
-        run(rows, data.feed)

@@ -8,8 +8,8 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.per_example.checker import Data, check, definition, per_example, unoptimised
-from tests.per_example.samples import KINDS, AmongWeights, Batched, losses_of, results_of
-from tests.support import TF1, needs_contrib, needs_keras_2, session
+from tests.per_example.samples import KINDS, RETIRED, AmongWeights, Batched, losses_of, results_of
+from tests.support import needs_contrib, needs_keras_2, session
 from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.signature import Signature, unchanged
@@ -20,15 +20,6 @@ from tfsafeops._per_example.ops.sources import same_form
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.inference import analyse
 from tfsafeops._tf import op_gradients, tensors
-
-# TensorFlow no longer writes these, but old graphs hold them. Each shares a newer op's record.
-RETIRED = {
-    "Variable",
-    "PlaceholderV2",
-    "DynamicStitch",
-    "BiasAddV1",
-    *([] if TF1 else ["ParseExample"]),
-}
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from tfsafeops._backprop.placement import safe_colocation
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._tf import autodiff, contexts, tf
 from tfsafeops._tf.autograph import without_autograph
+from tfsafeops._tf.keras import backing_variable
 from tfsafeops.errors import InvalidArgumentError
 
 
@@ -33,6 +34,7 @@ def gradients(
     - Any `name` works, also through a `TensorArray`.
     - The gradient of a gradient is not lost where it enters a `TensorArray`.
     """
+    ys, xs, stop_gradients = tf.nest.map_structure(backing_variable, (ys, xs, stop_gradients))
     graph = _graph_of(ys, xs)
     _check_choices(aggregation_method, unconnected_gradients)
     with contextlib.ExitStack() as scopes:

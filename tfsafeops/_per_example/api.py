@@ -5,23 +5,27 @@ tensor, or a list of them. Example `i`'s gradient is `tf.gradients(ys[i], xs)` i
 """
 
 import contextlib
-from typing import Any, Iterator, List, Optional
+from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Optional, Sequence, Union
 
 from tfsafeops._backprop.gradients import wants_zeros
-from tfsafeops._per_example import arguments, bounds
+from tfsafeops._per_example import arguments, bounds, callables, privacy
+from tfsafeops._per_example.fallback import unless_disproved
 from tfsafeops._per_example.plan import Entry, Explanation, Method, Plan
+from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._per_example.reductions import Batch, ByTarget, building
 from tfsafeops._tf import tf
 from tfsafeops._tf.autograph import without_autograph
 
+Losses = Union[tf.Tensor, Callable[..., tf.Tensor]]
 Results = List[Optional[tf.Tensor]]
 
 
 @without_autograph
 def per_example_gradients(
-    ys: tf.Tensor,
+    ys: Losses,
     xs: Any,
     *,
+    args: Sequence[Any] = (),
     method: str = "auto",
     unconnected_gradients: Any = "none",
     max_bytes: Optional[int] = 8 << 30,
@@ -29,44 +33,60 @@ def per_example_gradients(
     """Return, for each of `xs`, every example's gradient: a tensor of shape `[B] + x.shape`.
 
     Args:
-        ys: the losses, already built. Axis 0 is the example, and other axes are summed.
+        ys: the losses, or a function that computes them. Axis 0 is the example, and other axes
+            are summed. In eager mode it must be a function, which is traced as by `tf.function`.
         xs: a variable or a tensor, or a list of them.
+        args: the arguments of that function. Pass here whatever changes from call to call.
         method: "one_pass" takes one backward pass, and raises unless it can prove that exact.
             "loop" takes one for each example, on any model. "auto" chooses for each of `xs`.
         unconnected_gradients: "none" or "zero", for an `x` that `ys` does not depend on.
         max_bytes: a larger result is refused before it is allocated. None sets no limit.
     """
     bounds.check_max_bytes(max_bytes)
-    call = _Call("per_example_gradients", ys, xs, method, unconnected_gradients)
-    with call.building() as batch:
-        counted = [
-            choice.target
-            for choice in call.plan.choices
-            if call.zeros or choice.method is not Method.UNCONNECTED
-        ]
-        with tf.control_dependencies(bounds.within_bytes(batch.count, counted, max_bytes)):
-            return call.results(batch.gradients(), [batch.count])
+
+    def build(call: _Call, _: None) -> Results:
+        with call.building() as batch:
+            counted = [
+                choice.target
+                for choice in call.plan.choices
+                if call.zeros or choice.method is not Method.UNCONNECTED
+            ]
+            with tf.control_dependencies(bounds.within_bytes(batch.count, counted, max_bytes)):
+                return call.results(call.reduce(batch, Batch.gradients), [batch.count])
+
+    settings = _Settings.of("per_example_gradients", method, unconnected_gradients, max_bytes)
+    return settings.run(build, ys, args, xs)
 
 
 @without_autograph
 def per_example_gradient_norms(
-    ys: tf.Tensor, xs: Any, *, method: str = "auto", unconnected_gradients: Any = "none"
+    ys: Losses,
+    xs: Any,
+    *,
+    args: Sequence[Any] = (),
+    method: str = "auto",
+    unconnected_gradients: Any = "none",
 ) -> tf.Tensor:
     """Return the L2 norm of each example's gradient over all of `xs`, of shape `[B]`.
 
     The arguments are those of `per_example_gradients`. An unconnected `x` adds nothing.
     """
-    call = _Call("per_example_gradient_norms", ys, xs, method, unconnected_gradients)
-    with call.building() as batch:
-        return call.per_example(tf.sqrt(batch.squared_norms()))
+
+    def build(call: _Call, _: None) -> tf.Tensor:
+        with call.building() as batch:
+            return call.per_example(tf.sqrt(call.reduce(batch, Batch.squared_norms)))
+
+    settings = _Settings.of("per_example_gradient_norms", method, unconnected_gradients)
+    return settings.run(build, ys, args, xs)
 
 
 @without_autograph
 def clipped_gradient_sum(
-    ys: tf.Tensor,
+    ys: Losses,
     xs: Any,
     clip_norm: Any,
     *,
+    args: Sequence[Any] = (),
     method: str = "auto",
     unconnected_gradients: Any = "none",
     allow_mixing: bool = False,
@@ -81,31 +101,51 @@ def clipped_gradient_sum(
 
     The other arguments are those of `per_example_gradients`.
     """
-    call = _Call("clipped_gradient_sum", ys, xs, method, unconnected_gradients)
-    with call.building(check_separation=not allow_mixing) as batch:
-        bound = arguments.checked_clip_norm(clip_norm, batch.dtype)
-        return call.results(batch.clipped_sum(bound, call.proof), [])
+
+    def build(call: _Call, clip_norm: Any) -> Results:
+        proof = None if allow_mixing else privacy.separation(call.plan, clip_norm)
+        with call.building(proof) as batch:
+            bound = arguments.checked_clip_norm(clip_norm, batch.dtype)
+            return call.results(call.reduce(batch, lambda each: each.clipped_sum(bound, proof)), [])
+
+    settings = _Settings.of(
+        "clipped_gradient_sum", method, unconnected_gradients, bool(allow_mixing)
+    )
+    if callables.is_traced(ys, args):  # as a number, each new bound would take another trace
+        clip_norm = arguments.checked_clip_norm(clip_norm, tf.float64)
+    return settings.run(build, ys, args, xs, clip_norm)
 
 
 @without_autograph
 def squared_gradient_sum(
-    ys: tf.Tensor, xs: Any, *, method: str = "auto", unconnected_gradients: Any = "none"
+    ys: Losses,
+    xs: Any,
+    *,
+    args: Sequence[Any] = (),
+    method: str = "auto",
+    unconnected_gradients: Any = "none",
 ) -> Results:
     """Return, for each of `xs`, the sum of the examples' squared gradients, as Fisher needs.
 
     The arguments are those of `per_example_gradients`.
     """
-    call = _Call("squared_gradient_sum", ys, xs, method, unconnected_gradients)
-    with call.building() as batch:
-        return call.results(batch.squared_sum(), [])
+
+    def build(call: _Call, _: None) -> Results:
+        with call.building() as batch:
+            return call.results(call.reduce(batch, Batch.squared_sum), [])
+
+    return _Settings.of("squared_gradient_sum", method, unconnected_gradients).run(
+        build, ys, args, xs
+    )
 
 
 @without_autograph
 def per_example_gradient_dots(
-    ys: tf.Tensor,
+    ys: Losses,
     xs: Any,
     vectors: Any,
     *,
+    args: Sequence[Any] = (),
     method: str = "auto",
     unconnected_gradients: Any = "none",
 ) -> tf.Tensor:
@@ -114,45 +154,76 @@ def per_example_gradient_dots(
     `vectors` has one array or tensor for each of `xs`, of its shape. The other arguments are
     those of `per_example_gradients`.
     """
-    call = _Call("per_example_gradient_dots", ys, xs, method, unconnected_gradients)
-    with call.building() as batch:
-        return call.per_example(batch.dots(arguments.checked_vectors(vectors, xs, call.targets)))
+
+    def build(call: _Call, vectors: Any) -> tf.Tensor:
+        with call.building() as batch:
+            checked = arguments.checked_vectors(vectors, xs, call.targets)
+            return call.per_example(call.reduce(batch, lambda each: each.dots(checked)))
+
+    settings = _Settings.of("per_example_gradient_dots", method, unconnected_gradients)
+    return settings.run(build, ys, args, xs, vectors)
 
 
 @without_autograph
-def explain(ys: tf.Tensor, xs: Any) -> Explanation:
+def explain(ys: Losses, xs: Any, *, args: Sequence[Any] = ()) -> Explanation:
     """Return the method that "auto" takes for each of `xs`, and why.
 
     Print the result, or read `x`, `name`, `method` and `reason` from each of its entries.
     """
-    ys = arguments.checked_loss("explain", ys)
-    plan = Plan(ys, arguments.checked_targets(ys, xs), "auto")
-    return Explanation(
-        Entry(target.given, target.name.strip("'"), method.value, reason)
-        for target, _, method, reason in plan.choices
-    )
+
+    @without_autograph
+    def build(ys: tf.Tensor, xs: Any, _: None) -> Explanation:
+        return Explanation(
+            Entry(target.given, target.name.strip("'"), method.value, reason)
+            for target, _, method, reason in _Call(_Settings("explain"), ys, xs).plan.choices
+        )
+
+    return callables.traced_once(build, ys, args, xs)
+
+
+class _Settings(NamedTuple):
+    """All that a call's graph depends on, apart from tensors."""
+
+    function: str
+    method: str = "auto"
+    zeros: bool = False
+    own: Hashable = None
+
+    @classmethod
+    def of(cls, function: str, method: Any, unconnected: Any, own: Hashable = None) -> "_Settings":
+        return cls(function, arguments.checked_method(method), wants_zeros(unconnected), own)
+
+    def run(self, build: Callable[["_Call", Any], Any], *given: Any) -> Any:
+        @without_autograph
+        def of_losses(ys: tf.Tensor, xs: Any, more: Any) -> Any:
+            return build(_Call(self, ys, xs), more)
+
+        return callables.with_losses(of_losses, self, *given)
 
 
 class _Call:
     """What the five functions do alike, before and after their own work."""
 
-    def __init__(self, function: str, ys: Any, xs: Any, method: Any, unconnected: Any) -> None:
-        self._function, self._method = function, arguments.checked_method(method)
-        self.zeros = wants_zeros(unconnected)
-        self._ys = arguments.checked_loss(function, ys)
+    def __init__(self, settings: _Settings, ys: Any, xs: Any) -> None:
+        self._function, self._method, self.zeros, _ = settings
+        self._ys = arguments.checked_loss(self._function, ys)
         self.targets = arguments.checked_targets(self._ys, xs)
-        self.plan = Plan(self._ys, self.targets, method)
+        self.plan = Plan(self._ys, self.targets, self._method)
         self._checks: List[tf.Operation] = []
 
     @contextlib.contextmanager
-    def building(self, check_separation: bool = False) -> Iterator[Batch]:
-        self.proof = proof = bounds.separation(self.plan) if check_separation else None
+    def building(self, proof: Optional[Separation] = None) -> Iterator[Batch]:
         self.plan.enforce(self._method)
         with building(self._ys, self._function):
             batch = Batch(self.plan)
             if proof is not None:
-                self._checks = bounds.confirm_separation(proof, batch.count)
+                self._checks = privacy.confirm_separation(proof, batch.count)
             yield batch
+
+    def reduce(self, batch: Batch, reduction: Callable[[Batch], Any]) -> Any:
+        return unless_disproved(
+            batch.conditions or [], reduction(batch), lambda: reduction(Batch(self.plan.by_loop()))
+        )
 
     def results(self, found: ByTarget, leading: List[Any]) -> Results:
         results: Results = []

@@ -7,6 +7,7 @@ from tfsafeops._backprop.gradients import called_eagerly
 from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.forms.shapes import sizes_of
 from tfsafeops._tf import tensors, tf
+from tfsafeops._tf.keras import backing_variable
 from tfsafeops.errors import InvalidArgumentError
 
 METHODS = ("auto", "loop", "one_pass")
@@ -20,22 +21,23 @@ class Target(NamedTuple):
     """One of `xs`."""
 
     given: Any
+    value: Any  # the same, or the TensorFlow variable behind one of Keras 3
     tensor: tf.Tensor  # what TensorFlow differentiates: a reference, a handle or a value
     name: str
 
     @property
     def dtype(self) -> tf.DType:
-        return getattr(self.given, "true_dtype", self.given.dtype).base_dtype
+        return getattr(self.value, "true_dtype", self.value.dtype).base_dtype
 
     @property
     def shape(self) -> Optional[Tuple[Optional[int], ...]]:
-        return None if self.given.shape.ndims is None else tuple(self.given.shape.as_list())
+        return None if self.value.shape.ndims is None else tuple(self.value.shape.as_list())
 
     def sizes(self) -> Any:
         """Return the shape as a list, or as a tensor if even the rank is unknown."""
         if self.shape is not None:
             return sizes_of(self.tensor, self.shape)
-        return tf.shape(self.given)
+        return tf.shape(self.value)
 
 
 def checked_loss(function: str, ys: Any) -> tf.Tensor:
@@ -43,8 +45,12 @@ def checked_loss(function: str, ys: Any) -> tf.Tensor:
     if eager or (
         tf.executing_eagerly() and getattr(getattr(ys, "graph", None), "building_function", True)
     ):
-        raise called_eagerly(function, "losses(batch), variables, ...")
-    if isinstance(ys, tf.Variable):
+        raise InvalidArgumentError(
+            f"{called_eagerly(function, 'losses(batch), variables, ...')}\n\n"
+            "Or pass the function that computes ys, which is then traced:\n\n"
+            f"    tso.{function}(losses, variables, ..., args=(batch,))"
+        )
+    if isinstance(backing_variable(ys), tf.Variable):
         ys = tf.convert_to_tensor(ys)
     if not isinstance(ys, tf.Tensor):
         raise InvalidArgumentError(
@@ -71,7 +77,8 @@ def checked_targets(ys: tf.Tensor, xs: Any) -> List[Target]:
     return [_target(ys, f"xs[{position}]", item) for position, item in enumerate(items)]
 
 
-def _target(ys: tf.Tensor, argument: str, item: Any) -> Target:
+def _target(ys: tf.Tensor, argument: str, given: Any) -> Target:
+    item = backing_variable(given)
     if not isinstance(item, (tf.Tensor, tf.Variable)) and not hasattr(item, "handle"):
         parts = " For a partitioned variable, pass list(variable)." * hasattr(item, "as_tensor")
         raise InvalidArgumentError(
@@ -85,7 +92,7 @@ def _target(ys: tf.Tensor, argument: str, item: Any) -> Target:
             f"ys ('{ys.name}') and {argument} ({name}) belong to different graphs. Build the model "
             "and take its gradients under one graph.as_default()."
         )
-    return Target(item, tensor, name)
+    return Target(given, item, tensor, name)
 
 
 def checked_method(method: Any) -> str:
@@ -100,6 +107,7 @@ def is_positive_number(value: Any) -> bool:
 
 def checked_clip_norm(clip_norm: Any, dtype: tf.DType) -> tf.Tensor:
     advice = "Pass one positive number, the largest norm that an example's gradient may have."
+    clip_norm = backing_variable(clip_norm)
     if not tf.is_tensor(clip_norm):
         number = clip_norm[()] if getattr(clip_norm, "shape", None) == () else clip_norm
         if not is_positive_number(number):
@@ -108,6 +116,8 @@ def checked_clip_norm(clip_norm: Any, dtype: tf.DType) -> tf.Tensor:
     if not clip_norm.shape.is_compatible_with([]):
         raise InvalidArgumentError(f"clip_norm has the shape {clip_norm.shape}. {advice}")
     bound = tf.reshape(tf.cast(clip_norm, dtype), [])
+    if tensors.is_eager(bound):
+        return checked_clip_norm(float(bound), dtype)
     with tf.control_dependencies([assertion(bound > 0, f"{advice} But clip_norm is:", bound)]):
         return tf.identity(bound)
 
@@ -129,7 +139,7 @@ def _vector(argument: str, vector: Any, target: Target) -> tf.Tensor:
     if vector is None:
         return tf.zeros(target.sizes(), target.dtype)  # as tf.gradients gives for an unconnected x
     try:
-        tensor = tf.convert_to_tensor(vector, preferred_dtype=target.dtype)
+        tensor = tf.convert_to_tensor(backing_variable(vector), preferred_dtype=target.dtype)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(
             f"{argument} cannot be made a tensor: {error}. Pass an array or a tensor."
@@ -137,6 +147,6 @@ def _vector(argument: str, vector: Any, target: Target) -> tf.Tensor:
     if not tensor.shape.is_compatible_with(target.shape):
         raise InvalidArgumentError(
             f"{argument} has the shape {tensor.shape}, but {target.name} has "
-            f"{target.given.shape}. Pass one vector of the same shape for each of xs, in order."
+            f"{target.value.shape}. Pass one vector of the same shape for each of xs, in order."
         )
     return tensor if tensor.shape.is_fully_defined() else tf.ensure_shape(tensor, target.shape)

@@ -53,10 +53,13 @@ def assertion(condition: tf.Tensor, *message: Any) -> tf.Operation:
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[List[Assumption]]:
-    """Gather what is asserted in this scope, and outside any such scope within it."""
+def collecting(inherit: bool = False) -> Iterator[List[Assumption]]:
+    """Gather what is asserted in this scope, and outside any such scope within it.
+
+    With `inherit`, it starts from what the scope around it has gathered.
+    """
     outer = _collection.assumptions
-    found: List[Assumption] = []
+    found = list(outer or ()) if inherit else []
     _collection.assumptions = found
     try:
         yield found

@@ -1,9 +1,10 @@
 """The user's word that an op or a custom gradient keeps examples apart."""
 
+import difflib
 from typing import Dict, FrozenSet, Iterable, NamedTuple, Optional, TypeVar
 
-from tfsafeops._tf import op_gradients, tensors, tf
-from tfsafeops.errors import InvalidArgumentError
+from tfsafeops._tf import callers, op_gradients, tensors, tf
+from tfsafeops.errors import InvalidArgumentError, SafetyWarning
 
 Target = TypeVar("Target")
 
@@ -22,7 +23,8 @@ def declare_separable(
     """Vouch that an op and its gradient treat each row of axis 0 on its own, and return `target`.
 
     Row `i` of an output must depend on row `i` of the inputs alone, the same must hold for the
-    gradient, and a row of zeros must give a gradient of zeros. Nothing checks this.
+    gradient, and a row of zeros must give a gradient of zeros. Nothing checks this. It
+    does not overrule what the library knows of an op.
 
     Args:
         target: a tensor or an op, to declare that op alone, such as the result of a
@@ -42,6 +44,15 @@ def declare_separable(
     op = target.op if isinstance(target, tf.Tensor) and not tensors.is_eager(target) else target
     if isinstance(target, str):
         _BY_NAME[target] = declaration
+        if not op_gradients.is_known_name(target):
+            closest = difflib.get_close_matches(target, dir(tf.raw_ops), n=1)
+            callers.warn(
+                f"TensorFlow knows no op and no gradient called {target!r}, so this declares "
+                "nothing yet. Pass the type that tso.explain shows in brackets"
+                + "".join(f", perhaps {name!r}" for name in closest)
+                + ".",
+                SafetyWarning,
+            )
     elif isinstance(op, tf.Operation):
         tensors.private_store(op.graph, "declarations")[op] = declaration
     else:

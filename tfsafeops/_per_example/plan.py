@@ -1,10 +1,12 @@
 """Choosing a method for each of `xs`, and saying why."""
 
 import collections
+import copy
 import enum
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._per_example.arguments import Target
+from tfsafeops._per_example.fallback import can_fold
 from tfsafeops._per_example.graph.inlining import Copy, inlined
 from tfsafeops._per_example.graph.node import (
     Node,
@@ -34,7 +36,8 @@ class Choice(NamedTuple):
 
 class Plan:
     def __init__(self, ys: tf.Tensor, targets: Sequence[Target], method: str) -> None:
-        self.ys = ys
+        self.ys, self._method = ys, method
+        self._can_fall_back: Optional[bool] = None
         self._prove(targets, method, copies={})
         if method != "loop" and self.paths.meets_in_function:
             last_read: Dict[tf.Operation, int] = {}
@@ -43,7 +46,7 @@ class Plan:
                     last_read[node.op] = max(node.tensor.value_index, last_read.get(node.op, 0))
             copies = {op: inlined(op, index) for op, index in last_read.items()}
             if any(copies.values()):
-                self._prove(targets, method, {op: copy for op, copy in copies.items() if copy})
+                self._prove(targets, method, {op: each for op, each in copies.items() if each})
 
     def _prove(self, targets: Sequence[Target], method: str, copies: Dict[Any, Copy]) -> None:
         self.graph = analyse(self.ys, copies)
@@ -55,6 +58,23 @@ class Plan:
     @property
     def has_one_example(self) -> bool:
         return self.paths.batch == 1
+
+    @property
+    def can_fall_back(self) -> bool:
+        """Whether a run that disproves a guess of the proof can take the loop instead."""
+        if self._can_fall_back is None:
+            xs = [node.tensor for choice in self.choices for node in choice.nodes]
+            self._can_fall_back = self._method == "auto" and can_fold(self.ys, xs)
+        return self._can_fall_back
+
+    def by_loop(self) -> "Plan":
+        """Return the plan in which every connected target takes the loop."""
+        plan = copy.copy(self)
+        plan.choices = [
+            choice._replace(method=Method.LOOP) if choice.nodes else choice
+            for choice in self.choices
+        ]
+        return plan
 
     def chosen(self, method: Method) -> Dict[int, Choice]:
         return {i: choice for i, choice in enumerate(self.choices) if choice.method is method}

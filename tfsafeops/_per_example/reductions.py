@@ -49,12 +49,16 @@ class Batch:
         # A pass is shared by later calls only if it runs under the same conditions.
         place = (graph, contexts.current_context(graph), tensors.pending_control_inputs(graph))
         store = tensors.private_store(plan.ys.graph, "passes")
-        self._shared: Dict[Any, Any] = store.setdefault((id(plan.ys), *place), {})
+        self._shared: Dict[Any, Any] = store.setdefault(
+            (id(plan.ys), plan.can_fall_back, *place), {}
+        )
         if "count" not in self._shared:
             self._shared["count"] = _count(plan.ys)
         self.count = self._shared["count"]
         dtypes = [working_dtype(choice.target.dtype.real_dtype) for choice in plan.choices]
         self.dtype = tf.float64 if tf.float64 in dtypes else tf.float32
+        # Unless these hold, the results are void.
+        self.conditions = self._shared.setdefault("conditions", [] if plan.can_fall_back else None)
         self._assumptions = self._shared.setdefault("assumptions", [])
         with collecting() as assumed:
             self._forms = self._one_pass()
@@ -165,7 +169,7 @@ class Batch:
 
     def _differentiate(self, nodes: List[Node]) -> Dict[Node, Optional[Form]]:
         if not self._plan.has_one_example:
-            return forms_of(self._plan.paths, nodes, self.count)
+            return forms_of(self._plan.paths, nodes, self.count, self.conditions)
         found = gradients(self._plan.ys, [node.tensor for node in nodes])
         return {
             node: None if each is None else Dense(shaped_like(node, _as_dense(each))[None])

@@ -32,6 +32,13 @@ def as_map_fn_calls_it(fn: Callable[..., Any]) -> Callable[..., Any]:
     return internal("autograph.impl.api:tf_convert")(fn, status)
 
 
+def relaxed_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `tf.function` that leaves a size unknown once it has seen several."""
+    known = inspect.signature(tf.function).parameters
+    option = "reduce_retracing" if "reduce_retracing" in known else "experimental_relax_shapes"
+    return tf.function(function, **{option: True})
+
+
 def index_read(value: Any) -> Optional[tf.Tensor]:
     """Return the index at which `value` was read from a `TensorArray`, if it was."""
     if not isinstance(value, tf.Tensor) or isinstance(value, _EagerTensor):

@@ -33,6 +33,13 @@ def has_gradient(op: tf.Operation) -> bool:
         return False
 
 
+def is_known_name(name: str) -> bool:
+    """Say whether `name` is the type of an op, or was given to `tf.RegisterGradient`."""
+    registry = internal("framework.op_def_registry")
+    find = getattr(registry, "get", None) or registry.get_registered_ops().get
+    return find(name) is not None or name in internal("framework.ops:_gradient_registry").list()
+
+
 def stops_gradients(op: tf.Operation) -> bool:
     """Say whether `op` is registered as not differentiable."""
     try:

@@ -1,6 +1,6 @@
 """Bringing the example axis of a tensor to the front."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from tfsafeops._per_example.forms.shapes import reshaped, sizes_of, static_shape, times, transposed
 from tfsafeops._per_example.graph.layout import Layout
@@ -15,6 +15,7 @@ class Unfolding(NamedTuple):
     axis: int
     outer: Any
     inner: Any
+    may_not_fit: bool = False  # then any result will do, but no op may fail
 
 
 class Examples:
@@ -23,6 +24,8 @@ class Examples:
     def __init__(self, size: Size, count: Any) -> None:
         self.size, self.count = size, count
         self._checked_count = count
+        self.doubtful: Set[Node] = set()  # whose layout a run may disprove, and go on
+        self.only_broadcasts = False  # the only way in which it can is by a size of 1
         self._graph = tf.get_default_graph()
         self._context = contexts.current_context(self._graph)
         self._fractions: Dict[Size, Tuple[Any, Any]] = {}
@@ -51,7 +54,7 @@ class Examples:
             (rest if isinstance(rest, int) else -1) if factor is None else self.fraction(factor)[0]
             for factor in (layout.outer, layout.inner)
         )
-        return Unfolding(layout.axis, outer, inner)
+        return Unfolding(layout.axis, outer, inner, node in self.doubtful)
 
     def stacked(
         self,
@@ -64,6 +67,7 @@ class Examples:
 
         The terms are the other axes, in the order of `folded`.
         """
+        tensor = self._fitted(tensor, unfolding)
         grouped = [axis for group in groups for axis in group]
         if folded is None:
             folded = [axis for axis in range(tensor.shape.ndims) if axis not in grouped]
@@ -84,7 +88,7 @@ class Examples:
 
     def summed(self, tensor: tf.Tensor, unfolding: Unfolding, axes: Sequence[int]) -> tf.Tensor:
         """Sum each example's entries along `axes`, and return `[examples, *other axes]`."""
-        tensor, examples, places = self._unfolded(tensor, unfolding)
+        tensor, examples, places = self._unfolded(self._fitted(tensor, unfolding), unfolding)
         gone = sorted({place for axis in (*axes, unfolding.axis) for place in places[axis]})
         if gone:
             tensor = tf.reduce_sum(tensor, gone)
@@ -92,12 +96,33 @@ class Examples:
         others = [axis for axis in range(tensor.shape.ndims) if axis != examples]
         return transposed(tensor, [examples, *others])
 
+    def _fitted(self, tensor: tf.Tensor, unfolding: Unfolding) -> tf.Tensor:
+        """Cut or pad `tensor` until it unfolds. These kernels copy nothing if it does already."""
+        if not unfolding.may_not_fit:
+            return tensor
+        axis, static, factors = unfolding.axis, tensor.shape.as_list(), unfolding[1:3]
+        if self.only_broadcasts and static_shape(factors) == (1, 1):
+            sizes = sizes_of(tensor, [*static[:axis], 0, *static[axis + 1 :]])
+            sizes[axis] = self.count
+            fitted = tf.broadcast_to(tensor, sizes)
+        else:
+            actual = tf.concat([tf.raw_ops.Shape(input=tensor), [1] * len(static)], 0)
+            sizes = [actual[at] if size is None else size for at, size in enumerate(static)]
+            stated = [each for each in factors if static_shape([each]) != (-1,)]
+            unit = times([self.count, *stated])
+            sizes[axis] = unit if len(stated) == 2 else sizes[axis] // tf.maximum(unit, 1) * unit
+            wanted = times(sizes)
+            kept = tf.reshape(tensor, [-1])[:wanted]
+            fitted = tf.reshape(tf.pad(kept, [[0, wanted - tf.raw_ops.Size(input=kept)]]), sizes)
+        fitted.set_shape(static_shape(sizes))
+        return fitted
+
     def _unfolded(
         self, tensor: tf.Tensor, unfolding: Unfolding
     ) -> Tuple[tf.Tensor, int, List[List[int]]]:
         """Give the examples an axis of their own. Return it, and where each old axis now is."""
         axis, rank = unfolding.axis, tensor.shape.ndims
-        if static_shape(unfolding[1:]) == (1, 1):
+        if static_shape(unfolding[1:3]) == (1, 1):
             return tensor, axis, [[] if old == axis else [old] for old in range(rank)]
         sizes = sizes_of(
             tensor, [0 if old == axis else s for old, s in enumerate(tensor.shape.as_list())]

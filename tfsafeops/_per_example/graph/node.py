@@ -47,6 +47,13 @@ class Node:
     def chooses(self, index: int) -> bool:
         return index >= len(self.inputs) - self.choosers
 
+    def axes_behind(self, axis: int) -> List[Tuple["Node", int]]:
+        """Return the inputs that have the label of `axis`, each with its own axis."""
+        if self.signature is None or self.signature.output[axis : axis + 1] in ((), (None,)):
+            return []
+        label, inputs = self.signature.output[axis], self.signature.inputs.items()
+        return [(self.inputs[i], own.index(label)) for i, own in inputs if own and label in own]
+
     def __str__(self) -> str:
         place = (
             "" if self.caller is None or self.caller is self.op else f" inside '{self.caller.name}'"

@@ -5,7 +5,7 @@ always keep equal; that guides a choice, which is then checked at run time.
 """
 
 from fractions import Fraction
-from typing import Any, Dict, FrozenSet, Iterable, NamedTuple, Tuple, Union
+from typing import Any, Dict, FrozenSet, Iterable, List, NamedTuple, Optional, Tuple, Union
 
 from tfsafeops._tf import tensors, tf
 
@@ -17,6 +17,7 @@ class Symbol:
         self.tensor, self.axis = tensor, axis
         self.top_level = top_level  # outside the model's loops, conds and functions
         self.broadcast_of: FrozenSet[Any] = frozenset()
+        self.alike: Optional[Product] = None  # of earlier symbols, which it likely equals
         self._likely = self
 
     def likely(self) -> "Symbol":
@@ -66,8 +67,12 @@ def symbols(size: Size) -> Dict[Symbol, int]:
 def likely(size: Size) -> Size:
     if not isinstance(size, Product):
         return size
-    factors = [Product(Fraction(1), frozenset({(s.likely(), power)})) for s, power in size.powers]
-    return product([Product(size.coefficient, frozenset()), *factors])
+    above: List[Size] = [Product(size.coefficient, frozenset())]
+    below: List[Size] = []
+    for symbol, power in size.powers:
+        factor = of_symbol(symbol.likely()) if symbol.alike is None else likely(symbol.alike)
+        (above if power > 0 else below).extend([factor] * abs(power))
+    return product(above, over=below)
 
 
 def expect_equal(first: Size, second: Size) -> None:

@@ -22,7 +22,7 @@ def fold_examples(
     """
     graph = tf.get_default_graph()
     with tf.name_scope("example_loop"), safe_sums(graph):
-        template = Template(ys, xs, backward) if _needs_template(graph, ys, xs) else None
+        template = Template(ys, xs, backward) if needs_template(graph, ys, xs) else None
         with tf.control_dependencies([template.recording.finished()] if template else []):
             count = tf.identity(tf.size(ys), name="count")
 
@@ -51,7 +51,7 @@ def fold_examples(
         return tf.nest.pack_sequence_as(initial, final[1:])
 
 
-def _needs_template(graph: tf.Graph, ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> bool:
+def needs_template(graph: tf.Graph, ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> bool:
     """Whether the loop has to be a v1 loop. The body of a v2 loop can call `gradients` itself."""
     if ys.graph is graph and not loops.builds_v2_loops(graph) and not xla.is_compiling():
         return True

@@ -1,7 +1,7 @@
 """One backward pass that notes the cotangents wherever the examples meet something shared."""
 
 import functools
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
 
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
@@ -13,6 +13,7 @@ from tfsafeops._per_example.graph.node import (
     Node,
 )
 from tfsafeops._per_example.one_pass.checks import Checks
+from tfsafeops._per_example.one_pass.witnesses import witnesses
 from tfsafeops._per_example.ops.control_flow import (
     ENTER,
 )
@@ -35,17 +36,30 @@ class Record(NamedTuple):
 
 
 class BackwardPass:
-    """Differentiates the loss for `targets`, after asserting what the proof assumed."""
+    """Differentiates the loss for `targets`.
 
-    def __init__(self, paths: GradientPaths, targets: Sequence[Node], count: Any) -> None:
+    What the proof guessed is asserted first. Given a list of `conditions`, it goes there instead,
+    and where it does not hold the results are void.
+    """
+
+    def __init__(
+        self,
+        paths: GradientPaths,
+        targets: Sequence[Node],
+        count: Any,
+        conditions: Optional[List[tf.Tensor]],
+    ) -> None:
         self.states: Dict[Node, State] = paths.leading_to(targets)
         self.examples = Examples(paths.batch, count)
         self.records: Dict[tf.Operation, Record] = {}
         self.meetings: Dict[tf.Operation, List[Node]] = {}
-        self._checks = Checks(self.examples, _ADVICE)
+        self._checks = Checks(self.examples)
         self._checked_late: Dict[tf.Operation, List[Node]] = {}
 
-        early, watched, wanted = [], {}, set(targets)
+        self._witnessed: Set[Node] = set()
+        self._all_hold: Optional[tf.Tensor] = None
+
+        early, watched, wanted, confirmed = [], {}, set(targets), []
         for node, state in self.states.items():
             if isinstance(state, Shared) and is_a(node, ENTER):
                 watched[node.op] = node
@@ -56,14 +70,22 @@ class BackwardPass:
                 self.meetings.setdefault(node.op, []).append(node)
                 watched[node.op] = node
             if meets or node in wanted or paths.is_assumed(node, state):
+                confirmed.append((node, state))
+                if not self._checks.fits_always(node, state):
+                    self._doubt(paths, node, state, conditions)
                 if paths.graph.is_top_level(node):
-                    early.append(self._checks.confirm(node, state, node.tensor))
+                    early.append(self._checks.guess(node, state, node.tensor, meets=meets))
                 else:
                     self._checked_late.setdefault(node.op, []).append(node)
                     watched[node.op] = node
 
         ys = paths.graph.root.tensor
-        checks = [check for check in early if check is not None]
+        guesses = [guess for guess in early if guess is not None]
+        checks = [guess.asserted(_ADVICE) for guess in guesses if conditions is None]
+        if conditions is not None:
+            conditions += [guess.holds for guess in guesses]
+            self._all_hold = functools.reduce(tf.logical_and, conditions) if conditions else None
+        self.examples.only_broadcasts = not any(paths.is_assumed(*pair) for pair in confirmed)
         self.examples.unfold_after(checks)
         with tf.control_dependencies(checks):
             ones = tf.ones_like(ys)
@@ -77,15 +99,37 @@ class BackwardPass:
             found = gradients(ys, [node.tensor for node in targets], ones)
         self.gradients = dict(zip(targets, found))
 
+    def _doubt(
+        self,
+        paths: GradientPaths,
+        node: Node,
+        layout: Layout,
+        conditions: Optional[List[tf.Tensor]],
+    ) -> None:
+        """Keep `node`'s form from failing, unless an assertion is sure to fail before it."""
+        is_inside = not paths.graph.is_top_level(node)
+        if is_inside or conditions is not None:
+            self.examples.doubtful.add(node)
+        if is_inside and conditions is not None:
+            sizes = witnesses(paths.graph, node, layout, paths.batch)
+            if sizes is not None:
+                self._witnessed.add(node)
+                conditions += self._checks.are_the_batch(sizes)
+
     def _differentiate(self, stock: Any, node: Node, op: tf.Operation, *given: Any) -> List[Any]:
         cotangents = list(given)
         for late in self._checked_late.get(op, ()):
             index, layout = late.tensor.value_index, self.states[late]
             if cotangents[index] is not None and isinstance(layout, Layout):
                 cotangent = tf.convert_to_tensor(cotangents[index])
-                with in_v1_control_flow():
-                    check = self._checks.confirm(late, layout, cotangent)
-                if check is not None:
+                guess = self._checks.guess(
+                    late, layout, cotangent, fits=late in self._witnessed, meets=op in self.meetings
+                )
+                if guess is not None:
+                    if self._all_hold is not None:
+                        guess = guess._replace(holds=guess.holds | ~self._all_hold)
+                    with in_v1_control_flow():
+                        check = guess.asserted(_ADVICE)
                     with tf.control_dependencies([check]):
                         cotangents[index] = tf.identity(cotangent)
         factors = None

@@ -1,7 +1,7 @@
-"""Assertions for what the proof assumed and static shapes leave open."""
+"""The conditions that the proof assumed and static shapes leave open."""
 
 import functools
-from typing import Any, List, Optional, Set
+from typing import Any, Iterable, List, NamedTuple, Optional, Set
 
 from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.forms.examples import Examples
@@ -12,43 +12,82 @@ from tfsafeops._per_example.graph.node import (
     output_labels,
     tensor_of,
 )
-from tfsafeops._per_example.proof.sources import own_rows
+from tfsafeops._per_example.graph.size import Size
+from tfsafeops._per_example.ops.record import record_of
+from tfsafeops._per_example.proof.picking import own_rows
 from tfsafeops._tf import tf
 
 
+class Guess(NamedTuple):
+    """`holds` says whether `node`, whose shape `like` has, is laid out along `axis` as proved."""
+
+    holds: tf.Tensor
+    node: Node
+    axis: int
+    like: tf.Tensor
+    count: Any
+
+    def asserted(self, advice: str) -> tf.Operation:
+        return assertion(
+            self.holds,
+            f"tfsafeops expected {self.node} to keep the examples apart along axis {self.axis}, "
+            f"but this run does not confirm that. {advice} Its shape, and the batch size:",
+            tf.shape(self.like),
+            self.count,
+        )
+
+
 class Checks:
-    def __init__(self, examples: Examples, advice: str) -> None:
-        self._examples, self._advice = examples, advice
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
         self._done: Set[Any] = set()
 
-    def confirm(
-        self, node: Node, layout: Layout, like: tf.Tensor, may_be_one: bool = False
-    ) -> Optional[tf.Operation]:
-        """Return an op that fails unless `node`, whose shape `like` has, is laid out as proved."""
+    def fits_always(self, node: Node, layout: Layout) -> bool:
+        """Say whether static shapes show that `node` has the rank and the size that it should."""
+        size = node.dims[layout.axis] if node.dims and layout.axis < len(node.dims) else None
+        is_ranked = node.tensor.shape.ndims is not None
+        return is_ranked and size is not None and layout.follows_from(size, self._examples.size)
+
+    def are_the_batch(self, sizes: Iterable[Size]) -> List[tf.Tensor]:
+        """Return the conditions, not yet given, that top-level `sizes` equal the batch's."""
+        examples, new = (
+            self._examples,
+            [size for size in sizes if (size, 1, 1, False) not in self._done],
+        )
+        self._done.update((size, 1, 1, False) for size in new)
+        return [tf.equal(examples.fraction(size)[0], examples.count) for size in new]
+
+    def guess(
+        self,
+        node: Node,
+        layout: Layout,
+        like: tf.Tensor,
+        may_be_one: bool = False,
+        fits: bool = False,
+        meets: bool = False,
+    ) -> Optional[Guess]:
+        """Return what is left to confirm of `node`. If it `fits`, its size has been confirmed."""
         conditions: List[tf.Tensor] = []
         if node.dims is not None and node.tensor.shape.ndims is None:
-            conditions.append(tf.equal(tf.rank(like), node.rank))
+            conditions.append(tf.equal(tf.raw_ops.Rank(input=like), node.rank))
         size = node.dims[layout.axis] if node.dims and layout.axis < len(node.dims) else None
-        if size is None or not layout.follows_from(size, self._examples.size):
+        if not fits and (size is None or not layout.follows_from(size, self._examples.size)):
             # A cotangent exists only where its branch runs, so its check covers nothing else.
             key = (size or node, layout.outer, layout.inner, may_be_one)
             if like is not node.tensor or key not in self._done:
                 conditions.append(self._fits(like, layout, may_be_one))
             if like is node.tensor:
                 self._done.add(key)
+        conditions += record_of(node).assumes(node) if meets else []
         table = own_rows(node, self._examples.size)
         if table is not None:
-            conditions.append(self._own_rows(node, layout, table.axis))
+            conditions.append(
+                self._own_rows(node, layout, table.layout.axis) | (self._examples.count <= 1)
+            )
         if not conditions:
             return None
-        holds = functools.reduce(tf.logical_and, conditions) | (self._examples.count <= 1)
-        return assertion(
-            holds,
-            f"tfsafeops expected {node} to keep the examples apart along axis {layout.axis}, but "
-            f"this run does not confirm that. {self._advice} Its shape, and the batch size:",
-            tf.shape(like),
-            self._examples.count,
-        )
+        holds = functools.reduce(tf.logical_and, conditions)
+        return Guess(holds, node, layout.axis, like, self._examples.count)
 
     def _fits(self, like: tf.Tensor, layout: Layout, may_be_one: bool) -> tf.Tensor:
         shape = tf.shape(like)
@@ -74,7 +113,9 @@ class Checks:
         examples, indices = self._examples, tensor_of(node.inputs[1])
         if None in labels:
             indices = indices[..., axis]
-        unfolding = examples.unfolding(node, layout)._replace(axis=labels.index(label))
+        unfolding = examples.unfolding(node, layout)._replace(
+            axis=labels.index(label), may_not_fit=not self.fits_always(node, layout)
+        )
         picked = tf.cast(examples.stacked(indices, unfolding, []), tf.int32)
         rows, count = tf.shape(node.inputs[0].tensor)[axis], tf.maximum(examples.count, 1)
         owners = picked // tf.maximum(rows // count, 1)

@@ -33,10 +33,10 @@ from tfsafeops._tf import contexts, tf
 
 
 def forms_of(
-    paths: GradientPaths, targets: Sequence[Node], count: Any
+    paths: GradientPaths, targets: Sequence[Node], count: Any, conditions: Optional[List[tf.Tensor]]
 ) -> Dict[Node, Optional[Form]]:
     """Return the form of each of `targets`, or None where TensorFlow gives no gradient."""
-    backward = BackwardPass(paths, targets, count)
+    backward = BackwardPass(paths, targets, count, conditions)
     with safe_sums(tf.get_default_graph()):
         collector = _Collector(paths, backward)
         return {target: collector.form_of(target) for target in targets}

@@ -13,7 +13,7 @@ from tfsafeops._per_example.graph.signature import (
     unchanged,
 )
 from tfsafeops._per_example.ops import values
-from tfsafeops._per_example.ops.record import Op, Trait, define
+from tfsafeops._per_example.ops.record import Op, Trait, always, define
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._per_example.ops.sources import define_identity, same_form, shape_only
 from tfsafeops._tf import tf
@@ -79,7 +79,15 @@ def _in_v1(s: Sample, op: Any) -> tf.Tensor:
 
 
 # An argument or a result of a function, a v2 loop or a v2 cond.
-JOIN = define("<join>", _join, _scanning(2), traits=Trait.JOIN, value=_argument, pull=same_form)
+JOIN = define(
+    "<join>",
+    _join,
+    _scanning(2),
+    traits=Trait.JOIN,
+    keeps_zero=all,
+    value=_argument,
+    pull=same_form,
+)
 # What a function sees of a tensor of an outer graph.
 CAPTURE = define_identity(
     "<capture>", lambda s, op: s.floats(3) * s.outer_weight(3), pull=same_form
@@ -97,7 +105,13 @@ NEXT_ITERATION = define_identity(
     "NextIteration RefNextIteration", _in_v1, value=None, blocks=_loop_state
 )
 MERGE = define(
-    "Merge RefMerge", _merge, _in_v1, traits=Trait.JOIN, pull=same_form, blocks=_blocks_merge
+    "Merge RefMerge",
+    _merge,
+    _in_v1,
+    traits=Trait.JOIN,
+    keeps_zero=all,
+    pull=same_form,
+    blocks=_blocks_merge,
 )
 EXIT = define("Exit RefExit", _join, _in_v1, traits=Trait.JOIN, blocks=_loop_state)
 
@@ -107,7 +121,16 @@ def _define_array(
 ) -> Op:
     """A TensorArray or a tensor list counts as having its elements' axes."""
     axes = Signature(output, inputs, any_rank=True)
-    return define(types, axes, example, blocks=_loop_state, **facts)
+    return define(
+        types,
+        axes,
+        example,
+        traits=Trait.ARRAY,
+        from_start=always,
+        spans=lambda node: True,
+        blocks=_loop_state,
+        **facts,
+    )
 
 
 def _listing(use: Callable[[Any, tf.Tensor, tf.Tensor], tf.Tensor]) -> Example:
@@ -135,33 +158,38 @@ _define_array(
     _V1,
     attributes="""element_shape dynamic_size clear_after_read identical_element_shapes
     tensor_array_name""",
+    sizing=(0,),
 )
 _define_array("TensorArrayScatterV3", LEADING, {2: _STACKED, 3: LEADING}, _V1)
 _define_array("TensorArrayReadV3", LEADING, {2: LEADING}, _V1)
-_define_array("TensorArrayWriteV3", LEADING, {2: LEADING, 3: LEADING}, _V1)
+ARRAY_WRITE = _define_array("TensorArrayWriteV3", LEADING, {2: LEADING, 3: LEADING}, _V1)
 _define_array("TensorArrayGatherV3", _STACKED, {2: LEADING}, _V1, attributes="element_shape")
 define(
     "TensorArraySizeV3",
     shape_only,
     lambda s, op: s.floats(3)[:, : op(*tf.raw_ops.TensorArrayV3(size=2, dtype=tf.float32))],
+    traits=Trait.READS_SHAPE,
 )
 
-_define_array("TensorListReserve", LEADING, {}, _V2)
-_define_array("TensorListFromTensor", LEADING, {0: _STACKED}, _V2)
-_define_array("TensorListGetItem", LEADING, {0: LEADING}, _V2)
-_define_array(
+_define_array("TensorListReserve", LEADING, {}, _V2, sizing=(0, 1))
+_define_array("TensorListFromTensor", LEADING, {0: _STACKED}, _V2, sizing=(1,))
+_define_array("TensorListGetItem", LEADING, {0: LEADING}, _V2, sizing=(2,))
+LIST_WRITE = _define_array(
     "TensorListSetItem",
     LEADING,
     {0: LEADING, 2: LEADING},
     _V2,
     attributes="resize_if_index_out_of_bounds",
 )
-_define_array("TensorListStack", _STACKED, {0: LEADING}, _V2, attributes="num_elements")
+_define_array(
+    "TensorListStack", _STACKED, {0: LEADING}, _V2, attributes="num_elements", sizing=(1,)
+)
 _define_array(
     "TensorListGather",
     _STACKED,
     {0: LEADING},
     _listing(lambda op, items, _: op(items, [1, 0], [-1, 3], tf.float32)),
+    sizing=(2,),
 )
 _define_array(
     "TensorListScatterIntoExistingList",
@@ -183,9 +211,15 @@ _define_array(
         )
     ),
 )
-define("TensorListLength", shape_only, _listing(lambda op, items, steps: steps[: op(items)]))
+define(
+    "TensorListLength",
+    shape_only,
+    _listing(lambda op, items, steps: steps[: op(items)]),
+    traits=Trait.READS_SHAPE,
+)
 define(
     "TensorListElementShape",
     shape_only,
     _listing(lambda op, items, steps: steps[..., : op(items, tf.int32)[1]]),
+    traits=Trait.READS_SHAPE,
 )

@@ -1,6 +1,6 @@
 """Convolutions, pools, and the other ops on batches of images."""
 
-from typing import Any
+from typing import Any, List, Optional, Tuple
 
 from tfsafeops._per_example.forms.filters import Filter, Window
 from tfsafeops._per_example.forms.form import Form
@@ -17,6 +17,12 @@ _WINDOW = "strides padding explicit_paddings data_format"
 
 def _channels_first(node: Node) -> bool:
     return node.attr("data_format").startswith("NC")
+
+
+def _channels(node: Node, transposed: bool) -> Tuple[Node, Optional[int]]:
+    """Return the images that the filter moves over, and how many channels they have."""
+    images = node if transposed else node.inputs[0]
+    return images, images.static_shape[1 if _channels_first(node) else -1]
 
 
 def _define_convolution(
@@ -37,6 +43,8 @@ def _define_convolution(
             tuple(node.attr(name)[axis] for axis in order) for name in ("strides", "dilations")
         )
         shape: Any = meeting.operand.static_shape
+        if _channels(node, transposed)[1] is None:  # see `assumes`
+            images = images[:, : shape[-2]] if _channels_first(node) else images[..., : shape[-2]]
         groups = [[axis] for axis in order[1:]]
         images, cotangents = (
             meeting.examples.stacked(widened(part), meeting.unfolding, groups)
@@ -48,11 +56,18 @@ def _define_convolution(
         window, images = node.inputs[1], node if transposed else node.inputs[0]
         if None in window.static_shape or images.dims is None:
             return False
-        channels = images.static_shape[1 if _channels_first(node) else -1]
         # Only some kernels of the depthwise ops heed their dilations.
         may_dilate = window.rank == 4 and not depthwise
         is_plain = may_dilate or set(node.attr("dilations")) == {1}
-        return is_plain and channels in (None, window.static_shape[-2])
+        return is_plain and _channels(node, transposed)[1] in (None, window.static_shape[-2])
+
+    def assumes(node: Node) -> List[tf.Tensor]:
+        """With more channels than the filter has, the op works in groups."""
+        images, channels = _channels(node, transposed)
+        if channels is not None:
+            return []
+        channels = tf.shape(images.tensor)[1 if _channels_first(node) else -1]
+        return [tf.equal(channels, node.inputs[1].static_shape[-2])]
 
     define(
         types,
@@ -61,6 +76,8 @@ def _define_convolution(
         attributes=f"{_WINDOW} dilations use_cudnn_on_gpu",
         traits=Trait.NONE if transposed else Trait.LAYER,
         operand_rank=None if transposed else lambda node: node.tensor.shape.ndims,
+        sizing=(0,) if transposed else (),
+        assumes=assumes,
         rules={1: Rule(form, applies)},
     )
 
@@ -102,9 +119,17 @@ _define_convolution(
 )
 
 
-def _define_by_image(types: str, attributes: str, *settings: Any, depth: int = 0) -> None:
+def _define_by_image(
+    types: str, attributes: str, *settings: Any, depth: int = 0, **facts: Any
+) -> None:
     shape = [depth, 4, 4, 4] if depth else [4, 4, 4]
-    define(types, by_rows(0), lambda s, op: op(s.floats(*shape), *settings), attributes=attributes)
+    define(
+        types,
+        by_rows(0),
+        lambda s, op: op(s.floats(*shape), *settings),
+        attributes=attributes,
+        **facts,
+    )
 
 
 _FLAT, _DEEP = [1, 2, 2, 1], [1, 2, 2, 2, 1]
@@ -118,6 +143,7 @@ _define_by_image(
     "ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor",
     "align_corners half_pixel_centers",
     [3, 5],
+    extents=(1,),
 )
 
 

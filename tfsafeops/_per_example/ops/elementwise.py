@@ -23,7 +23,17 @@ from tfsafeops._per_example.graph.signature import (
 from tfsafeops._per_example.graph.size import Size, is_whole, product
 from tfsafeops._per_example.ops import values
 from tfsafeops._per_example.ops.broadcasts import ADDING, broadcasting, summed
-from tfsafeops._per_example.ops.record import ANY, Meeting, Op, Rule, Trait, define, has, is_a
+from tfsafeops._per_example.ops.record import (
+    ANY,
+    Meeting,
+    Op,
+    Rule,
+    Trait,
+    define,
+    first,
+    has,
+    is_a,
+)
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._per_example.ops.sources import CONSTANT, IDENTITY, VARIABLE
 from tfsafeops._tf import tf
@@ -89,6 +99,10 @@ def _of_ids(s: Sample, op: Any) -> tf.Tensor:
     return op(s.ids(9, 2, 3), 1 + s.ids(3, 1, 3))
 
 
+def _of_flags(s: Sample, op: Any) -> tf.Tensor:
+    return op(s.ids(2, 2, 3) > 0, s.ids(2, 1, 3) > 0)
+
+
 def _complex(s: Sample) -> tf.Tensor:
     return tf.complex(s.floats(2, 3), _unit(s))
 
@@ -113,17 +127,19 @@ def _cast(node: Node, index: int, form: Form) -> Form:
 
 
 _define(
-    """Abs Asinh Atan BesselI0e BesselI1e Ceil Cos Elu Erf Erfc Floor Neg Relu
-    Relu6 Rint Round Selu Sigmoid Sign Sin Softplus Softsign Square Tanh""",
+    """Abs Asinh Atan Ceil Elu Erf Floor Neg Relu Relu6 Rint Round Selu Sign Sin Softsign Square
+    Tanh""",
     _any,
+    keeps_zero=all,
 )
+_define("BesselI0e BesselI1e Cos Erfc Sigmoid Softplus", _any)
 _define(
     """Acos Asin Atanh Cosh Digamma Erfinv Exp Expm1 Inv Lgamma Log Log1p Ndtri Reciprocal Rsqrt
     Sinh Sqrt Tan""",
     lambda s, op: op(_unit(s)),
 )
 _define("Acosh", lambda s, op: op(1 + _unit(s)))
-_define("LeakyRelu", _any, attributes="alpha")
+_define("LeakyRelu", _any, attributes="alpha", keeps_zero=all)
 _define("FakeQuantWithMinMaxArgs", _any, attributes="min max num_bits narrow_range")
 _define_inert("Bucketize", lambda s, op: op(s.floats(2, 3), [0.0, 0.5]), attributes="boundaries")
 _define(
@@ -135,29 +151,49 @@ CAST = _define(
         op(s.floats(2, 3), tf.float64),
         op(s.size, tf.int64) * 0 + op(s.ids(3), tf.int64),
     ),
-    Trait.KEEPS_ORDER,
+    Trait.KEEPS_ORDER | Trait.LINEAR,
+    keeps_zero=all,
     attributes="Truncate",
     value=values.operand,
     pull=_cast,
 )
 
-ADD = _define("Add AddV2", _of_sizes, value=values.of_integers(lambda a, b: a + b), **ADDING)
-_ADD_N = _define("AddN", lambda s, op: op([s.floats(2, 3), s.floats(2, 3)]), **ADDING)
+ADD = _define(
+    "Add AddV2",
+    _of_sizes,
+    Trait.LINEAR,
+    keeps_zero=all,
+    value=values.of_integers(lambda a, b: a + b),
+    **ADDING,
+)
+_ADD_N = _define(
+    "AddN",
+    lambda s, op: op([s.floats(2, 3), s.floats(2, 3)]),
+    Trait.LINEAR,
+    keeps_zero=all,
+    **ADDING,
+)
 SUB = _define(
     "Sub",
     _of_sizes,
+    Trait.LINEAR,
+    keeps_zero=all,
     value=values.of_integers(lambda a, b: a - b),
     **broadcasting(lambda node, index: -1 if index else 1),
 )
 MUL = _define(
     "Mul",
     _of_sizes,
+    Trait.LINEAR,
+    keeps_zero=any,
     value=values.combined(lambda a, b: product([a, b])),
     **broadcasting(lambda node, index: widened(node.inputs[1 - index].tensor)),
 )
 _define(
     "RealDiv",
     lambda s, op: (_both_ways(s, op), op(s.floats(3), 2.0)),
+    Trait.LINEAR,
+    keeps_zero=first,
     **broadcasting(
         lambda node, index: (
             tf.reciprocal(widened(node.inputs[1].tensor))
@@ -168,11 +204,10 @@ _define(
 )
 _define("FloorDiv", _of_sizes, value=values.combined(_quotient))
 _define("FloorMod", _of_sizes, value=values.of_integers(lambda a, b: a % b if b else None))
-_define(
-    """Div DivNoNan Igamma Igammac Maximum Minimum MulNoNan Pow SquaredDifference Xdivy Xlog1py
-    Xlogy""",
-    _both_ways,
-)
+_define("Div DivNoNan", _both_ways, Trait.LINEAR, keeps_zero=first)
+_define("Maximum Minimum", _both_ways, Trait.PICKS, keeps_zero=all)
+_define("SquaredDifference", _both_ways, keeps_zero=all)
+_define("Igamma Igammac MulNoNan Pow Xdivy Xlog1py Xlogy", _both_ways)
 # Not every TensorFlow can broadcast these, or their gradients.
 _define(
     """Atan2 EluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
@@ -193,12 +228,13 @@ _define_inert(
 _define_inert("IsFinite IsInf IsNan", _any)
 _define_inert("Invert", lambda s, op: op(s.ids(9, 2, 3)))
 _define_inert("Equal NotEqual", _of_ids, Trait.COMPARES, attributes="incompatible_shape_error")
-_define_inert("Greater Less", _both_ways, Trait.COMPARES)
-REACHES = _define_inert("GreaterEqual LessEqual", _both_ways, Trait.COMPARES)
+_define_inert("Less", _of_ids, Trait.COMPARES, masks=(0, False))
+_define_inert("Greater", _of_ids, Trait.COMPARES, masks=(1, False))
+_define_inert("GreaterEqual", _of_ids, Trait.COMPARES, masks=(0, True))
+_define_inert("LessEqual", _of_ids, Trait.COMPARES, masks=(1, True))
 _define_inert("LogicalNot", lambda s, op: op(s.floats(2, 3) > 0), Trait.LOGICAL)
-_define_inert(
-    "LogicalAnd LogicalOr", lambda s, op: op(_unit(s) > 0.5, s.ids(2, 1, 3) > 0), Trait.LOGICAL
-)
+_define_inert("LogicalOr", _of_flags, Trait.LOGICAL, keeps_zero=all)
+AND = _define_inert("LogicalAnd", _of_flags, Trait.LOGICAL, keeps_zero=any)
 
 _define_inert(
     "AsString",

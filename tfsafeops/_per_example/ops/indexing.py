@@ -17,7 +17,14 @@ from tfsafeops._per_example.graph.node import (
 from tfsafeops._per_example.graph.signature import LEADING, Labels, Signature, UnknownAxes
 from tfsafeops._per_example.ops import own_rows, shards, values
 from tfsafeops._per_example.ops.products import arranged
-from tfsafeops._per_example.ops.record import ANY, Meeting, Rule, Trait, define
+from tfsafeops._per_example.ops.record import (
+    ANY,
+    Meeting,
+    Rule,
+    Trait,
+    always,
+    define,
+)
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._per_example.ops.slices import into_rows
 from tfsafeops._tf import tf
@@ -64,6 +71,7 @@ def _define_gather(types: str, example: Example, find_axis: Callable[[Node], int
         value=lambda node: values.picked(
             values.vector(node), integers(node.inputs[1]), values.operand(node, 1).shape
         ),
+        from_start=always,
         own_rows=lambda node, batch: None if find_axis(node) else own_rows.by_offsets(node, batch),
         rules={0: Rule(form, lambda node, index: not node.attr("batch_dims", 0))},
         pull=pull,
@@ -125,6 +133,7 @@ define(
     ),
     attributes="bad_indices_policy",
     traits=Trait.READS_VARIABLE,
+    from_start=always,
     own_rows=own_rows.by_column,
     rules={0: Rule(_rows_by_tuples, lambda node, index: node.inputs[1].static_shape[-1] > 0)},
 )
@@ -171,5 +180,11 @@ def _by_key(s: Sample, op: Any) -> tf.Tensor:
     return tf.lookup.StaticHashTable(entries, 2).lookup(tf.cast(s.ids(3, 4), tf.int64))
 
 
-define("OneHot", _one_hot, lambda s, op: op(s.ids(3, 2), 4, 1.0, 0.0, 1), attributes="axis")
+define(
+    "OneHot",
+    _one_hot,
+    lambda s, op: op(s.ids(3, 2), 4, 1.0, 0.0, 1),
+    attributes="axis",
+    sizing=(1,),
+)
 define("LookupTableFindV2", Signature(LEADING, {0: (), 1: LEADING, 2: ()}, any_rank=True), _by_key)

@@ -16,6 +16,7 @@ from tfsafeops._per_example.graph.node import (
 from tfsafeops._per_example.graph.size import Size, expect_equal, likely, product
 from tfsafeops._per_example.ops.elementwise import ADD, MUL, SUB
 from tfsafeops._per_example.ops.record import (
+    OwnRows,
     Trait,
     behind,
     is_a,
@@ -25,20 +26,23 @@ from tfsafeops._per_example.ops.sources import CONSTANT, RANGE
 from tfsafeops._tf import tensors
 
 
-def by_offsets(gather: Node, batch: Size) -> Optional[Layout]:
+def by_offsets(gather: Node, batch: Size) -> Optional[OwnRows]:
     """Return the layout of a flat table, if the indices are `range(batch) * rows` plus anything."""
     pending = [gather.inputs[1]]
     while pending:
         term = _source(pending.pop())
         if is_a(term, ADD, SUB):
             pending += term.inputs[: 1 if is_a(term, SUB) else 2]
-        scaled = is_a(term, MUL) and any(_stride(factor, batch) == 1 for factor in term.inputs)
-        if scaled or _stride(term, batch) not in (None, 1):
-            return Layout(0, 1, None)
+        for count, scale in (term.inputs, term.inputs[::-1]) if is_a(term, MUL) else ():
+            if _stride(count, batch) == 1:
+                is_number = scale.value is not None and scale.value.size == 1
+                return OwnRows(Layout(0, 1, None), term, scale.value.flat[0] if is_number else None)
+        if _stride(term, batch) not in (None, 1):
+            return OwnRows(Layout(0, 1, None), term, _stride(term, batch))
     return None
 
 
-def by_column(gather: Node, batch: Size) -> Optional[Layout]:
+def by_column(gather: Node, batch: Size) -> Optional[OwnRows]:
     """Return the layout of a table, if one column of the index tuples is `range(batch)`."""
     indices = _source(gather.inputs[1])
     transposed = is_a(indices, TRANSPOSE)
@@ -50,7 +54,9 @@ def by_column(gather: Node, batch: Size) -> Optional[Layout]:
     else:
         return None
     counting = [i for i, column in enumerate(columns) if _stride(column, batch) == 1]
-    return Layout(counting[0]) if len(counting) == 1 and transposed == (axis == 0) else None
+    if len(counting) != 1 or transposed != (axis == 0):
+        return None
+    return OwnRows(Layout(counting[0]), _source(columns[counting[0]]), 1)
 
 
 def _stride(node: Node, batch: Size) -> Optional[Size]:

@@ -16,7 +16,13 @@ from tfsafeops._per_example.graph.node import (
     tensor_of,
 )
 from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes, aligned, by_rows
-from tfsafeops._per_example.ops.record import ANY, Meeting, Rule, Trait, define
+from tfsafeops._per_example.ops.record import (
+    ANY,
+    Meeting,
+    Rule,
+    Trait,
+    define,
+)
 from tfsafeops._per_example.ops.reductions import along, on_trailing
 from tfsafeops._per_example.ops.sample import Sample
 from tfsafeops._tf import tf
@@ -55,10 +61,17 @@ def _factors(meeting: Meeting) -> Form:
     columns = [label for label in own if label not in labels and label in output]
     folded = [label for label in output if label not in own]
 
+    sizes = dict(zip(own, meeting.operand.static_shape))
+
     def factor(tensor: tf.Tensor, axes: Sequence[Hashable], side: List[Hashable]) -> tf.Tensor:
         groups = [
             [axes.index(label) for label in group] for group in [heads] * bool(heads) + [side]
         ]
+        # The weight tells these sizes, where an input of unknown shape does not.
+        known = [sizes.get(label) if label in side else None for label in axes]
+        if tensor.shape.as_list() != tensor.shape.merge_with(known).as_list():
+            tensor = tf.identity(tensor)
+            tensor.set_shape(known)
         return meeting.examples.stacked(
             tensor,
             unfolding._replace(axis=axes.index(example)),
@@ -114,9 +127,9 @@ def _einsum(node: Node) -> Signature:
     return Signature(expanded(output, batch), dict(enumerate(inputs)))
 
 
-_PRODUCT: Dict[str, Any] = {"rules": {ANY: Rule(_factors, _has_factors)}}
+_PRODUCT: Dict[str, Any] = {"rules": {ANY: Rule(_factors, _has_factors)}, "keeps_zero": any}
 _MATMUL = {
-    "traits": Trait.LAYER,
+    "traits": Trait.LAYER | Trait.SUMS | Trait.BROADCASTS,
     "operand_rank": lambda node: 2 if all(x.rank in (None, 2) for x in node.inputs) else None,
     **_PRODUCT,
 }
@@ -162,6 +175,7 @@ define(
         op([s.floats(2, 4), s.weight(4)], "...d,d->..."),
     ),
     attributes="equation",
+    traits=Trait.SUMS | Trait.BROADCASTS,
     **_PRODUCT,
 )
 
@@ -199,6 +213,7 @@ define(
     on_trailing(2, operands=2),
     lambda s, op: op(_invertible(s), s.floats(2, 3, 1)),
     attributes="adjoint lower",
+    traits=Trait.BROADCASTS,
 )
 define(
     "LogMatrixDeterminant MatrixDeterminant",
@@ -237,6 +252,7 @@ define(
         [1, 0, 2],
     ),
     attributes="forget_bias cell_clip use_peephole",
+    extents=(0,),
 )
 
 

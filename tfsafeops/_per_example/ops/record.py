@@ -27,6 +27,7 @@ class Trait(enum.Flag):
     JOIN = enum.auto()  # it gives one of its inputs, as control flow decides
     KEEPS_ORDER = enum.auto()  # it gives the entries of input 0 in order, perhaps repeated
     ELEMENTWISE = enum.auto()  # with broadcasting
+    BROADCASTS = enum.auto()  # along its labels, though it is not elementwise
     COMPARES = enum.auto()
     LOGICAL = enum.auto()  # it makes flags of flags
     SELECTS = enum.auto()  # input 0 chooses between the other two
@@ -36,6 +37,19 @@ class Trait(enum.Flag):
     READS_VARIABLE = enum.auto()  # it has state, but changes none
     FILLS = enum.auto()  # its entries are all alike
     FED = enum.auto()  # it brings data into the graph
+    KEYED = enum.auto()  # it makes random values of its settings alone
+    ARRAY = enum.auto()  # it makes, changes or reads a TensorArray or a tensor list
+    PICKS = enum.auto()  # each entry of the output is one of the inputs' entries
+    SUMS = enum.auto()  # along the labels that the output lacks
+    LINEAR = enum.auto()  # in each input whose zero gives zero, or in all together
+
+
+class OwnRows(NamedTuple):
+    """The layout of a table, and the term of the indices that moves on `stride` rows an example."""
+
+    layout: Layout
+    counter: Node
+    stride: Optional[Size]
 
 
 class Output(NamedTuple):
@@ -93,9 +107,22 @@ class Op(NamedTuple):
     # Where the examples lie in an input, if the output has them on an axis without a label.
     regroup: Optional[Callable[[Node, Layout, Size], Union[Layout, str, None]]] = None
     # Where the examples lie in input 0, if each picks from its own rows.
-    own_rows: Optional[Callable[[Node, Size], Optional[Layout]]] = None
+    own_rows: Optional[Callable[[Node, Size], Optional[OwnRows]]] = None
+    # The settings that only say how large the output is, and those that stretch its contents too.
+    sizing: Tuple[int, ...] = ()
+    extents: Tuple[int, ...] = ()
+    # Whether more entries at the end of an input's axis would leave the output's as they are.
+    from_start: Callable[[Node, int, int], bool] = lambda node, index, axis: False
+    # Whether an axis without a label is as long as its source, or as its `sizing` says if less.
+    spans: Callable[[Node], bool] = lambda node: False
+    # Whether the output is zero, given which of the inputs in its signature are.
+    keeps_zero: Optional[Callable[[List[bool]], bool]] = None
+    # For a comparison: an input, and the result once that is no less than the other.
+    masks: Optional[Tuple[int, bool]] = None
     # By input, for one that is shared while the output is the examples'.
     rules: Mapping[int, Rule] = {}
+    # What those rules need to hold in a run. They must not fail if it does not.
+    assumes: Callable[[Node], List[tf.Tensor]] = lambda node: []
     # For a shared output: its form to that of an input. None takes the op's own gradient.
     pull: Callable[[Node, int, Form], Optional[Form]] = lambda node, index, form: None
     # Why no form can pass from a shared output to an input.
@@ -108,6 +135,14 @@ class Op(NamedTuple):
 
     def rule(self, index: int) -> Optional[Rule]:
         return self.rules.get(index, self.rules.get(ANY))
+
+
+def first(are_zero: List[bool]) -> bool:
+    return are_zero[0]
+
+
+def always(node: Node, index: int, axis: int) -> bool:
+    return True
 
 
 RECORDS: Dict[str, Op] = {}

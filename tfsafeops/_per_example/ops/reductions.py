@@ -62,16 +62,19 @@ def _product_of_sizes(node: Node) -> np.ndarray:
     return values.array([product(items)], (1,) if node.attr("keep_dims") else ())
 
 
-def _define_reduction(types: str, example: Example, **facts: Any) -> Op:
-    return define(types, _reduced, example, attributes="keep_dims", traits=Trait.REDUCES, **facts)
+def _define_reduction(types: str, example: Example, traits: Trait = Trait.NONE, **facts: Any) -> Op:
+    traits |= Trait.REDUCES
+    return define(types, _reduced, example, attributes="keep_dims", traits=traits, **facts)
 
 
 def _two_ways(s: Sample, op: Any) -> Any:
     return op(s.floats(2, 3), 1), op(s.floats(2, 3), [-1], keep_dims=True)
 
 
-_define_reduction("Mean Sum", _two_ways, pull=_spread_back)
-EXTREME = _define_reduction("Max Min", _two_ways, pull=_spread_back)
+_define_reduction("Sum", _two_ways, Trait.LINEAR | Trait.SUMS, keeps_zero=all, pull=_spread_back)
+_define_reduction("Mean", _two_ways, Trait.LINEAR, keeps_zero=all, pull=_spread_back)
+MAX = _define_reduction("Max", _two_ways, keeps_zero=all, pull=_spread_back)
+MIN = _define_reduction("Min", _two_ways, keeps_zero=all, pull=_spread_back)
 QUANTIFIER = _define_reduction("All Any", lambda s, op: op(s.floats(2, 3) > 0, 1))
 _define_reduction("ArgMax ArgMin", lambda s, op: op(s.floats(2, 3), 2))
 _define_reduction("EuclideanNorm", _two_ways)
@@ -126,7 +129,9 @@ define(
     lambda s, op: op(2 + tf.sin(s.floats(2, 3)), 1),
     attributes="exclusive reverse",
 )
-define("TopKV2", on_trailing(1), lambda s, op: op(s.floats(2, 3), 2), attributes="sorted")
+define(
+    "TopKV2", on_trailing(1), lambda s, op: op(s.floats(2, 3), 2), attributes="sorted", sizing=(1,)
+)
 define("FFT IFFT IRFFT RFFT", on_trailing(1), _signal)
 define("FFT2D IFFT2D IRFFT2D RFFT2D", on_trailing(2), _signal)
 define(
@@ -160,6 +165,7 @@ define(
     "SoftmaxCrossEntropyWithLogits",
     _cross_entropy,
     lambda s, op: op(s.floats(3), tf.one_hot(s.ids(3), 3))[0],
+    traits=Trait.BROADCASTS,
 )
 define(
     "SparseSoftmaxCrossEntropyWithLogits",

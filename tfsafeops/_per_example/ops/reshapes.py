@@ -29,7 +29,15 @@ from tfsafeops._per_example.graph.size import (
     symbols,
 )
 from tfsafeops._per_example.ops import values
-from tfsafeops._per_example.ops.record import WHOLE, Meeting, Rule, Trait, define
+from tfsafeops._per_example.ops.record import (
+    WHOLE,
+    Meeting,
+    Rule,
+    Trait,
+    always,
+    define,
+    first,
+)
 from tfsafeops._per_example.ops.reductions import along
 from tfsafeops._per_example.ops.sample import Sample
 from tfsafeops._per_example.ops.sources import rank_from
@@ -127,13 +135,19 @@ def _squeeze(node: Node) -> Signature:
     return without_axes(node, removed)
 
 
-_RESHAPING = {"traits": Trait.KEEPS_ORDER, "value": _reshaped_value, "pull": _reshape_back}
+_RESHAPING = {
+    "traits": Trait.KEEPS_ORDER | Trait.LINEAR,
+    "keeps_zero": all,
+    "value": _reshaped_value,
+    "pull": _reshape_back,
+}
 define(
     "Reshape",
     lambda node: Signature((None,) * rank_from(node, 1), {0: None}),
     lambda s, op: op(op(s.floats(2, 6), [-1, 3]) @ s.weight(3, 2), [s.size, op([4], []), 2]),
     shape=_reshaped_sizes,
     regroup=_before_reshape,
+    sizing=(1,),
     **_RESHAPING,
 )
 define(
@@ -175,6 +189,8 @@ TRANSPOSE = define(
     "Transpose",
     _transpose,
     lambda s, op: op(op(s.floats(2, 4), [2, 0, 1]) * s.weight(4, 1, 2), [1, 0, 2]),
+    traits=Trait.LINEAR,
+    keeps_zero=all,
     pull=_transpose_back,
 )
 define(
@@ -192,6 +208,8 @@ define(
     _reverse_sequence,
     lambda s, op: op(s.floats(4, 2), 2 + s.ids(3), 1),
     attributes="batch_dim seq_dim",
+    from_start=always,
+    keeps_zero=first,
 )
 
 
@@ -253,6 +271,7 @@ define(
     traits=Trait.KEEPS_ORDER,
     shape=_tiled_sizes,
     regroup=_before_tile,
+    sizing=(1,),
     rules={0: Rule(_tiled_weight)},
     pull=_tile_back,
 )
@@ -315,6 +334,8 @@ CONCAT = define(
     value=lambda node: _joined_value(
         np.concatenate, node, len(node.inputs) - 1, integers(node.inputs[-1])[0]
     ),
+    traits=Trait.PICKS | Trait.LINEAR,
+    keeps_zero=all,
     regroup=_before_concat,
     pull=_concat_back,
 )
@@ -324,6 +345,8 @@ PACK = define(
     lambda s, op: op([s.floats(3), tf.ones(op([s.size, 3])), s.floats(3)], 1),
     attributes="axis",
     value=lambda node: _joined_value(np.stack, node, len(node.inputs), node.attr("axis")),
+    traits=Trait.PICKS | Trait.LINEAR,
+    keeps_zero=all,
     pull=_pack_back,
 )
 
@@ -338,7 +361,13 @@ def _define_blocks(types: str, direction: str) -> None:
         blocks = product(integers(node.inputs[1]))
         return repeated(layout, **{direction: blocks}) if layout.axis == 0 else None
 
-    define(types, Signature((None,), {0: None}, any_rank=True), _in_blocks, regroup=regroup)
+    define(
+        types,
+        Signature((None,), {0: None}, any_rank=True),
+        _in_blocks,
+        regroup=regroup,
+        extents=(2,),
+    )
 
 
 _define_blocks("BatchToSpaceND", "times")

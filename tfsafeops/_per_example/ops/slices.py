@@ -21,7 +21,7 @@ from tfsafeops._per_example.graph.node import (
 from tfsafeops._per_example.graph.signature import Signature, UnknownAxes, without
 from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops import values
-from tfsafeops._per_example.ops.record import define
+from tfsafeops._per_example.ops.record import always, define
 from tfsafeops._per_example.ops.reshapes import is_static, without_axes
 from tfsafeops._tf import op_gradients, tf
 
@@ -125,6 +125,18 @@ def _strided_slice(node: Node) -> Signature:
     return Signature(tuple(output), {0: labels(node.inputs[0])})
 
 
+def _strides_from_start(node: Node, index: int, axis: int) -> bool:
+    span = dict(_steps(node))[axis]
+    numbers = [span.start or 0, span.step] if isinstance(span, slice) else [span]
+    return all(isinstance(number, int) and number >= 0 for number in numbers)
+
+
+def _takes_prefixes(node: Node) -> bool:
+    spans = [span for _, span in _steps(node) if isinstance(span, slice)]
+    ends = [span.stop for span in spans if isinstance(span.stop, int)]
+    return all(not span.start and span.step == 1 for span in spans) and min(ends, default=0) >= 0
+
+
 def _strided_box(node: Node, shape: Any) -> List[Any]:
     box = []
     for axis, span in _steps(node):
@@ -161,6 +173,10 @@ SLICE = define(
         tf.ones(op(tf.shape(s.floats(2, 3)), [0], [2])),
     ),
     value=_slice_value,
+    sizing=(2,),
+    from_start=always,
+    spans=lambda node: node.inputs[1].value is not None and set(entries(node.inputs[1])) == {0},
+    keeps_zero=all,
     pull=_into_box(_slice_box, by_rows=True),
 )
 STRIDED_SLICE = define(
@@ -174,6 +190,10 @@ STRIDED_SLICE = define(
     ),
     attributes="begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask",
     value=_strided_value,
+    sizing=(2,),
+    from_start=_strides_from_start,
+    spans=_takes_prefixes,
+    keeps_zero=all,
     pull=_into_box(_strided_box, by_rows=True),
 )
 
@@ -196,7 +216,7 @@ def _splitting(data: int, axis: int) -> dict:
         return axes(node.inputs[axis], len(dims(node.inputs[data]))) if several else []
 
     box = _piece_box(lambda node: integers(node.inputs[axis])[0])
-    return {"axes": _changing(find, data), "pull": _into_box(box)}
+    return {"axes": _changing(find, data), "pull": _into_box(box), "keeps_zero": all}
 
 
 def _before_split(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
@@ -219,6 +239,7 @@ define(
     lambda node: without_axes(node, [node.attr("axis")]),
     lambda s, op: (op(s.floats(2, 3), 2, 1), tf.ones(op(tf.shape(s.floats(2, 3)), 3)[::2])),
     attributes="axis",
+    keeps_zero=all,
     value=lambda node: values.picked(values.vector(node), [node.tensor.value_index], ()),
     pull=_into_box(_piece_box(lambda node: node.attr("axis"))),
 )
@@ -235,6 +256,12 @@ def _pad(node: Node) -> Signature:
 
 
 _MARGINS = [[0, 0], [1, 0], [0, 0]]
-define("Pad", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS))
-define("PadV2", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS, 0.5))
-define("MirrorPad", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS, "REFLECT"), attributes="mode")
+define("Pad", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS), extents=(1,))
+define("PadV2", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS, 0.5), extents=(1,))
+define(
+    "MirrorPad",
+    _pad,
+    lambda s, op: op(s.floats(2, 3), _MARGINS, "REFLECT"),
+    attributes="mode",
+    extents=(1,),
+)

@@ -1,6 +1,6 @@
 """Ops that bring values into the graph, make them, read shapes, or hand a tensor on."""
 
-from typing import Any, List, Optional, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from tfsafeops._per_example.graph.signature import (
 from tfsafeops._per_example.graph.size import Size, product
 from tfsafeops._per_example.ops import values
 from tfsafeops._per_example.ops.broadcasts import ADDING
-from tfsafeops._per_example.ops.record import Op, Trait, define
+from tfsafeops._per_example.ops.record import Op, Trait, behind, define, is_a
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._tf import op_gradients, tensors, tf
 
@@ -27,8 +27,8 @@ def same_form(node: Node, index: int, form: Form) -> Form:
 
 def define_identity(types: str, example: Example, **facts: Any) -> Op:
     facts = {"value": values.operand, "shape": lambda node: dims(node.inputs[0]), **facts}
-    traits = facts.pop("traits", Trait.NONE) | Trait.IDENTITY | Trait.KEEPS_ORDER
-    return define(types, unchanged(0), example, traits=traits, **facts)
+    traits = facts.pop("traits", Trait.NONE) | Trait.IDENTITY | Trait.KEEPS_ORDER | Trait.LINEAR
+    return define(types, unchanged(0), example, traits=traits, keeps_zero=all, **facts)
 
 
 def _handed_on(s: Sample, op: Any) -> tf.Tensor:
@@ -180,18 +180,23 @@ _define_reader(
     lambda s, op: tf.reshape(tf.ones([op(s.floats(2, 3))]), [-1, 6]),
     lambda node: values.array([product(dims(node.inputs[0]))], ()),
 )
-_define_reader(
-    "Rank",
-    lambda s, op: tf.ones([s.size, op(s.floats(2, 3))]),
-    lambda node: values.array([len(dims(node.inputs[0]))], ()),
-)
 define(
-    "OnesLike ZerosLike",
+    "Rank",  # which is the same in every batch
     shape_only,
-    _handed_on,
-    traits=Trait.FILLS,
-    shape=lambda node: dims(node.inputs[0]),
+    lambda s, op: tf.ones([s.size, op(s.floats(2, 3))]),
+    value=lambda node: values.array([len(dims(node.inputs[0]))], ()),
 )
+_LIKE: Dict[str, Any] = {"traits": Trait.FILLS, "shape": lambda node: dims(node.inputs[0])}
+define("OnesLike", shape_only, _handed_on, **_LIKE)
+_ZEROS = define("ZerosLike", shape_only, _handed_on, **_LIKE)
+
+
+def is_zero(node: Node) -> bool:
+    if is_a(node, _FILL):
+        node = behind(node.inputs[1])
+    return is_a(node, _ZEROS) or (
+        is_a(node, CONSTANT) and not np.any(tensors.constant(node.op) != 0)
+    )
 
 
 def rank_from(node: Node, setting: int) -> int:
@@ -211,7 +216,8 @@ def _define_shaped(
             return Signature(output, {})
         return Signature(output, {spread: aligned(dims(node.inputs[spread]), output)})
 
-    return define(types, axes, example, shape=lambda node: entries(node.inputs[setting]), **facts)
+    facts.update(shape=lambda node: entries(node.inputs[setting]), sizing=(setting,))
+    return define(types, axes, example, **facts)
 
 
 def _seed(dtype: tf.DType, size: int) -> tf.Tensor:
@@ -227,12 +233,14 @@ _define_shaped("RandomUniformInt", lambda s, op: op([s.size, 3], 0, 5), attribut
 _define_shaped(
     "StatelessRandomNormal StatelessRandomUniform StatelessTruncatedNormal",
     lambda s, op: op([s.size, 3], _seed(tf.int64, 2)),
+    traits=Trait.KEYED,
 )
 _define_shaped(
     "StatelessRandomNormalV2 StatelessRandomUniformV2 StatelessTruncatedNormalV2",
     lambda s, op: op([s.size, 3], _seed(tf.uint64, 1), _seed(tf.uint64, 2), 1),
+    traits=Trait.KEYED,
 )
-_define_shaped(
+_FILL = _define_shaped(
     "Fill", lambda s, op: op([s.size, 3], s.weight()), spread=1, traits=Trait.FILLS, **ADDING
 )
 _define_shaped(
@@ -263,4 +271,5 @@ RANGE = define(
     lambda s, op: tf.gather(s.floats(6), op(1, 6, 2), axis=1) * tf.to_float(op(0, 3, 1)),
     shape=_range_size,
     value=_range_value,
+    sizing=(1,),
 )

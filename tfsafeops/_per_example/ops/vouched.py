@@ -1,5 +1,6 @@
 """Ops whose owner says how they treat examples: a fused layer, or a user's declaration."""
 
+import re
 from typing import Any, Dict, Optional
 
 from tfsafeops._backprop.fused import FUSED_OPS, Role
@@ -11,10 +12,12 @@ from tfsafeops._per_example.forms.shapes import widened
 from tfsafeops._per_example.forms.sums import merge
 from tfsafeops._per_example.graph.node import Node, sizes_for
 from tfsafeops._per_example.graph.signature import LEADING, Labels, Signature, aligned
-from tfsafeops._per_example.ops.record import ANY, Meeting, Rule, behind, define, is_a
+from tfsafeops._per_example.ops.record import ANY, Meeting, Rule, Trait, behind, define, is_a
 from tfsafeops._per_example.ops.sample import Sample
 from tfsafeops._per_example.ops.sources import VARIABLE
 from tfsafeops._tf import tf
+
+_INDICES = re.compile("ind(ex|ices)|ids$|splits|partition")
 
 
 def _fused_axes(node: Node) -> Signature:
@@ -55,12 +58,23 @@ def _declared_axes(node: Node) -> Signature:
     is_custom = node.op.type == "IdentityN" and str(node.override).startswith("CustomGradient")
     results = node.tensor.value_index + 1 if is_custom else 0
     inputs: Dict[int, Optional[Labels]] = {}
-    for index, operand in enumerate(node.inputs[results:], results):
-        shared = index - results in declaration.shared_inputs or is_a(behind(operand), VARIABLE)
+    arguments = node.inputs[results:]
+    is_fed = any(operand.reads_feeds for operand in arguments)
+    for index, operand in enumerate(arguments, results):
+        is_weight = is_a(behind(operand), VARIABLE) or (is_fed and not operand.reads_feeds)
+        shared = index - results in declaration.shared_inputs or is_weight
         inputs[index] = () if shared or operand.rank == 0 else output
         if declaration.elementwise and inputs[index] and operand.dims and node.tensor.shape.ndims:
             inputs[index] = aligned(operand.dims, output[: node.tensor.shape.ndims])
     return Signature(output, inputs, ignored=frozenset(range(results)), any_rank=True)
+
+
+def finds_rows_by_index(node: Node) -> bool:
+    """Say whether a declared op is of the sparse kind, whose inputs' rows are not its output's."""
+    if not is_a(node, DECLARED):
+        return False
+    names = (argument.name for argument in node.op.op_def.input_arg)
+    return any(map(_INDICES.search, names))
 
 
 def _declaring(s: Sample, op: Any) -> Any:
@@ -74,4 +88,4 @@ FUSED = define(
     lambda s, op: s.fused_layer(s.floats(2, 3)),
     rules={ANY: Rule(_fused_weight)},
 )
-DECLARED = define("<declared>", _declared_axes, _declaring)
+DECLARED = define("<declared>", _declared_axes, _declaring, traits=Trait.BROADCASTS)

@@ -15,7 +15,8 @@ from tfsafeops._per_example.ops.record import (
     is_a,
     record_of,
 )
-from tfsafeops._per_example.proof.sources import own_rows
+from tfsafeops._per_example.ops.vouched import finds_rows_by_index
+from tfsafeops._per_example.proof.picking import own_rows
 from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
 from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import op_gradients
@@ -41,16 +42,21 @@ class GradientPaths(Trace):
     """
 
     def __init__(self, graph: ForwardGraph, targets: Sequence[Node], obstacle: Obstacle) -> None:
-        self._on_path = graph.descendants(targets, is_differentiable)
+        self.on_path = graph.descendants(targets, is_differentiable)
         self._obstacle = obstacle
         self.meets_in_function = False
         super().__init__(graph)
 
     def follows(self, node: Node, index: int) -> bool:
-        on_path = node in self._on_path and node.inputs[index] in self._on_path
+        on_path = node in self.on_path and node.inputs[index] in self.on_path
         return on_path and is_differentiable(node, index)
 
     def operand_state(self, node: Node, index: int, state: State) -> Optional[State]:
+        if isinstance(state, Layout) and finds_rows_by_index(node):
+            return Unproved(
+                f"{node} finds its rows by index, so a declaration does not say where the "
+                "examples lie in its inputs"
+            )
         found = super().operand_state(node, index, state)
         if isinstance(found, Shared):
             return self._vetted(node, index, state, found)
@@ -73,7 +79,7 @@ class GradientPaths(Trace):
         if node.dims is None or node.tensor.shape.ndims is not None:
             return False
         return node.assumed_rank or any(
-            operand.tensor.shape.ndims is None and operand not in self._on_path
+            operand.tensor.shape.ndims is None and operand not in self.on_path
             for operand in node.inputs
         )
 

@@ -16,11 +16,13 @@ from tfsafeops._per_example.graph.size import (
     Size,
     Symbol,
     expect_equal,
+    likely,
     of_symbol,
 )
 from tfsafeops._per_example.ops.control_flow import (
     JOIN,
 )
+from tfsafeops._per_example.ops.loops import is_new_array
 from tfsafeops._per_example.ops.record import (
     Trait,
     has,
@@ -40,7 +42,8 @@ def analyse(ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> ForwardGraph:
     graph = ForwardGraph(ys, copies)
     sizes = _Sizes(graph)
     for node in graph.nodes:
-        node.reads_feeds = has(node, Trait.FED) or any(each.reads_feeds for each in node.inputs)
+        is_fed = has(node, Trait.FED) and node.tensor.shape.ndims != 0
+        node.reads_feeds = is_fed or any(each.reads_feeds for each in node.inputs)
         sizes.rank_operands(node)
         node.signature = _signature(node)
         if node.signature is None and node.inputs and declaration_of(node.op, node.override):
@@ -48,10 +51,33 @@ def analyse(ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> ForwardGraph:
             node.signature = _signature(node)
         node.dims = sizes.infer(node)
         node.value = _value(node)
+    for node in graph.nodes:
+        if has(node, Trait.ARRAY):
+            _expect_elements(node)
+    sizes.compare_broadcasts()
     graph.batch_sources = batch_sources(graph)
     for node in graph.descendants(list(graph.batch_sources), carries_values):
         node.holds_batch_data = True
     return graph
+
+
+def _expect_elements(node: Node) -> None:
+    """What is read from an array likely has the sizes of what was written, which may come later."""
+    for axis, size in enumerate(node.dims or ()):
+        is_length = not node.axes_behind(axis)
+        pending, seen = [] if isinstance(size, int) else node.axes_behind(axis + is_length), set()
+        while pending:
+            each, at = place = pending.pop()
+            if each.dims and at < len(each.dims):
+                found: List[Any] = [] if is_length else [each.dims[at]]
+            elif is_length and is_new_array(each):
+                found = [x.value[()] for x in each.inputs if x.rank == 0 and x.value is not None]
+            else:
+                found = []
+                pending += [] if place in seen else each.axes_behind(at)
+                seen.add(place)
+            for other in found:
+                expect_equal(size, other or size)
 
 
 def _signature(node: Node) -> Optional[Signature]:
@@ -77,6 +103,7 @@ class _Sizes:
     def __init__(self, graph: ForwardGraph) -> None:
         self._graph = graph
         self._broadcasts: Dict[FrozenSet[Size], Size] = {}
+        self._broadcast_sizes: List[List[Size]] = []
 
     def infer(self, node: Node) -> Dims:
         tensor = node.tensor
@@ -108,8 +135,18 @@ class _Sizes:
                 operand.dims = tuple(self._fresh(operand, axis) for axis in range(rank or 0))
                 node.assumed_rank = node.tensor.shape.ndims is None
 
+    def compare_broadcasts(self) -> None:
+        """Try again to match the sizes that were broadcast, now that more symbols are alike."""
+        for first, *others in self._broadcast_sizes:
+            for other in others:
+                expect_equal(other, first)
+
     def _fresh(self, node: Node, axis: int, like: Sequence[Size] = ()) -> Product:
-        size = of_symbol(Symbol(node.tensor, axis, self._graph.is_top_level(node)))
+        symbol = Symbol(node.tensor, axis, self._graph.is_top_level(node))
+        size = of_symbol(symbol)
+        for guess in map(likely, like[:1]):
+            if isinstance(guess, Product) and (len(guess.powers) > 1 or guess.coefficient != 1):
+                symbol.alike = guess
         for other in like:
             expect_equal(size, other)
         return size
@@ -168,6 +205,10 @@ class _Sizes:
             return self._fresh(node, axis, found)
         if not found:
             return 1 if has(node, Trait.ELEMENTWISE) else None
+        if not has(node, Trait.ELEMENTWISE | Trait.BROADCASTS) and 1 not in found:
+            for other in found[1:]:
+                expect_equal(other, found[0])
+            return found[0]  # the op fails unless they are equal
         return self._broadcast(node, axis, [size for size in found if size != 1] or [1])
 
     def _broadcast(self, node: Node, axis: int, sizes: List[Size]) -> Size:
@@ -175,6 +216,7 @@ class _Sizes:
             return sizes[0]
         parts = frozenset().union(*map(_broadcast_parts, sizes))
         if parts not in self._broadcasts:
+            self._broadcast_sizes.append(sizes)
             size = self._broadcasts[parts] = self._fresh(node, axis, sizes)
             next(iter(size.powers))[0].broadcast_of = parts
         return self._broadcasts[parts]

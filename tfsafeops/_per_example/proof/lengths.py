@@ -1,4 +1,4 @@
-"""The one way in which examples may meet: the longest sequence decides how many steps run."""
+"""How a loop or a tensor comes to be as long as the batch's longest sequence."""
 
 from typing import List
 
@@ -9,13 +9,13 @@ from tfsafeops._per_example.ops.control_flow import (
     JOIN,
     SWITCH,
 )
-from tfsafeops._per_example.ops.elementwise import REACHES
 from tfsafeops._per_example.ops.record import (
     Trait,
     has,
     is_a,
+    record_of,
 )
-from tfsafeops._per_example.ops.reductions import EXTREME, QUANTIFIER
+from tfsafeops._per_example.ops.reductions import MAX, MIN, QUANTIFIER
 from tfsafeops._per_example.ops.sources import CONSTANT, IDENTITY
 from tfsafeops._per_example.proof.trace import Use
 from tfsafeops._per_example.proof.view import ForwardGraph
@@ -53,16 +53,18 @@ def _users(graph: ForwardGraph, node: Node) -> List[Node]:
 
 def _masks_steps(graph: ForwardGraph, lengths: Node) -> bool:
     """Say whether each example is also stopped at its own length, as `static_rnn` does it."""
-    tests = [user for user in _users(graph, lengths) if is_a(user, REACHES)]
+    tests = [user for user in _users(graph, lengths) if (record_of(user).masks or (0, False))[1]]
     return any(has(user, Trait.SELECTS) for test in tests for user in _users(graph, test))
 
 
 def finds_longest(graph: ForwardGraph, node: Node, use: Use) -> bool:
     """Say whether `node` is the extreme of some lengths, or asks whether all have been reached."""
-    if is_a(node, EXTREME):
-        is_length = use is not Use.BRANCH or _masks_steps(graph, node.inputs[0])
+    if is_a(node, MAX, MIN):
+        # Up to the shortest length, a loop may only save itself the masking.
+        is_length = use is Use.STEP or (use < Use.STEP and is_a(node, MAX))
+        is_length |= use is Use.BRANCH and _masks_steps(graph, node.inputs[0])
         return node.tensor.dtype.is_integer and is_length
-    if not is_a(node, QUANTIFIER) or use is Use.BRANCH:
+    if not is_a(node, QUANTIFIER) or use >= Use.BRANCH:
         return False
     pending, seen = [node.inputs[0]], set()
     while pending:
@@ -72,7 +74,7 @@ def finds_longest(graph: ForwardGraph, node: Node, use: Use) -> bool:
         seen.add(flag)
         if has(flag, Trait.COMPARES):
             # A decoder's loop also ends when every example has given its last token.
-            allowed = use is Use.LOOP_BOUND or any(map(_may_be_the_time, flag.inputs))
+            allowed = use <= Use.SIZE or any(map(_may_be_the_time, flag.inputs))
             if not (allowed and flag.inputs[0].tensor.dtype.is_integer):
                 return False
         elif has(flag, Trait.IDENTITY | Trait.JOIN):

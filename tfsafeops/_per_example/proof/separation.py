@@ -1,63 +1,86 @@
-"""The proof that no example's loss reads another example, with or without a gradient."""
+"""The proof that an example's gradient depends on nothing of the batch but that example.
 
-from typing import Optional
+All that is fed or read counts as private, its shape too, until it is seen to reach an example only
+through that example's own rows.
+"""
 
+from typing import Dict, List, Optional, Set
+
+from tfsafeops._per_example.declarations import declaration_of
 from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import (
-    Node,
-)
-from tfsafeops._per_example.graph.size import symbols
-from tfsafeops._per_example.ops.control_flow import (
-    LOOP_COND,
-    SWITCH,
-)
-from tfsafeops._per_example.ops.record import (
-    UNKNOWN,
-    Trait,
-    has,
-    is_a,
-)
+from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.ops import loops
+from tfsafeops._per_example.ops.control_flow import LOOP_COND, SWITCH
+from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
 from tfsafeops._per_example.ops.slices import SLICE, STRIDED_SLICE
-from tfsafeops._per_example.ops.sources import IDENTITY
+from tfsafeops._per_example.ops.sources import IDENTITY, RANGE
 from tfsafeops._per_example.proof import lengths
-from tfsafeops._per_example.proof.sources import is_source, may_hold_batch
+from tfsafeops._per_example.proof.doubts import Doubts
+from tfsafeops._per_example.proof.exposure import Exposure, is_known
+from tfsafeops._per_example.proof.picking import counts_whole_examples, gathers_served, own_rows
+from tfsafeops._per_example.proof.sources import brings_data, fed_sizes, is_source, may_hold_batch
 from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
-from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._per_example.proof.view import ForwardGraph, ancestors_of
 from tfsafeops._tf import contexts
 
 
 class Separation(Trace):
-    """The states of all the loss's ancestors. `mixing` says why they are not separate, if so."""
+    """The states of all the loss's ancestors. A gradient passes only through those `on_path`.
 
-    def __init__(self, graph: ForwardGraph) -> None:
+    `mixing` says how an example's loss may read the values of another, if it may. `doubts` says how
+    its gradient may depend on the batch's size or padding, or on the example's position.
+    """
+
+    def __init__(self, graph: ForwardGraph, on_path: Set[Node]) -> None:
+        self.doubts = Doubts()
+        self._longest: Dict[Node, Shared] = {}
+        self._counters: Dict[Node, List[Node]] = {}  # each with the gathers that it serves
         super().__init__(graph)
+        # Sizes come second, since only the layouts tell which of them are the batch's.
+        exposure = Exposure(graph, self.batch, on_path, self.doubts)
+        examined: Set[Node] = set()
+        while len(examined) < len(self.states):
+            for node in [node for node in self.states if node not in examined]:
+                examined.add(node)
+                if node not in self._counters:
+                    exposure.examine(node, self.states)
+            while exposure.deciding:
+                node, reader = exposure.deciding.pop()
+                self.assign(node, Shared(Use.SIZE, reader, reader))
+            self.settle()
+        self._fed_sizes = fed_sizes(self.states)
         self.mixing = next(filter(None, map(self._verdict, reversed(graph.nodes))), None)
 
     def follows(self, node: Node, index: int) -> bool:
         if has(node, Trait.FED):
             return node.signature is not None  # to its default
-        return node.signature is None or index not in node.signature.ignored
+        if node.signature is None:
+            return True
+        if index in node.signature.ignored or is_known(node) or node in self._counters:
+            return False
+        return index not in record_of(node).sizing or self._cuts_batch(node)
 
     def visit(self, node: Node) -> None:
+        picks = own_rows(node, self.batch) if isinstance(self.states[node], Layout) else None
+        if picks and picks.stride and picks.counter not in self._counters:
+            gathers = gathers_served(self.graph, picks.counter, self.batch)
+            self._counters.update({picks.counter: gathers} if gathers else {})
         super().visit(node)
-        state = self.states[node]
-        if has(node, Trait.READS_SHAPE) and isinstance(state, Shared):
-            for size in node.inputs[node.tensor.value_index].dims or ():
-                for symbol in symbols(size):
-                    origin = self.graph.find(symbol.tensor)
-                    if origin is not None and origin.kind == UNKNOWN:
-                        self.assign(origin, state)
 
     def operand_state(self, node: Node, index: int, state: State) -> Optional[State]:
         operand = node.inputs[index]
-        if is_a(operand, LOOP_COND) or (node.chooses(index) and node.op.type.endswith("While")):
-            return Shared(Use.LOOP_BOUND, node, node)
+        if is_a(operand, LOOP_COND) or (node.chooses(index) and loops.variable_of(node)):
+            return None  # the number of steps is a size
         if node.chooses(index):
-            use = Use.SETTING if lengths.serves_loop(self.graph, node) else Use.BRANCH
+            use = Use.STEP if lengths.serves_loop(self.graph, node) else Use.BRANCH
             return Shared(use, node, node)
         if is_a(node, SWITCH) and index == 1 and contexts.is_cond(contexts.context_of(node.op)):
             return None  # whatever leaves a branch is chosen again at its merge
-        if isinstance(state, Layout) and index == 0 and self._cuts_batch(node):
+        if index in record_of(node).extents:
+            return Shared(Use.SIZE, node, node)
+        if brings_data(node) and node.signature is None:
+            return Shared(Use.VALUE, node, node)
+        if index == 0 and self._cuts_batch(node):
             return None
         if isinstance(state, Shared):
             return self._behind_shared(node, index, state)
@@ -65,39 +88,81 @@ class Separation(Trace):
 
     def _behind_shared(self, node: Node, index: int, state: Shared) -> Optional[State]:
         use = state.use
-        if use < Use.UNALIGNED and lengths.finds_longest(self.graph, node, use):
+        if lengths.finds_longest(self.graph, node, use):
+            self._longest[node] = state
             return None
         if use is Use.UNALIGNED and node.inputs[index].rank == 0:
             use = Use.VALUE
         elif use is Use.UNALIGNED and not has(node, Trait.ELEMENTWISE | Trait.IDENTITY):
             return Unproved(f"{node} has a result of unknown rank; set_shape may help")
-        if node.signature is not None and index not in node.signature.inputs:
-            use = min(use, Use.SETTING)
-        elif has(node, Trait.REDUCES) and use >= Use.BRANCH:
-            use = Use.STATISTIC
-        return Shared(use, state.entry, node)
+        return Shared(Use.STATISTIC if has(node, Trait.REDUCES) else use, state.entry, node)
 
     def _cuts_batch(self, node: Node) -> bool:
         """Say whether `node` takes the batch from a data set that nothing else reads."""
-        if not is_a(node, SLICE, STRIDED_SLICE):
+        state = self.states[node]
+        if not (is_a(node, SLICE, STRIDED_SLICE) and node.signature and isinstance(state, Layout)):
             return False
         whole = node.inputs[0]
         while is_a(whole, IDENTITY) and len(self.graph.readers(whole)) == 1:
             whole = whole.inputs[0]
-        return (
-            not whole.inputs and len(self.graph.readers(whole)) == 1 and not has(whole, Trait.FED)
-        )
+        is_stored = not has(whole, Trait.FED) and (brings_data(whole) or not whole.inputs)
+        is_cut = node.signature.output[state.axis : state.axis + 1] == (None,)
+        return is_cut and is_stored and len(self.graph.readers(whole)) == 1
 
     def _verdict(self, node: Node) -> Optional[str]:
+        """Return how `node` mixes the examples, or else note any doubt about it."""
         state = self.states.get(node)
-        if isinstance(state, Unproved) and is_source(node):
-            return state.reason
-        if not isinstance(state, Shared) or state.use is Use.UNALIGNED:
+        if state is None or (
+            has(node, Trait.FED) and declaration_of(node.op, None) and isinstance(state, Shared)
+        ):
             return None
-        reduced = state.use is Use.STATISTIC and may_hold_batch(node, self.batch)
-        if reduced or node in self.graph.batch_sources:
+        if isinstance(state, Layout):
+            if self._tells_position(node):
+                self.doubts.of_position(node)
+        elif isinstance(state, Unproved):
+            if is_source(node):
+                return state.reason
+            if brings_data(node):
+                self.doubts.of_unproved(state.reason)
+        elif node in self._longest:
+            ancestors = ancestors_of([node])
+            sources = [
+                each
+                for each in ancestors
+                if each.holds_batch_data or may_hold_batch(each, self.batch)
+            ]
+            if sources and not any(self._is_read_by_row(each) for each in sources):
+                return f"{mixing(state._replace(reader=node)).reason}, and no mask hides that"
+            if sources:
+                self.doubts.of_padding(state.entry, node)
+        elif state.use is not Use.UNALIGNED:
+            return self._of_shared(node, state)
+        return None
+
+    def _of_shared(self, node: Node, state: Shared) -> Optional[str]:
+        may_be_batch = may_hold_batch(node, self.batch)
+        is_reduced = state.use is Use.STATISTIC and may_be_batch and has(node, Trait.FED)
+        if is_reduced or node in self.graph.batch_sources:
             return (
                 f"{mixing(state).reason}; if {node} holds no example's data, say so with "
                 "tso.declare_separable"
             )
+        if node in self._fed_sizes:
+            self.doubts.of_batch_size(state.entry)
+        elif (
+            may_be_batch and node.dims is not None or (brings_data(node) and state.use <= Use.SIZE)
+        ):
+            self.doubts.of_input(state.entry, node)
         return None
+
+    def _is_read_by_row(self, node: Node) -> bool:
+        state = self.states.get(node)
+        return isinstance(state, Layout) or getattr(state, "use", None) is Use.UNALIGNED
+
+    def _tells_position(self, node: Node) -> bool:
+        if node in self._counters:
+            return not all(counts_whole_examples(each, self.batch) for each in self._counters[node])
+        if not has(node, Trait.KEYED):
+            return is_a(node, RANGE)
+        keys = ancestors_of(node.inputs[1:])
+        return not any(has(each, Trait.FED) or each.op.op_def.is_stateful for each in keys)

@@ -1,6 +1,6 @@
 """Which tensors hold something of the batch, as opposed to weights and constants."""
 
-from typing import Optional, Set
+from typing import Any, Mapping, Set
 
 import numpy as np
 
@@ -8,11 +8,11 @@ from tfsafeops._per_example.declarations import declaration_of
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import (
     Node,
-    dims,
 )
-from tfsafeops._per_example.graph.signature import UnknownAxes
-from tfsafeops._per_example.graph.size import Size, likely
+from tfsafeops._per_example.graph.size import Size, likely, symbols
+from tfsafeops._per_example.ops.loops import plain
 from tfsafeops._per_example.ops.record import (
+    UNKNOWN,
     Trait,
     behind,
     has,
@@ -21,19 +21,28 @@ from tfsafeops._per_example.ops.record import (
 )
 from tfsafeops._per_example.ops.sources import CONSTANT, VARIABLE
 from tfsafeops._per_example.proof.view import ForwardGraph
-from tfsafeops._tf import tensors
+from tfsafeops._tf import tensors, tf
+
+
+def brings_data(node: Node) -> bool:
+    """Say whether `node` is fed, or is read or decoded from scalars, such as a file's name."""
+    if node.kind != UNKNOWN or node.override is not None or node.dims == ():
+        return has(node, Trait.FED)
+    dtypes = {operand.tensor.dtype for operand in node.inputs}
+    is_opaque = node.op.op_def.is_stateful or bool(dtypes & {tf.string, tf.variant})
+    return is_opaque and all(operand.dims == () for operand in node.inputs)
 
 
 def is_source(node: Node) -> bool:
     """Say whether `node` may bring differences between the examples into the graph."""
-    if node.dims == () or not (has(node, Trait.FED) or not node.inputs):
+    if node.dims == () or not (brings_data(node) or not node.inputs):
         return False
     return not is_a(node, CONSTANT) or np.unique(tensors.constant(node.op)).size > 1
 
 
 def may_hold_batch(node: Node, batch: Size) -> bool:
     """Say whether `node` is fed, and its shape does not rule out one entry for each example."""
-    if not has(node, Trait.FED) or declaration_of(node.op, None) is not None:
+    if not brings_data(node) or declaration_of(node.op, None) is not None:
         return False
     return node.dims is None or any(
         not isinstance(size, int) or (isinstance(batch, int) and size % batch == 0)
@@ -65,17 +74,20 @@ def carries_values(node: Node, index: int) -> bool:
     return signature is None or index in signature.inputs
 
 
-def own_rows(node: Node, batch: Size) -> Optional[Layout]:
-    """Return the layout of a gather's table, if its indices count through the examples."""
-    find = record_of(node).own_rows
-    if find is None or node.signature is None:
-        return None
-    table = node.inputs[0]
-    is_weight = is_a(behind(table, Trait.KEEPS_ORDER), VARIABLE)
-    if is_weight or not (table.holds_batch_data or isinstance(batch, int)):
-        return None
-    try:
-        layout = find(node, batch)
-        return layout if layout and layout.may_fit(dims(table)[layout.axis], batch) else None
-    except UnknownAxes:
-        return None
+def fed_sizes(states: Mapping[Node, Any]) -> Set[Node]:
+    """Return the fed numbers that say how many examples to make."""
+    pending = [
+        node.inputs[index]
+        for node, state in states.items()
+        if isinstance(state, Layout) and state.axis == 0 and node.dims
+        if any(symbol.tensor is node.tensor for symbol in symbols(node.dims[0]))
+        for index in record_of(node).sizing
+    ]
+    found = set()
+    while pending:
+        size = plain(pending.pop(), Trait.KEEPS_ORDER)
+        if has(size, Trait.FED):
+            found.add(size)
+        elif has(size, Trait.PICKS):
+            pending += size.inputs[:1]
+    return found

@@ -13,7 +13,7 @@ from tfsafeops._per_example.graph.size import Size, Symbol, expect_equal, of_sym
 from tfsafeops._per_example.ops.record import (
     record_of,
 )
-from tfsafeops._per_example.proof.sources import own_rows
+from tfsafeops._per_example.proof.picking import own_rows
 from tfsafeops._per_example.proof.view import ForwardGraph
 
 
@@ -21,8 +21,10 @@ class Use(enum.IntEnum):
     """What the examples do with a shared tensor, from the least telling to the most."""
 
     LOOP_BOUND = enum.auto()
+    SIZE = enum.auto()  # it decides a size that shows in a result
+    STEP = enum.auto()  # it chooses a branch in a loop, or one that starts a loop
+    BRANCH = enum.auto()
     SETTING = enum.auto()
-    BRANCH = enum.auto()  # it chooses a branch that has nothing to do with a loop
     UNALIGNED = enum.auto()  # of unknown rank, so either broadcast or one row for each example
     VALUE = enum.auto()
     STATISTIC = enum.auto()  # a value that is reduced on its way
@@ -62,6 +64,9 @@ class Trace:
         self._queue: List[Tuple[int, Node]] = []
         self._queued: Set[Node] = set()
         self.assign(root, Layout(0))
+        self.settle()
+
+    def settle(self) -> None:
         while self._queue:
             node = heapq.heappop(self._queue)[1]
             self._queued.remove(node)
@@ -115,7 +120,7 @@ class Trace:
             return Shared(Use.UNALIGNED, node, node)
         if label not in labels:
             picked = own_rows(node, self.batch) if index == 0 else None
-            return picked or Shared(Use.VALUE, node, node)
+            return picked.layout if picked else Shared(Use.VALUE, node, node)
         axis, sizes = labels.index(label), node.inputs[index].dims or ()
         if sizes[axis : axis + 1] == (1,) and self.batch != 1:  # broadcast after a loop or a cond
             return Shared(Use.VALUE, node, node)

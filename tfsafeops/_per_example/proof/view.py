@@ -156,6 +156,11 @@ class ForwardGraph:
         return body
 
 
+def ancestors_of(nodes: Sequence[Node]) -> List[Node]:
+    """Return `nodes` and all that they are computed from."""
+    return sources_first(nodes, lambda node: ((each, False) for each in node.inputs))
+
+
 def _kind_and_inputs(node: Node) -> Tuple[str, List[tf.Tensor]]:
     op, inputs = node.op, list(node.op.inputs)
     if node.override is not None:

@@ -1,0 +1,67 @@
+"""Reading a loop's variables and arrays, in either version of control flow."""
+
+from typing import Any, NamedTuple, Optional
+
+from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.ops.control_flow import ARRAY_WRITE, EXIT, JOIN, LIST_WRITE, MERGE
+from tfsafeops._per_example.ops.record import Trait, has, is_a
+from tfsafeops._tf import contexts
+
+
+class LoopVariable(NamedTuple):
+    head: Node  # its value at the start of a step
+    initial: Node
+    following: Node
+    frame: Any  # equal for the variables of one loop
+
+
+class Write(NamedTuple):
+    array: Node
+    position: Node
+    element: Node
+
+
+def variable_of(node: Node) -> Optional[LoopVariable]:
+    """Return the loop variable of which `node` is the head or the result."""
+    if is_a(node, EXIT):
+        node = node.inputs[0].inputs[0]
+    elif is_a(node, JOIN) and node.choosers and node.op.type.endswith("While"):
+        node = node.inputs[0]
+        if len(node.inputs) == 1:
+            return LoopVariable(node, node.inputs[0], node, None)
+    if not is_a(node, MERGE, JOIN) or node.choosers or len(node.inputs) != 2:
+        return None
+    if is_a(node, MERGE) and not node.inputs[1].op.type.endswith("NextIteration"):
+        return None
+    frame = node.tensor.graph, contexts.innermost_loop(contexts.context_of(node.op))
+    return LoopVariable(node, node.inputs[0], node.inputs[1], frame)
+
+
+def condition_of(result: Node) -> Node:
+    return result.inputs[0].inputs[1] if is_a(result, EXIT) else result.inputs[1]
+
+
+def plain(node: Node, through: Trait = Trait.IDENTITY) -> Node:
+    """Return the tensor that `node` only hands on, also into a function or around a loop."""
+    while True:
+        node = _handed_on(node, through)
+        variable = variable_of(node)
+        if variable is None or _handed_on(variable.following, Trait.IDENTITY) is not variable.head:
+            return node
+        node = variable.initial
+
+
+def _handed_on(node: Node, through: Trait) -> Node:
+    while has(node, through) or (is_a(node, JOIN) and len(node.inputs) == 1):
+        node = node.inputs[0]
+    return node
+
+
+def write_of(node: Node) -> Optional[Write]:
+    if is_a(node, ARRAY_WRITE):
+        return Write(node.inputs[3], node.inputs[1], node.inputs[2])
+    return Write(*node.inputs) if is_a(node, LIST_WRITE) else None
+
+
+def is_new_array(node: Node) -> bool:
+    return has(node, Trait.ARRAY) and node.signature is not None and not node.signature.inputs

@@ -1,0 +1,120 @@
+"""What clipping needs for its bound: errors and warnings now, and checks in each run."""
+
+from typing import Any, List, Optional
+
+from tfsafeops._per_example.assertions import assertion
+from tfsafeops._per_example.forms.examples import Examples
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.one_pass.checks import Checks
+from tfsafeops._per_example.ops.loops import plain
+from tfsafeops._per_example.ops.record import Trait, has, record_of
+from tfsafeops._per_example.plan import Plan
+from tfsafeops._per_example.proof.picking import own_rows
+from tfsafeops._per_example.proof.separation import Separation
+from tfsafeops._per_example.proof.sources import is_source
+from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._tf import callers, tensors, tf
+from tfsafeops.errors import ExamplesMixError, SafetyWarning
+
+_ALLOW = "Pass allow_mixing=True to clip anyway, with no bound on what one example can change."
+
+
+def separation(plan: Plan, clip_norm: Any) -> Optional[Separation]:
+    """Raise unless no example's loss reads another. Return the proof, if one was needed."""
+    if plan.has_one_example:
+        return None
+    proof = Separation(plan.graph, plan.paths.on_path)
+    if proof.mixing is not None:
+        raise ExamplesMixError(
+            "clipped_gradient_sum bounds an example's effect only if no other example's loss "
+            f"depends on it, and that is not proved: {proof.mixing}. {_ALLOW}"
+        )
+    doubts = proof.doubts.sentences()
+    source = _batch_behind(clip_norm, proof)
+    if source is not None:
+        doubts.append(
+            f"clip_norm is computed from {source}. Pass a bound that the batch does not set."
+        )
+    if doubts:
+        callers.warn(
+            "Adding or removing one example may move clipped_gradient_sum by more than clip_norm, "
+            f"so it is not fit for differential privacy as it stands. {' '.join(doubts)} {_ALLOW}",
+            SafetyWarning,
+        )
+    return proof
+
+
+def _batch_behind(clip_norm: Any, proof: Separation) -> Optional[Node]:
+    if not isinstance(clip_norm, tf.Tensor) or tensors.is_eager(clip_norm):
+        return None
+    for node in ForwardGraph(clip_norm, {}).nodes:
+        known = proof.graph.find(node.tensor)
+        is_batch = known and is_source(known) and isinstance(proof.states.get(known), Layout)
+        if is_batch or (
+            has(node, Trait.FED)
+            and node.tensor.shape.ndims
+            and not node.tensor.shape.is_fully_defined()
+        ):
+            return node
+    return None
+
+
+def confirm_separation(proof: Separation, count: Any) -> List[tf.Operation]:
+    checks, found = Checks(Examples(proof.batch, count)), []
+    for node, state in proof.states.items():
+        if not isinstance(state, Layout):
+            continue
+        found += _confirm_not_spread(proof.graph, node, state, count)
+        regrouped = record_of(node).regroup or (is_source(node) and state[1:] != (1, 1))
+        is_guess = regrouped or node.assumed_rank or own_rows(node, proof.batch)
+        # What is broadcast from one row holds no example's data.
+        if is_guess and proof.graph.is_top_level(node):
+            guess = checks.guess(node, state, node.tensor, may_be_one=True)
+            if guess is not None:
+                found.append(guess._replace(holds=guess.holds | (count <= 1)).asserted(_ALLOW))
+    return found
+
+
+def _confirm_not_spread(
+    graph: ForwardGraph, node: Node, layout: Layout, count: Any
+) -> List[tf.Operation]:
+    """Fail a run in which broadcasting hands a whole batch of unknown rank to each example."""
+    ranked = [operand.dims for operand in node.inputs if operand.dims is not None]
+    if not has(node, Trait.ELEMENTWISE) or len(ranked) == len(node.inputs) or not node.rank:
+        return []
+    from_the_end = [axis - node.rank for axis in range(node.rank) if axis != layout.axis]
+    spread = [
+        at
+        for at in from_the_end
+        if all(sizes[at:][:1] == (1,) or len(sizes) < -at for sizes in ranked)
+    ]
+    found = []
+    for source in _unranked_behind(node) if spread else ():
+        if graph.is_top_level(source):
+            shape = tf.shape(source.tensor)
+            sizes = tf.gather(
+                tf.concat([[1] * node.rank, shape], 0)[-node.rank :],
+                [node.rank + at for at in spread],
+            )
+            has_rows = tf.size(shape) >= node.rank - layout.axis
+            message = (
+                f"{node} broadcasts {source}, which has an entry for each example, so that each "
+                f"example reads them all. Give the two the same rank. {_ALLOW} Its shape:"
+            )
+            is_safe = has_rows | tf.reduce_all(tf.not_equal(sizes, count)) | (count <= 1)
+            found.append(assertion(is_safe, message, shape))
+    return found
+
+
+def _unranked_behind(node: Node) -> List[Node]:
+    pending, seen, sources = list(node.inputs), set(), []
+    while pending:
+        each = plain(pending.pop())
+        if each not in seen and each.tensor.shape.ndims is None:
+            seen.add(each)
+            if has(each, Trait.ELEMENTWISE):
+                pending += each.inputs
+            else:
+                sources.append(each)
+    return sources

@@ -1,0 +1,51 @@
+"""The ways in which a gradient may depend on the batch, though not on other examples' values."""
+
+from typing import Dict, List
+
+from tfsafeops._per_example.graph.node import Node
+
+
+class Doubts:
+    """Keeps the first of each kind, as a sentence with its way out."""
+
+    def __init__(self) -> None:
+        self._by_kind: Dict[str, str] = {}
+
+    def sentences(self) -> List[str]:
+        return list(self._by_kind.values())
+
+    def of_batch_size(self, reader: Node) -> None:
+        self._by_kind.setdefault(
+            "size",
+            f"{reader} depends on the size of the batch. Pass losses that do not, and divide the "
+            "clipped sum by a constant.",
+        )
+
+    def of_position(self, node: Node) -> None:
+        self._by_kind.setdefault(
+            "position",
+            f"{node} depends on an example's position in the batch. Feed such values with the "
+            "examples, or draw them anew in each run.",
+        )
+
+    def of_padding(self, reader: Node, source: Node) -> None:
+        if source.dims is None:
+            unknown = f"{reader} may depend on a size of {source}, whose rank is unknown."
+            self._by_kind.setdefault("rank", f"{unknown} Give it a shape.")
+            return
+        self._by_kind.setdefault(
+            "padding",
+            f"{reader} may depend on the padded length, which comes from {source}. Multiply by "
+            "tf.sequence_mask(lengths) before you sum over steps, or give all batches one static "
+            "length.",
+        )
+
+    def of_unproved(self, reason: str) -> None:
+        self._by_kind.setdefault("unproved", f"{reason}.")
+
+    def of_input(self, reader: Node, source: Node) -> None:
+        self._by_kind.setdefault(
+            "input",
+            f"{reader} lets every example read all of {source}, which may come from the batch. If "
+            "it does not, say so with tso.declare_separable.",
+        )
