@@ -1,5 +1,5 @@
 # Each target sets up what it needs. ARGS goes to the program that it runs.
-.PHONY: demo test test-all lint bench bench-tf2 bench-peers dp-sgd \
+.PHONY: demo test test-all random-graphs lint bench bench-tf2 bench-peers dp-sgd \
 	test-tf2 test-keras3 test-tf215 test-py36 test-gpu-kernels test-tf21
 
 PYTEST = bin/python -m pytest -n auto --maxprocesses 4
@@ -20,6 +20,10 @@ test:
 test-all:
 	@scripts/environment .venv any -e '.[test,lint]'
 	.venv/$(PYTEST) $(ARGS)
+
+random-graphs:
+	@scripts/environment .venv-tf2 2 -e '.[test,tf-keras]'
+	.venv-tf2/bin/python -m tests.per_example.random_graphs $(or $(ARGS),200)
 
 lint:
 	@scripts/environment .venv any -e '.[lint]'

@@ -56,6 +56,20 @@ def a_state_that_starts_as_one_row(d):
     return tf.while_loop(lambda time, _: time < 3, step, (0, tf.ones([1, 4], d.dtype)), shapes)[1]
 
 
+def rows_of_the_next_example_in_nested_control_flow(d):
+    x, scale, flag = d.floats(2), d.weight(2), d.fed(True, [])
+    ends = tf.range(tf.shape(x)[0]) * 2 + d.fed(np.int32([2, 0, 0]), [None])
+
+    def step(time, h):
+        picked = lambda: tf.gather(tf.reshape(h * scale, [-1]), ends)[:, None] * h  # noqa: E731
+        return time + 1, tf.cond(flag & (time > 0), picked, lambda: h)
+
+    def loop():
+        return tf.while_loop(lambda time, _: time < 2, step, (0, x))[1]
+
+    return tf.cond(flag, loop, lambda: x)
+
+
 def one_row_in_a_branch(d):
     x, row, kernel = d.floats(4), d.fed(np.ones([1, 3]), [None, 3]), d.weight(3, 4)
     return tf.cond(d.fed(True, []), lambda: x * (row @ kernel), lambda: x)
@@ -71,6 +85,7 @@ DISPROVED = [
     a_batch_of_one_through_a_bare_squeeze,
     a_stack_of_matrices_of_unknown_rank,
     a_state_that_starts_as_one_row,
+    rows_of_the_next_example_in_nested_control_flow,
     one_row_in_a_branch,
 ]
 

@@ -15,7 +15,7 @@ from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.signature import Signature, unchanged
 from tfsafeops._per_example.graph.size import symbols
 from tfsafeops._per_example.one_pass.rules import obstacle
-from tfsafeops._per_example.ops.record import ANY, RECORDS, Op, Rule, Trait
+from tfsafeops._per_example.ops.record import ANY, RECORDS, Op, Rule, Trait, first
 from tfsafeops._per_example.ops.sources import same_form
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.inference import analyse
@@ -86,6 +86,7 @@ def _check_axes(node, opened, feed):
         return opened.run(node.tensor, {**{t.name: v for t, v in feed.items()}, **given})
 
     before = output(values)
+    _check_zeros(node, values, output)
     for axis, label in enumerate(node.signature.output[: np.ndim(before)]):
         for index, value in values.items():
             labels = node.signature.inputs[index][: np.ndim(value)]
@@ -98,6 +99,25 @@ def _check_axes(node, opened, feed):
                 after = output({**values, **dict.fromkeys(same, _changed(value, own))})
                 kept = (np.delete(each, 0, axis) for each in (after, before))
                 np.testing.assert_array_equal(*kept, f"{node} mixes along axis {axis}")
+
+
+def _check_zeros(node, values, output):
+    keeps_zero, indices = RECORDS[node.kind].keeps_zero, list(node.signature.inputs)
+    for zeroed in [[index] for index in values] + [list(values)] if keeps_zero else ():
+        if keeps_zero([index in zeroed for index in indices]) and not (
+            len(zeroed) > 1 and keeps_zero is first
+        ):
+            zeros = {index: np.zeros_like(values[index]) for index in zeroed}
+            assert not output(
+                {
+                    **{
+                        i: v
+                        for i, v in values.items()
+                        if node.inputs[i] not in [node.inputs[z] for z in zeroed]
+                    },
+                    **zeros,
+                }
+            ).any(), f"the zeros of {node}"
 
 
 def _can_be_fed(node, tensor):
@@ -118,8 +138,8 @@ def _changed(value, axis):
 
 def _marked(kind):
     """The quick set takes one type of each record."""
-    first = next(each for each in RECORDS[kind].types if each in set(KINDS) - RETIRED)
-    marks = [pytest.mark.slow] * (kind != first) + [needs_keras_2] * (kind == "<fused>")
+    quick = next(each for each in RECORDS[kind].types if each in set(KINDS) - RETIRED)
+    marks = [pytest.mark.slow] * (kind != quick) + [needs_keras_2] * (kind == "<fused>")
     return pytest.param(kind, marks=marks)
 
 
@@ -167,6 +187,7 @@ SPOILED = [
     ),
     ("Sub", lambda record: {"pull": RECORDS["Add"].pull}),
     ("Sub", lambda record: {"value": RECORDS["Add"].value}),
+    ("Cos", lambda record: {"keeps_zero": all}),
     ("Fill", lambda record: {"shape": lambda node: [1, 3]}),
 ]
 

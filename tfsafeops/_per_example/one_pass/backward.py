@@ -1,7 +1,7 @@
 """One backward pass that notes the cotangents wherever the examples meet something shared."""
 
 import functools
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
@@ -13,7 +13,7 @@ from tfsafeops._per_example.graph.node import (
     Node,
 )
 from tfsafeops._per_example.one_pass.checks import Checks
-from tfsafeops._per_example.one_pass.witnesses import witnesses
+from tfsafeops._per_example.one_pass.exits import never_fails
 from tfsafeops._per_example.ops.control_flow import (
     ENTER,
 )
@@ -55,9 +55,8 @@ class BackwardPass:
         self.meetings: Dict[tf.Operation, List[Node]] = {}
         self._checks = Checks(self.examples)
         self._checked_late: Dict[tf.Operation, List[Node]] = {}
-
-        self._witnessed: Set[Node] = set()
-        self._all_hold: Optional[tf.Tensor] = None
+        # By forward and backward context, unless they are asserted there.
+        self._late: Optional[Dict[Any, List[tf.Tensor]]] = None if conditions is None else {}
 
         early, watched, wanted, confirmed = [], {}, set(targets), []
         for node, state in self.states.items():
@@ -71,9 +70,13 @@ class BackwardPass:
                 watched[node.op] = node
             if meets or node in wanted or paths.is_assumed(node, state):
                 confirmed.append((node, state))
-                if not self._checks.fits_always(node, state):
-                    self._doubt(paths, node, state, conditions)
-                if paths.graph.is_top_level(node):
+                is_outside = paths.graph.is_top_level(node)
+                # Only an assertion that comes first is sure to fail before the form does.
+                if not (
+                    self._checks.fits_always(node, state) or (is_outside and conditions is None)
+                ):
+                    self.examples.doubtful.add(node)
+                if is_outside:
                     early.append(self._checks.guess(node, state, node.tensor, meets=meets))
                 else:
                     self._checked_late.setdefault(node.op, []).append(node)
@@ -82,9 +85,6 @@ class BackwardPass:
         ys = paths.graph.root.tensor
         guesses = [guess for guess in early if guess is not None]
         checks = [guess.asserted(_ADVICE) for guess in guesses if conditions is None]
-        if conditions is not None:
-            conditions += [guess.holds for guess in guesses]
-            self._all_hold = functools.reduce(tf.logical_and, conditions) if conditions else None
         self.examples.only_broadcasts = not any(paths.is_assumed(*pair) for pair in confirmed)
         self.examples.unfold_after(checks)
         with tf.control_dependencies(checks):
@@ -98,23 +98,13 @@ class BackwardPass:
         with op_gradients.replaced_gradients(replacements):
             found = gradients(ys, [node.tensor for node in targets], ones)
         self.gradients = dict(zip(targets, found))
-
-    def _doubt(
-        self,
-        paths: GradientPaths,
-        node: Node,
-        layout: Layout,
-        conditions: Optional[List[tf.Tensor]],
-    ) -> None:
-        """Keep `node`'s form from failing, unless an assertion is sure to fail before it."""
-        is_inside = not paths.graph.is_top_level(node)
-        if is_inside or conditions is not None:
-            self.examples.doubtful.add(node)
-        if is_inside and conditions is not None:
-            sizes = witnesses(paths.graph, node, layout, paths.batch)
-            if sizes is not None:
-                self._witnessed.add(node)
-                conditions += self._checks.are_the_batch(sizes)
+        if conditions is not None:
+            conditions += [guess.holds for guess in guesses]
+            outermost = contexts.context_of(ys)
+            conditions += [
+                never_fails(held, forward, backward, outermost)
+                for (forward, backward), held in (self._late or {}).items()
+            ]
 
     def _differentiate(self, stock: Any, node: Node, op: tf.Operation, *given: Any) -> List[Any]:
         cotangents = list(given)
@@ -122,12 +112,11 @@ class BackwardPass:
             index, layout = late.tensor.value_index, self.states[late]
             if cotangents[index] is not None and isinstance(layout, Layout):
                 cotangent = tf.convert_to_tensor(cotangents[index])
-                guess = self._checks.guess(
-                    late, layout, cotangent, fits=late in self._witnessed, meets=op in self.meetings
-                )
-                if guess is not None:
-                    if self._all_hold is not None:
-                        guess = guess._replace(holds=guess.holds | ~self._all_hold)
+                guess = self._checks.guess(late, layout, cotangent, meets=op in self.meetings)
+                if guess is not None and self._late is not None:
+                    place = contexts.context_of(late.tensor), contexts.current_context(op.graph)
+                    self._late.setdefault(place, []).append(guess.holds)
+                elif guess is not None:
                     with in_v1_control_flow():
                         check = guess.asserted(_ADVICE)
                     with tf.control_dependencies([check]):

@@ -1,7 +1,7 @@
 """The conditions that the proof assumed and static shapes leave open."""
 
 import functools
-from typing import Any, Iterable, List, NamedTuple, Optional, Set
+from typing import Any, List, NamedTuple, Optional, Set
 
 from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.forms.examples import Examples
@@ -12,10 +12,9 @@ from tfsafeops._per_example.graph.node import (
     output_labels,
     tensor_of,
 )
-from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops.record import record_of
 from tfsafeops._per_example.proof.picking import own_rows
-from tfsafeops._tf import tf
+from tfsafeops._tf import contexts, tf
 
 
 class Guess(NamedTuple):
@@ -48,36 +47,26 @@ class Checks:
         is_ranked = node.tensor.shape.ndims is not None
         return is_ranked and size is not None and layout.follows_from(size, self._examples.size)
 
-    def are_the_batch(self, sizes: Iterable[Size]) -> List[tf.Tensor]:
-        """Return the conditions, not yet given, that top-level `sizes` equal the batch's."""
-        examples, new = (
-            self._examples,
-            [size for size in sizes if (size, 1, 1, False) not in self._done],
-        )
-        self._done.update((size, 1, 1, False) for size in new)
-        return [tf.equal(examples.fraction(size)[0], examples.count) for size in new]
-
     def guess(
         self,
         node: Node,
         layout: Layout,
         like: tf.Tensor,
         may_be_one: bool = False,
-        fits: bool = False,
         meets: bool = False,
     ) -> Optional[Guess]:
-        """Return what is left to confirm of `node`. If it `fits`, its size has been confirmed."""
+        """Return what is left to confirm of `node`. If it `meets` a weight, its rule's too."""
         conditions: List[tf.Tensor] = []
         if node.dims is not None and node.tensor.shape.ndims is None:
             conditions.append(tf.equal(tf.raw_ops.Rank(input=like), node.rank))
         size = node.dims[layout.axis] if node.dims and layout.axis < len(node.dims) else None
-        if not fits and (size is None or not layout.follows_from(size, self._examples.size)):
-            # A cotangent exists only where its branch runs, so its check covers nothing else.
+        if size is None or not layout.follows_from(size, self._examples.size):
+            # A cotangent exists only where its branch runs, so its check covers nothing outside.
+            place = None if like is node.tensor else contexts.context_of(node.tensor)
             key = (size or node, layout.outer, layout.inner, may_be_one)
-            if like is not node.tensor or key not in self._done:
+            if not self._done & {(key, None), (key, place)}:
                 conditions.append(self._fits(like, layout, may_be_one))
-            if like is node.tensor:
-                self._done.add(key)
+            self._done.add((key, place))
         conditions += record_of(node).assumes(node) if meets else []
         table = own_rows(node, self._examples.size)
         if table is not None:

@@ -1,6 +1,7 @@
-"""Carrying a form out of a v1 loop or a branch of a v1 cond."""
+"""Carrying a form or a condition out of a v1 loop or a branch of a v1 cond."""
 
 import contextlib
+import functools
 from typing import Any, Callable, ContextManager, List, Tuple
 
 from tfsafeops._per_example.forms import transforms
@@ -117,3 +118,32 @@ class LoopExit(Exit):
         (total,) = contexts.add_loop_variables(self._loop, [zeros], lambda sums: [sums[0] + stack])
         total.set_shape(zeros.shape)
         return total
+
+
+def never_fails(
+    conditions: List[tf.Tensor],
+    forward: contexts.Context,
+    backward: contexts.Context,
+    outermost: contexts.Context,
+) -> tf.Tensor:
+    """Say whether `conditions` hold each time that the gradient of the `forward` context runs.
+
+    They are tensors of the `backward` context. The answer exists wherever `outermost` does.
+    """
+    graph, around = tf.get_default_graph(), contexts.lineage(outermost)
+    with contexts.inside(graph, backward):
+        holds = functools.reduce(tf.logical_and, conditions)
+    for context in (each for each in contexts.lineage(forward) if each not in around):
+        if contexts.is_loop(context):
+            with contexts.inside(graph, contexts.outer(backward)):
+                start = tf.constant(True)
+            step = functools.partial(lambda now, before: [before[0] & now], holds)
+            (holds,) = contexts.add_loop_variables(backward, [start], step)
+            backward = contexts.outer(backward)
+        else:
+            predicate, branch = contexts.cond_branch(context)
+            with contexts.inside(graph, backward):
+                taken = tf.raw_ops.Switch(data=holds, pred=predicate)[branch]
+                skipped = tf.raw_ops.Switch(data=True, pred=predicate)[1 - branch]
+                holds = tf.raw_ops.Merge(inputs=[taken, skipped])[0]
+    return holds
