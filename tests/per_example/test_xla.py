@@ -19,6 +19,10 @@ def convolution(d):
     return tf.nn.conv2d(d.floats(3, 2, 1), d.weight(2, 2, 1, 2), 1, "SAME")
 
 
+def volumes(d):
+    return tf.nn.conv3d(d.floats(3, 2, 2, 1), d.weight(2, 2, 1, 1, 2), [1, 2, 1, 1, 1], "SAME")
+
+
 def unknown_length(d):
     return tf.tensordot(d.floats(2, 12, unknown=[1]), d.weight(12, 12), 1)
 
@@ -72,6 +76,7 @@ def slow(*values):
         pytest.param(convolution, "one_pass", 0, False, marks=[pytest.mark.slow, needs_tf2]),
         slow(dense, "loop", 0, False),
         slow(dense, "one_pass", 1, True),
+        slow(volumes, "one_pass", 2, True),
         slow(unknown_length, "one_pass", 3, False),
         slow(tied_embedding, "one_pass", 3, False),
         slow(normalised, "one_pass", 5, True),

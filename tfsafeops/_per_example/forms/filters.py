@@ -1,6 +1,6 @@
 """The gradients of a convolution's filter, as the images that it read and their cotangents."""
 
-from typing import List, NamedTuple, Tuple
+from typing import List, NamedTuple, Sequence, Tuple
 
 from tfsafeops._per_example.forms.chunks import Chunks, Select
 from tfsafeops._per_example.forms.factored import Factored, Heads, Outer
@@ -68,19 +68,33 @@ class Filter(Factored):
     def _products(self, images: tf.Tensor, cotangents: tf.Tensor) -> Factored:
         window = self.window
         *extent, channels, outputs = window.shape
-        settings = {"ksizes": [1, *extent, 1], "strides": window.strides, "padding": window.padding}
-        if len(extent) == 2:
-            patches = tf.raw_ops.ExtractImagePatches(
-                images=_as_batch(images), rates=window.dilations, **settings
-            )
-        else:
-            patches = tf.raw_ops.ExtractVolumePatches(input=_as_batch(images), **settings)
+        patches = _patches(_as_batch(images), extent, window)
         leading = [leading_size(cotangents), times(sizes_of(cotangents)[1:-1])]
         if not window.depthwise:
             left = tf.reshape(patches, [*leading, times(extent) * channels])
             return Outer(left, tf.reshape(cotangents, [*leading, outputs]))
         left = tf.transpose(tf.reshape(patches, [*leading, times(extent), channels]), [0, 1, 3, 2])
         return Heads(left, tf.reshape(cotangents, [*leading, channels, outputs]))
+
+
+def _patches(images: tf.Tensor, extent: Sequence[int], window: Window) -> tf.Tensor:
+    def planar(
+        planes: tf.Tensor, sizes: Sequence[int], strides: Sequence[int], rates: Sequence[int]
+    ) -> tf.Tensor:
+        ksizes, strides, rates = ([1, *each, 1] for each in (sizes, strides, rates))
+        return tf.raw_ops.ExtractImagePatches(
+            images=planes, ksizes=ksizes, strides=strides, rates=rates, padding=window.padding
+        )
+
+    settings = extent, window.strides[1:-1], window.dilations[1:-1]
+    if len(extent) == 2:
+        return planar(images, *settings)
+    # XLA has no op for volumes, so the patches of each plane are joined along the depth.
+    batch, depth, *plane = sizes_of(images)
+    flat = planar(tf.reshape(images, [batch * depth, *plane]), *(each[1:] for each in settings))
+    _, height, width, entries = sizes_of(flat)
+    columns = tf.reshape(flat, [batch, depth, height * width, entries])
+    return planar(columns, *([each[0], 1] for each in settings))
 
 
 def _as_batch(part: tf.Tensor) -> tf.Tensor:

@@ -26,6 +26,8 @@ def fold_examples(
         with tf.control_dependencies([template.recording.finished()] if template else []):
             count = tf.identity(tf.size(ys), name="count")
 
+        examples = tf.range(count)  # in the loop, XLA would not know its length
+
         def condition(index: tf.Tensor, *_: Any) -> tf.Tensor:
             more = index < count
             if template is None:
@@ -35,7 +37,7 @@ def fold_examples(
                 return tf.identity(more)
 
         def body(index: tf.Tensor, *state: Any) -> List[Any]:
-            cotangent = tf.cast(tf.equal(tf.range(count), index), ys.dtype.base_dtype)
+            cotangent = tf.cast(tf.equal(examples, index), ys.dtype.base_dtype)
             cotangent.set_shape(ys.shape)
             row = template.copy(cotangent) if template else backward(ys, list(xs), cotangent)
             following = step(index, row, tf.nest.pack_sequence_as(initial, state))
