@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.cells.make_golden import GOLDEN, mixed_stack, train
-from tests.cells.zoo import UNITS, rnn_cell, sequences, unroll
+from tests.cells.zoo import UNITS, contrib, rnn_cell, sequences, unroll
 from tests.support import TF1, needs_contrib, session, weight
 
 EXPECTED = json.loads((GOLDEN / "outputs.json").read_text())
@@ -93,6 +93,45 @@ def test_distinct_cells_into_a_tied_stack(save):
                 tso.restore_checkpoint(opened, path, var_list=var_list)
         tf.train.Saver().restore(opened, path)
         assert not np.allclose(opened.run(outputs), expected)
+
+
+@needs_contrib
+def test_wrappers_of_0_12_whose_cell_lay_outside_their_scope(save):
+    def build():
+        cell = contrib().EmbeddingWrapper(tso.multi_rnn_cell(rnn, 2), 7, UNITS)
+        cell = contrib().OutputProjectionWrapper(cell, 2)
+        return tf.nn.static_rnn(cell, [tf.constant([[1], [6]])] * 2, dtype=tf.float32)[0]
+
+    layers = [f"RNN/MultiRNNCell/Cell{at}/BasicRNNCell" for at in (0, 1)]
+    names = ["RNN/EmbeddingWrapper/embedding"] + [
+        f"{scope}/Linear/{part}"
+        for scope in [*layers, "RNN/OutputProjectionWrapper"]
+        for part in ("Matrix", "Bias")
+    ]
+
+    def build_with_old_names():
+        outputs = build()
+        old_names.update(zip(names, tf.global_variables()))
+        return outputs
+
+    old_names = {}
+    path, expected = save(build_with_old_names, var_list=old_names)
+    got, report = restored(path, build())
+    np.testing.assert_array_equal(got, expected)
+    assert sorted(report.mapped.values()) == sorted(names)
+
+
+def test_a_missing_name_comes_with_the_closest_keys(save):
+    names = ["encoder/kernel", "encoder/bias", "a", "b", "c", "found/kernel"]
+    path, _ = save(lambda: [weight(name, 2, len(name)) for name in names])
+    weight("encoder_1/kernel", 2, 5), weight("found/kernel", 2, 12)
+    with pytest.raises(tso.CheckpointError) as raised:
+        restored(path, [])
+    assert str(raised.value).splitlines()[1:4] == [
+        "Closest to encoder_1/kernel (2, 5):",
+        "  encoder/kernel (2, 14)",
+        "  encoder/bias (2, 12)",
+    ]
 
 
 def test_some_layers_on_purpose(save):

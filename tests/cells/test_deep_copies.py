@@ -43,7 +43,10 @@ def assert_buckets_agree(make):
     "make",
     [
         lambda: tso.multi_rnn_cell(gru, 2),
-        lambda: tso.multi_rnn_cell(dropped(gru()), 2, share_weights=True),
+        pytest.param(
+            lambda: tso.multi_rnn_cell(dropped(gru()), 2, share_weights=True),
+            marks=pytest.mark.slow,
+        ),
         lambda: dropped(rnn_cell.LSTMCell(UNITS)),
     ],
     ids=["stack", "tied", "wrapper"],
@@ -55,7 +58,13 @@ def test_our_cells_can_be_copied_after_use(make):
 @pytest.mark.regression
 @pytest.mark.parametrize(
     "make",
-    [gru, lambda: rnn_cell.DropoutWrapper(rnn_cell.MultiRNNCell([gru(), zoo.CachesLazily()]))],
+    [
+        gru,
+        pytest.param(
+            lambda: rnn_cell.DropoutWrapper(rnn_cell.MultiRNNCell([gru(), zoo.CachesLazily()])),
+            marks=pytest.mark.slow,
+        ),
+    ],
     ids=["one", "wrapped_stack"],
 )
 def test_stock_cells_under_the_patch(make):

@@ -1,5 +1,6 @@
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -398,6 +399,15 @@ def test_names_state_and_checkpoint_keys_are_kept(make, tmp_path):
             return variables(), weights, repr(shapes), tf.train.list_variables(path)
 
     assert describe(lambda cell: Wrapper(cell, 0.5, training=True)) == describe(lambda cell: cell)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_keras_layer_has_the_names_that_0_1_0_saved(stacked):
+    cell = Wrapper(tf.keras.layers.GRUCell(UNITS, name="cell"), 0.5, training=True)
+    tf.keras.layers.RNN([cell] if stacked else cell, name="rnn")(sequences())
+    name = variables()[0][0]
+    in_stack = r"stacked_rnn_cells[_\d]*/" if stacked and TF_VERSION > (2, 1) else ""
+    assert re.fullmatch(f"rnn/{in_stack}cell/kernel", name)
 
 
 @needs_tf2

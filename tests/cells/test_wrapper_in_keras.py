@@ -90,9 +90,10 @@ def test_both_directions_with_padding(unroll):
 
 
 def contrib(name, **options):
-    return pytest.param(
-        lambda: getattr(tensorflow.contrib.rnn, name)(3, **options), id=name, marks=needs_contrib
-    )
+    def make():
+        return getattr(tensorflow.contrib.rnn, name)(3, **options)
+
+    return pytest.param(make, id=name, marks=[needs_contrib, pytest.mark.slow])
 
 
 CELLS = [
@@ -103,7 +104,9 @@ CELLS = [
         id="keras_stack",
         marks=pytest.mark.slow,
     ),
-    pytest.param(lambda: tf.nn.rnn_cell.GRUCell(3), id="gru", marks=needs_keras_2),
+    pytest.param(
+        lambda: tf.nn.rnn_cell.GRUCell(3), id="gru", marks=[needs_keras_2, pytest.mark.slow]
+    ),
     pytest.param(
         lambda: tf.nn.rnn_cell.LSTMCell(3, forget_bias=0.2),
         id="lstm",
@@ -137,7 +140,7 @@ def test_a_keras_file_needs_no_custom_objects(tmp_path):
 
 
 @pytest.mark.slow
-@needs_tf2
+@pytest.mark.skipif(TF_VERSION < (2, 15), reason="older versions do not save the training flag")
 @needs_keras_2
 def test_a_saved_model_keeps_one_mask_for_each_sequence(tmp_path):
     model_of(rnn(Wrapper(probe(), 0.5)), (None, WIDTH)).save(str(tmp_path))
@@ -167,6 +170,20 @@ def test_a_cell_with_no_config():
     config = {**wrapper.get_config(), "cell": {"in_memory": "gone", "type": "IndyGRUCell"}}
     with pytest.raises(tso.InvalidArgumentError, match="IndyGRUCell.*load_weights"):
         Wrapper.from_config(config)
+
+
+@needs_keras_2
+def test_a_stack_of_tensorflows_cells():
+    stack = tso.multi_rnn_cell(tf.nn.rnn_cell.GRUCell(3), 2)
+    model = model_of(rnn(Wrapper(stack, 0.5)))
+    assert len(model.trainable_weights) == 8 and model.predict_on_batch(X).shape == (2, 3, 3)
+
+
+@needs_contrib
+def test_a_block_cell_is_built_from_a_shape():
+    layer = rnn(Wrapper(tensorflow.contrib.rnn.LSTMBlockCell(3), 0.5))
+    layer.build(X.shape)
+    assert [weight.shape for weight in layer.weights] == [(7, 12), (12,)]
 
 
 def test_keras_reaches_the_inner_cell():

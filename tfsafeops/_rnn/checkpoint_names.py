@@ -1,6 +1,7 @@
 """Which saved name belongs to which variable, across renamed cells and untied layers."""
 
 import collections
+import difflib
 import re
 from typing import Callable, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
 
@@ -26,6 +27,7 @@ _RENAMINGS = [
         ("LSTMCell/W_F_diag", "lstm_cell/w_f_diag"),
         ("LSTMCell/W_I_diag", "lstm_cell/w_i_diag"),
         ("LSTMCell/W_O_diag", "lstm_cell/w_o_diag"),
+        ("EmbeddingWrapper", "embedding_wrapper"),
         ("InputProjectionWrapper", "input_projection_wrapper"),
         ("OutputProjectionWrapper", "output_projection_wrapper"),
         ("Linear/Matrix|weights", "kernel"),
@@ -33,6 +35,11 @@ _RENAMINGS = [
         ("recurrent_weights", "recurrent_kernel"),
     ]
 ]
+# These wrappers used to call their cell outside their own scope.
+_SCOPE_AROUND_A_CELL = re.compile(
+    r"(?<![^/])(embedding|input_projection|output_projection)_wrapper/"
+    r"(?!(embedding|kernel|bias)(?![^/]))"
+)
 _POSITION = re.compile(r"(?<![^/])(?:cell_(\d+)|fw|bw)(?=/)")
 _KERAS_NUMBER = re.compile(r"(?<=_cell)_\d+(?=/)")  # a copied Keras cell is lstm_cell_1
 _LATER_KERAS_LAYER = re.compile(r"(.*/recurrent_kernel)_\d+")  # Keras 1.15's stack has one scope
@@ -52,11 +59,15 @@ def _modern(name: str) -> str:
     return name
 
 
+def _unwrapped(name: str) -> str:
+    return _SCOPE_AROUND_A_CELL.sub("", _modern(name))
+
+
 def _by_layer(names: Iterable[str]) -> Dict[_Layer, Dict[str, str]]:
     """Return each layer's names, by what follows its scope."""
     layers: Dict[_Layer, Dict[str, str]] = collections.defaultdict(dict)
     for name in names:
-        modern = _modern(name)
+        modern = _unwrapped(name)
         found = list(_POSITION.finditer(modern))
         if found:
             scope, rest = modern[: found[-1].end()], modern[found[-1].end() :]
@@ -70,15 +81,28 @@ def _by_layer(names: Iterable[str]) -> Dict[_Layer, Dict[str, str]]:
 def same_or_renamed(wanted: Iterable[str], saved: Iterable[str]) -> Dict[str, str]:
     """Return the saved name of each of `wanted` that has one."""
     wanted, saved = set(wanted), set(saved)
-    unclaimed: Dict[str, List[str]] = collections.defaultdict(list)
-    for name in saved - wanted:
-        unclaimed[_modern(name)].append(name)
     sources = {name: name for name in wanted & saved}
-    for name in wanted - saved:
-        candidates = unclaimed[_modern(name)]
-        if len(candidates) == 1:
-            sources[name] = candidates[0]
+    for spelling in (_modern, _unwrapped):
+        unclaimed = _grouped(saved - set(sources.values()), spelling)
+        for spelled, names in _grouped(wanted - sources.keys(), spelling).items():
+            # A model may hold one cell in several wrappers, where the checkpoint has only one.
+            if len(unclaimed[spelled]) == 1 and (len(names) == 1 or spelling is _modern):
+                sources.update(dict.fromkeys(names, unclaimed[spelled][0]))
     return sources
+
+
+def _grouped(names: Set[str], spelling: Callable[[str], str]) -> Dict[str, List[str]]:
+    groups: Dict[str, List[str]] = collections.defaultdict(list)
+    for name in names:
+        groups[spelling(name)].append(name)
+    return groups
+
+
+def closest(name: str, saved: Iterable[str], count: int = 3) -> List[str]:
+    """Return the saved names that are most like `name`, whichever version spelled them."""
+    spellings = _grouped(set(saved), _modern)
+    found = difflib.get_close_matches(_modern(name), list(spellings), count, cutoff=0)
+    return [each for spelled in found for each in sorted(spellings[spelled])][:count]
 
 
 def tied_sources(

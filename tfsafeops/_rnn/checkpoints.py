@@ -1,16 +1,17 @@
-"""Restoring checkpoints whose cells were tied, or had other names."""
+"""Restoring checkpoints whose cells were tied, had other names, or were cuDNN's."""
 
-from typing import Any, Dict, Iterable, List, NamedTuple, Tuple
+from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Set, Tuple
 
 import numpy as np
 
 from tfsafeops._rnn.checkpoint_file import CheckpointFile
-from tfsafeops._rnn.checkpoint_names import same_or_renamed, tied_sources, unused_layers
+from tfsafeops._rnn.checkpoint_names import closest, same_or_renamed, tied_sources, unused_layers
+from tfsafeops._rnn.cudnn_checkpoints import Conversion, Partitions, conversions
 from tfsafeops._tf import saving, tf
 from tfsafeops._tf.cells import is_variable
 from tfsafeops.errors import CheckpointError, InvalidArgumentError
 
-_Partitions = Dict[str, List[tf.Variable]]  # by saved name; most variables are one partition
+_MOST_LISTED = 6
 
 
 class Restored(NamedTuple):
@@ -23,7 +24,7 @@ class Restored(NamedTuple):
 def restore_checkpoint(
     session: tf.Session, path: Any, *, var_list: Any = None, untie: bool = False
 ) -> Restored:
-    """Restore variables as `Saver.restore` does, also from old cell names and from tied stacks.
+    """Restore variables as `Saver.restore` does, also from old names, tied stacks and cuDNN layers.
 
     Every variable's value is read and checked before any is assigned.
 
@@ -45,23 +46,26 @@ def restore_checkpoint(
     checkpoint = CheckpointFile(path)
     with graph.as_default():
         variables, others = _targets(graph, var_list)
-        sources = _sources(variables, checkpoint, untie)
-        _check_present(
-            [name for name in _spec_names(others) if name not in checkpoint.shapes], checkpoint
-        )
+        cudnn = conversions(graph, variables, checkpoint, claimed=set(_spec_names(others)))
+        variables = {name: parts for name, parts in variables.items() if name not in cudnn.by_name}
+        sources = _sources(variables, checkpoint, untie, cudnn.used)
+        used = {*sources.values(), *cudnn.used, *_spec_names(others)}
+        missing = [name for name in _spec_names(others) if name not in checkpoint.shapes]
+        _check_present(dict.fromkeys(missing), checkpoint, used)
         if not isinstance(var_list, dict):
-            _check_layers_are_used(checkpoint, sources)
-        values = _read(variables, sources, checkpoint)
+            _check_layers_are_used(checkpoint, {*sources.values(), *cudnn.paired})
+        values = _read(variables, sources, checkpoint) + _converted(cudnn.by_name, checkpoint)
         if others:
             tf.train.Saver(others).restore(session, checkpoint.prefix)
         _assign(session, values)
+    sources.update({name: conversion.source for name, conversion in cudnn.by_name.items()})
     return Restored(
         mapped={name: source for name, source in sorted(sources.items()) if name != source},
-        unused=sorted(checkpoint.shapes.keys() - {*sources.values(), *_spec_names(others)}),
+        unused=sorted(checkpoint.shapes.keys() - used),
     )
 
 
-def _targets(graph: tf.Graph, var_list: Any) -> Tuple[_Partitions, List[Any]]:
+def _targets(graph: tf.Graph, var_list: Any) -> Tuple[Partitions, List[Any]]:
     """Split `var_list` into variables and other saveable objects, such as lookup tables."""
     if var_list is None:
         var_list = tf.global_variables() + tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
@@ -91,7 +95,9 @@ def _spec_names(saveables: List[Any]) -> List[str]:
     return [spec.name for saveable in saveables for spec in saveable.specs]
 
 
-def _sources(variables: _Partitions, checkpoint: CheckpointFile, untie: bool) -> Dict[str, str]:
+def _sources(
+    variables: Partitions, checkpoint: CheckpointFile, untie: bool, converted: Set[str]
+) -> Dict[str, str]:
     def fits(name: str, source: str) -> bool:
         shape = saving.whole_shape(variables[name][0])
         dtype = variables[name][0].dtype.base_dtype
@@ -109,7 +115,8 @@ def _sources(variables: _Partitions, checkpoint: CheckpointFile, untie: bool) ->
             "MultiRNNCell([cell] * n), pass untie=True to copy that cell's weights into each."
         )
     sources.update(tied)
-    _check_present([name for name in variables if name not in sources], checkpoint)
+    missing = {n: saving.whole_shape(variables[n][0]) for n in variables if n not in sources}
+    _check_present(missing, checkpoint, {*sources.values(), *converted})
     misfits = [
         f"{name} is {variables[name][0].dtype.base_dtype.name} of shape "
         f"{saving.whole_shape(variables[name][0])}, but the saved {source} is "
@@ -125,19 +132,30 @@ def _sources(variables: _Partitions, checkpoint: CheckpointFile, untie: bool) ->
     return sources
 
 
-def _check_present(missing: List[str], checkpoint: CheckpointFile) -> None:
-    if missing:
-        raise CheckpointError(
-            f"The checkpoint {checkpoint.prefix} lacks {_listing(missing)}. "
-            "tf.train.list_variables shows what it has. Leave these out of var_list, or pass "
-            "var_list={saved name: variable}."
+def _check_present(missing: Mapping[str, Any], checkpoint: CheckpointFile, used: Set[str]) -> None:
+    """`missing` holds the shape of each name, or None where that is unknown."""
+    if not missing:
+        return
+    candidates = checkpoint.shapes.keys() - used or checkpoint.shapes.keys()
+    lines = [
+        f"The checkpoint {checkpoint.prefix} lacks {_listing(missing)}. Leave these out of "
+        "var_list, or pass var_list={saved name: variable}."
+    ]
+    if any("/opaque_kernel/" in name for name in candidates):
+        lines.append(
+            "The optimizer's slots for a cuDNN layer are opaque. To start them anew, initialise "
+            "all variables and then restore with var_list=tf.trainable_variables()."
         )
+    for name in sorted(missing)[:_MOST_LISTED]:
+        lines.append(f"Closest to {name}{'' if missing[name] is None else f' {missing[name]}'}:")
+        lines += [f"  {key} {tuple(checkpoint.shapes[key])}" for key in closest(name, candidates)]
+    raise CheckpointError("\n".join(lines))
 
 
-def _check_layers_are_used(checkpoint: CheckpointFile, sources: Dict[str, str]) -> None:
+def _check_layers_are_used(checkpoint: CheckpointFile, used: Set[str]) -> None:
     # A layer that var_list merely leaves out still has variables in the graph.
     in_graph = same_or_renamed(saving.by_saved_name(tf.global_variables()), checkpoint.shapes)
-    layers = unused_layers(checkpoint.shapes, {*sources.values(), *in_graph.values()})
+    layers = unused_layers(checkpoint.shapes, {*used, *in_graph.values()})
     if layers:
         raise CheckpointError(
             f"The checkpoint {checkpoint.prefix} has weights for {_listing(layers)}, which the "
@@ -148,7 +166,7 @@ def _check_layers_are_used(checkpoint: CheckpointFile, sources: Dict[str, str]) 
 
 
 def _read(
-    variables: _Partitions, sources: Dict[str, str], checkpoint: CheckpointFile
+    variables: Partitions, sources: Dict[str, str], checkpoint: CheckpointFile
 ) -> List[Tuple[tf.Variable, np.ndarray]]:
     def value(part: tf.Variable, source: str) -> np.ndarray:
         spec = saving.slice_spec(part)
@@ -156,6 +174,20 @@ def _read(
         return np.array(checkpoint.read_slice(source, spec) if spec else checkpoint.read(source))
 
     return [(part, value(part, sources[name])) for name in variables for part in variables[name]]
+
+
+def _converted(
+    by_name: Dict[str, Conversion], checkpoint: CheckpointFile
+) -> List[Tuple[tf.Variable, np.ndarray]]:
+    values = []
+    for name, (parts, source, value) in by_name.items():
+        if parts[0].dtype.base_dtype != checkpoint.dtypes[source]:
+            raise CheckpointError(
+                f"{name} is {parts[0].dtype.base_dtype.name}, but the saved {source} is "
+                f"{checkpoint.dtypes[source].name}. Build the model with that dtype."
+            )
+        values += [(part, np.array(saving.partition_of(value, part))) for part in parts]
+    return values
 
 
 def _assign(session: tf.Session, values: List[Tuple[tf.Variable, np.ndarray]]) -> None:
@@ -176,7 +208,7 @@ def _assign(session: tf.Session, values: List[Tuple[tf.Variable, np.ndarray]]) -
         session.run(assignments, feed)
 
 
-def _listing(items: Iterable[str], separator: str = ", ", limit: int = 6) -> str:
+def _listing(items: Iterable[str], separator: str = ", ", limit: int = _MOST_LISTED) -> str:
     items = sorted(items)
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
     return separator.join(items[:limit]) + more

@@ -4,6 +4,7 @@ A v2 loop gets the `Enter` nodes and the frame of a v1 loop, so that the checks 
 """
 
 import collections
+import re
 from typing import Any, Container, Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from tfsafeops._tf import tf
@@ -13,6 +14,7 @@ MAX_NODES = 5_000_000  # nested calls multiply
 ENTERS = frozenset(["Enter", "RefEnter"])
 FORWARDERS = ENTERS | {"Identity", "RefIdentity", "Switch", "RefSwitch"}
 VARIABLES = frozenset(["Variable", "VariableV2", "VarHandleOp"])
+BACKWARD_NAME = re.compile(r"(?<![^/])gradient(s|_tape)(_\d+)?/")
 
 _EXITS = ("Exit", "RefExit")
 _BACK_EDGES = ("NextIteration", "RefNextIteration")

@@ -2,6 +2,8 @@
 
 from typing import Any, Dict, List
 
+import numpy as np
+
 from tfsafeops._tf import internal, tf
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -11,6 +13,26 @@ def by_saved_name(var_list: List[Any]) -> Dict[str, Any]:
     """Return a variable, the list of its partitions, or another saveable object, for each name."""
     name = internal("training.saving.saveable_object_util:op_list_to_dict")
     return name(var_list, convert_variable_to_tensor=False)
+
+
+def saved_name(variable: tf.Variable) -> str:
+    """Return the name of the whole that `variable` is, or is a partition of."""
+    [name] = by_saved_name([variable])
+    return name
+
+
+def in_creation_order(variables: List[tf.Variable]) -> Dict[str, List[tf.Variable]]:
+    """Return the partitions of each variable. `by_saved_name` would sort them by name."""
+    named: Dict[str, List[tf.Variable]] = {}
+    for variable in {id(variable): variable for variable in variables}.values():
+        named.setdefault(saved_name(variable), []).append(variable)
+    return named
+
+
+def partition_of(whole: np.ndarray, variable: tf.Variable) -> np.ndarray:
+    info = getattr(variable, "_save_slice_info", None)
+    spans = () if info is None else zip(info.var_offset, info.var_shape)
+    return whole[tuple(slice(start, start + size) for start, size in spans)]
 
 
 def whole_shape(variable: tf.Variable) -> tf.TensorShape:

@@ -29,7 +29,6 @@ class _Wrapper:
 class _Keras2Wrapper(_Wrapper, RNNCell):
     """An `RNNCell` that adds no level to variables' names or to a checkpoint's keys."""
 
-    name = _of_the_cell("name")
     trainable_weights = _of_the_cell("trainable_weights")
     non_trainable_weights = _of_the_cell("non_trainable_weights")
     _checkpoint_dependencies = _of_the_cell("_checkpoint_dependencies")
@@ -44,14 +43,19 @@ class _Keras2Wrapper(_Wrapper, RNNCell):
         super().__init__()
         self.cell = cell
 
+    @property
+    def name(self) -> str:
+        """Keras builds a cell in a scope of this name. In a graph that would use the name up."""
+        return super().name if variables_live_in_a_graph() else self.cell.name
+
     @without_autograph
     def __call__(self, inputs: Any, state: Any, scope: Any = None, **options: Any) -> Any:
         if options:
             return _Keras2Wrapper.call(self, inputs, state, **options)
         return self._step(inputs, state, scope, _call_context().training)
 
-    @without_autograph
-    def call(self, inputs: Any, state: Any, training: Any = None) -> Any:
+    @without_autograph  # TensorFlow 1.15 saves the annotations, which only works for strings
+    def call(self, inputs: "Any", state: "Any", training: "Any" = None) -> "Any":
         """The method through which Keras' layers step a cell."""
         training = _call_context().training if training is None else training
         training = keras.backend.learning_phase() if training is None else training
@@ -60,11 +64,12 @@ class _Keras2Wrapper(_Wrapper, RNNCell):
     def build(self, input_shape: Any) -> None:
         # In a graph, checkpoints hold the names that the variables get in the first step.
         waits = _call_context().in_call and variables_live_in_a_graph()
-        if not (waits or self.cell.built):
-            # Later versions of Keras have entered this scope.
-            with tf.name_scope(self.name) if VERSION < (2, 2) else contextlib.ExitStack():
-                self.cell.build(input_shape)
-            self.cell.built = True
+        # A stack that counts as built would look for its variables, and not make them.
+        builds_in_call = type(self.cell).build is RNNCell.build
+        if not (waits or builds_in_call or self.cell.built):
+            is_in_its_scope = VERSION >= (2, 2) and self.name == self.cell.name
+            with contextlib.ExitStack() if is_in_its_scope else tf.name_scope(self.cell.name):
+                self.cell.build(tf.TensorShape(input_shape))
         self.built = True
 
     def zero_state(self, batch_size: Any, dtype: tf.DType) -> Any:

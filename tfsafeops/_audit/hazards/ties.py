@@ -8,7 +8,7 @@ import collections
 import re
 from typing import Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
-from tfsafeops._tf.nodes import ENTERS, FORWARDERS, VARIABLES, Edge, Node, source_of
+from tfsafeops._tf.nodes import BACKWARD_NAME, ENTERS, FORWARDERS, VARIABLES, Edge, Node, source_of
 from tfsafeops._tf.wrappers import SHARED_MARK
 
 FIX = (
@@ -23,7 +23,6 @@ _STOCK_NAME = re.compile(
     r"((lstm|gru|rnn|nas)_?cell|cell_\d).*(kernel|weights|matrix)", re.IGNORECASE
 )
 _PART_OF_CELL = re.compile(r"(/(gates|candidate|projection))?/[^/]*(/part_\d+)?$")
-_BACKWARD_NAME = re.compile(r"(?<![^/])gradient(s|_tape)(_\d+)?/")
 
 _WEIGHT_INPUT = {"MatMul": 1, "Conv2D": 1, "Conv3D": 1, "LSTMBlockCell": 3, "GRUBlockCell": 2}
 _PIECES = {"Split", "StridedSlice"}
@@ -76,7 +75,7 @@ def _products(nodes: List[Node]) -> Dict[Node, Node]:
             viewed[node] = viewed[_data(node)]
         elif len(node.inputs) > _WEIGHT_INPUT.get(node.op, len(node.inputs)):
             view = node.inputs[_WEIGHT_INPUT[node.op]].node
-            if view in viewed and not _BACKWARD_NAME.search(node.name):
+            if view in viewed and not BACKWARD_NAME.search(node.name):
                 weights[node] = viewed[view]
     return weights
 
@@ -118,7 +117,7 @@ def _tied_layers(nodes: List[Node], weights: Dict[Node, Node], uses: List[_Use])
         behind = bits.get(weights[node], 0) if node in weights else 0
         for source in node.inputs:
             behind |= upstream[source.node]
-        is_cut = behind and (node.op in _CUTS or _BACKWARD_NAME.search(node.name))
+        is_cut = behind and (node.op in _CUTS or BACKWARD_NAME.search(node.name))
         upstream[node] = 0 if is_cut else behind
 
     def is_higher_layer(use: _Use) -> bool:
