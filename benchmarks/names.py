@@ -18,6 +18,15 @@ LAYER_GATE_MASKS = "tso.lstm_layer, a mask per gate"
 LAYER_ONE_MASK = "tso.lstm_layer, one mask"
 KERAS_GATE_MASKS = "Keras, implementation=1"
 KERAS_ONE_MASK = "Keras, implementation=2"
+GRU_FORMS = {  # by `reset_after` and `implementation`
+    (False, 1): "reset before, a mask per gate",
+    (True, 1): "reset after, a mask per gate",
+    (True, 2): "reset after, one mask",
+}
+KERAS_GRU = "Keras' GRU, {}"
+GRU = "tso.gru_layer, {}"
+EAGER = "tso.lstm_layer, eager"
+IN_FUNCTION = "tso.lstm_layer, in tf.function"
 FUSED = "LSTMBlockFusedCell, no dropout"
 PYTORCH = "PyTorch, no dropout"
 MATMULS = "three matmuls"

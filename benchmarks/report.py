@@ -46,7 +46,7 @@ def _draw(axes: Any, table: Dict[str, Any]) -> None:
         style = {"ha": "right", "color": "white"} if inside else {}
         axes.text(min(time, edge), place, text, va="center", size=8, **style)
     axes.set(xlim=(0, edge), ylim=(len(labels) - 0.4, -0.6), xticks=[])
-    prefix = "LSTM layer, " if table["section"] == "lstm" else ""
+    prefix = "Layers, " if table["section"] == "lstm" else ""
     axes.set_title(prefix + table["case"].replace("_", " "), loc="left", size=10, weight="bold")
     axes.tick_params(labelsize=8, length=0)
     for side in ("top", "right", "bottom"):

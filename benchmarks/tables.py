@@ -10,7 +10,7 @@ from benchmarks.targets import TARGETS, Results, Target, ratios, verdict
 
 SECTIONS = {
     "per-example": "Per-example work",
-    "lstm": "The LSTM layer",
+    "lstm": "The LSTM and GRU layers",
     "growth": "Growth",
     "drop-in": "Ordinary use",
     "building": "Building the graph",

@@ -61,6 +61,21 @@ def _lstm_targets() -> List[Target]:
         Target("`lstm_layer` / three matmuls", "lstm", one, [names.MATMULS], 1.4, 1.15),
         Target("Step by step / three matmuls", "lstm", names.STEPWISE, [names.MATMULS], None),
         Target("`lstm_layer` / PyTorch", "lstm", one, [names.PYTORCH], None, 1),
+        *(
+            Target(
+                f"Keras / `gru_layer`, {form}",
+                "lstm",
+                names.KERAS_GRU.format(form),
+                [names.GRU.format(form)],
+                limit=2,
+                aim=3,
+                at_least=True,
+            )
+            for form in names.GRU_FORMS.values()
+        ),
+        Target(
+            "`lstm_layer`, eager / in `tf.function`", "lstm", names.EAGER, [names.IN_FUNCTION], 1.3
+        ),
     ]
 
 

@@ -1,16 +1,18 @@
-"""The LSTM layer, forward and backward, beside the other LSTMs and the floor of its matmuls."""
+"""The LSTM and GRU layers, forward and backward, beside their peers and the floor of matmuls."""
 
 import functools
+import time
 from typing import Any, Callable, Iterator, List, Sequence, Tuple
 
 import numpy as np
 import tensorflow
 import tensorflow.compat.v1 as tf
+from tensorflow.python.eager import context
 
 import tfsafeops as tso
 from benchmarks import names, problems, sizes
-from benchmarks.comparison import Entry, Failure, compare
-from benchmarks.graphs import GraphCandidate, Setting, config_for
+from benchmarks.comparison import Candidate, Entry, Failure, Row, compare
+from benchmarks.graphs import DEVICES, GraphCandidate, Setting, config_for
 from benchmarks.models import KERAS_LSTM_WEIGHTS, Stage
 from benchmarks.problems import Problem
 from benchmarks.sections import Table, table
@@ -34,6 +36,60 @@ def with_dropout(make: Any, implementation: int, rate: float) -> Layer:
     # The gate function that the cells, cuDNN and PyTorch have.
     options = {"recurrent_activation": "sigmoid", "implementation": implementation}
     return keras_style(make, recurrent_dropout=rate, **options)
+
+
+def gru(make: Any, reset_after: bool, implementation: int, rate: float) -> Layer:
+    """With the weights of the problem's first three gates."""
+
+    def layer(stage: Stage, weights: problems.Weights, x: tf.Tensor) -> Any:
+        width = 3 * len(weights["lstm.recurrent"])
+        own = {name: array[..., :width] for name, array in weights.items()}
+        if reset_after:
+            own["lstm.bias"] = np.stack([own["lstm.bias"]] * 2)
+        of_this_form = functools.partial(make, reset_after=reset_after)
+        return with_dropout(of_this_form, implementation, rate)(stage, own, x)
+
+    return layer
+
+
+class _CallCandidate(Candidate):
+    """The LSTM layer under a tape, in a step that `wrap` may turn into a `tf.function`."""
+
+    def __init__(self, problem: Problem, device: str, wrap: Callable[[Any], Any]) -> None:
+        self._device = DEVICES[device]
+        units = len(problem.weights["lstm.recurrent"])
+        layer = tso.lstm_layer(
+            units, recurrent_dropout=RATE, implementation=2, return_sequences=True
+        )
+
+        def step(x: tf.Tensor, cotangent: tf.Tensor) -> Any:
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                outputs = layer(x, training=True)
+            return [outputs, *tape.gradient(outputs, [x, *layer.weights], cotangent)]
+
+        with tf.device(self._device):
+            layer.build(problem.inputs.shape)
+            self._arguments = [tf.identity(problem.inputs), tf.identity(problem.labels)]
+        self._step = wrap(step)
+        self.run()  # which traces
+
+    def run(self) -> float:
+        start = time.perf_counter()
+        with tf.device(self._device):
+            self._step(*self._arguments)[-1].numpy()  # which waits for the device
+        return time.perf_counter() - start
+
+
+def _calls(setting: Setting) -> Table:
+    """At the smallest size, where the cost of a call weighs most."""
+    size = sizes.LAYERS[setting.sizes][0]
+    device = "gpu" if setting.device == "gpu" else "cpu"
+    candidate = functools.partial(_CallCandidate, problems.lstm_layer(**size), device)
+    styles = {names.EAGER: lambda step: step, names.IN_FUNCTION: tensorflow.function}
+    entries = [Entry(k, functools.partial(candidate, v), peer=False) for k, v in styles.items()]
+    with context.eager_mode():
+        return table("eager calls", size, compare(entries, setting.seconds))
 
 
 def _adopt_cell(stage: Stage, cell: Any, weights: problems.Weights) -> List[tf.Variable]:
@@ -123,8 +179,8 @@ def _stepwise_matmuls(size: sizes.Size, stage: Stage) -> List[tf.Tensor]:
         return [shares, *of_weights, tf.matmul(cotangent, kernel, transpose_b=True)]
 
 
-def _entries(size: sizes.Size, setting: Setting, rate: float) -> Iterator[Entry]:
-    """At rate 0, the candidates give norms that can be compared."""
+def _families(size: sizes.Size, setting: Setting, rate: float) -> Iterator[List[Entry]]:
+    """At rate 0, the candidates of a family give norms that can be compared. Keras' is first."""
     problem = problems.lstm_layer(**size)
 
     def entry(name: str, layer: Layer, time_major: bool = False, share: float = 1.0) -> Entry:
@@ -138,34 +194,47 @@ def _entries(size: sizes.Size, setting: Setting, rate: float) -> Iterator[Entry]
         candidate = functools.partial(GraphCandidate, build, setting.device, config, not peer)
         return Entry(name, candidate, share=share, peer=peer)
 
-    yield entry(names.KERAS_GATE_MASKS, with_dropout(tensorflow.keras.layers.LSTM, 1, rate))
-    yield entry(names.KERAS_ONE_MASK, with_dropout(tensorflow.keras.layers.LSTM, 2, rate))
-    yield entry("DropoutWrapper", functools.partial(_dropout_wrapper, rate=rate), True, 0.3)
-    yield entry(names.FUSED, _fused, time_major=True)
-    if setting.device == "gpu":
-        yield entry("cuDNN, no dropout", _cudnn)
-    if setting.frameworks:
-        build = functools.partial(setting.frameworks.candidate, names.PYTORCH, "lstm_layer", size)
-        yield Entry(names.PYTORCH, build)
-    yield entry(names.LAYER_GATE_MASKS, with_dropout(tso.lstm_layer, 1, rate))
-    yield entry(names.LAYER_ONE_MASK, with_dropout(tso.lstm_layer, 2, rate))
+    def lstms() -> Iterator[Entry]:
+        yield entry(names.KERAS_GATE_MASKS, with_dropout(tensorflow.keras.layers.LSTM, 1, rate))
+        yield entry(names.KERAS_ONE_MASK, with_dropout(tensorflow.keras.layers.LSTM, 2, rate))
+        yield entry("DropoutWrapper", functools.partial(_dropout_wrapper, rate=rate), True, 0.3)
+        yield entry(names.FUSED, _fused, time_major=True)
+        if setting.device == "gpu":
+            yield entry("cuDNN, no dropout", _cudnn)
+        if setting.frameworks:
+            build = functools.partial(
+                setting.frameworks.candidate, names.PYTORCH, "lstm_layer", size
+            )
+            yield Entry(names.PYTORCH, build)
+        yield entry(names.LAYER_GATE_MASKS, with_dropout(tso.lstm_layer, 1, rate))
+        yield entry(names.LAYER_ONE_MASK, with_dropout(tso.lstm_layer, 2, rate))
+
+    yield list(lstms())
+    makers = {names.KERAS_GRU: tensorflow.keras.layers.GRU, names.GRU: tso.gru_layer}
+    for options, form in names.GRU_FORMS.items():
+        yield [entry(name.format(form), gru(make, *options, rate)) for name, make in makers.items()]
+
+
+def _checked(family: List[Entry]) -> List[Row]:
+    keras = family[0].build()
+    expected = keras.first_run()["values"]
+    keras.close()
+    return compare([entry._replace(expected=expected) for entry in family], seconds=0)
 
 
 def tables(setting: Setting) -> Iterator[Table]:
     # No two candidates draw the same masks, so they are checked with dropout off.
-    undropped = list(_entries(sizes.LAYERS[setting.sizes][0], setting, rate=0.0))
-    keras = undropped[0].build()
-    expected = keras.first_run()["values"]
-    keras.close()
-    checks = compare([entry._replace(expected=expected) for entry in undropped], seconds=0)
-    failed = [row for row in checks if "failure" in row]
+    undropped = _families(sizes.LAYERS[setting.sizes][0], setting, rate=0.0)
+    failed = [row for family in undropped for row in _checked(family) if "failure" in row]
+    left_out = {row["name"] for row in failed}
 
     for size in sizes.LAYERS[setting.sizes]:
-        pairs = zip(_entries(size, setting, RATE), checks)
-        entries = [entry for entry, check in pairs if check not in failed]
+        dropped = (entry for family in _families(size, setting, RATE) for entry in family)
+        entries = [entry for entry in dropped if entry.name not in left_out]
         for name, matmuls in (names.MATMULS, _three_matmuls), (names.STEPWISE, _stepwise_matmuls):
             build = functools.partial(matmuls, size)
             floor = functools.partial(GraphCandidate, build, setting.device)
             entries.append(Entry(name, floor, peer=False))
         case = " x ".join(map(str, size.values()))
         yield table(case, size, compare(entries, setting.seconds) + failed)
+    yield _calls(setting)

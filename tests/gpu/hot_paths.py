@@ -46,6 +46,20 @@ def layer(make, implementation, stage, steps=STEPS):
     return lstm.forward_and_backward(lstm.with_dropout(make, implementation, 0.25), problem, stage)
 
 
+def gru(reset_after, stage, steps=STEPS):
+    problem = problems.lstm_layer(BATCH, steps, 14, 18)
+    return lstm.forward_and_backward(lstm.gru(tso.gru_layer, reset_after, 1, 0.25), problem, stage)
+
+
+def _padded_layer(stage):
+    x = tf.convert_to_tensor(stage.hold(np.ones([BATCH, STEPS, 14], np.float32)))
+    layer = tso.gru_layer(18, dropout=0.1, weight_dropout=0.1, return_sequences=True)
+    outputs = layer(x, mask=tf.reduce_sum(x, 2) > 0, training=True)
+    for weight in layer.weights:
+        stage.adopt(weight, np.zeros(weight.shape.as_list(), np.float32))
+    return [outputs, *tf.gradients(outputs, layer.weights)]
+
+
 def _language_model(stage):
     model = _model("language_model", stage)
     return graphs.dense(tso.gradients(model.losses(), model.weights))
@@ -67,6 +81,9 @@ HOT_PATHS = {
     "the loop method": _loop,
     "lstm_layer, a mask per gate": functools.partial(layer, tso.lstm_layer, 1),
     "lstm_layer, one mask": functools.partial(layer, tso.lstm_layer, 2),
+    "gru_layer, reset before": functools.partial(gru, False),
+    "gru_layer, reset after": functools.partial(gru, True),
+    "gru_layer, padded": _padded_layer,
     "gradients of lstm_layer": _language_model,
     "gradients of multi_rnn_cell": _stack,
 }
@@ -78,7 +95,7 @@ def candidate(build, **options):
     config = graphs.config_for("second-cpu")
     rewrites = config.graph_options.rewrite_options
     rewrites.remapping = rewrites.OFF  # it fuses ops into kernels that it uses on a CPU alone
-    with control_flow(1):
+    with control_flow(1), mock.patch.object(devices, "building_for_gpu", lambda: True):
         return graphs.GraphCandidate(build, "second-cpu", config, **options)
 
 

@@ -28,6 +28,8 @@ CALLS = {
 def gpu_kernel(node):
     def allows(constraint):
         value = node.attr[constraint.name]
+        if constraint.allowed_values.list.s:
+            return value.s in constraint.allowed_values.list.s
         return set(value.list.type or [value.type]) <= set(constraint.allowed_values.list.type)
 
     registered = kernels.get_registered_kernels_for_op(node.op).kernel

@@ -128,7 +128,7 @@ class _Recurrent(_Stock):
         )
 
         kernel, recurrent_kernel, bias, *state = (
-            None if each is None else tf.cast(tf.convert_to_tensor(each), sequence.dtype)
+            None if each is None else _as(sequence.dtype, each)
             for each in (self.cell.kernel, self.cell.recurrent_kernel, self.cell.bias, *state)
         )
         checks.check_state(self.name, state, cell.state_names, batch, self.units)
@@ -218,7 +218,7 @@ class _Keras3Recurrent(_Recurrent):
         lack that argument, and so, beside an `initial_state`, see only an explicit `mask`.
         """
         mask = _first_mask(sequences_mask if mask is None and initial_state is None else mask)
-        sequences = tf.cast(sequences, self.compute_dtype)
+        sequences = _as(tf.as_dtype(self.compute_dtype), sequences)
         if initial_state is None and self.stateful:
             initial_state = self.states
         elif initial_state is None:
@@ -236,7 +236,8 @@ class _Keras3Recurrent(_Recurrent):
         if not xla.is_compiling():
             return super()._draw_one(shape, rate, dtype, training)
         # XLA ignores the seeds of random ops.
-        key = tf.cast(self.cell.seed_generator.next(), tf.int64) + [next_stream(self.seed), 0]
+        stream = next_stream(self.seed) % 2**31
+        key = tf.cast(self.cell.seed_generator.next(), tf.int32) + [stream, 0]
         return keyed_mask(shape, rate, dtype, key, training)
 
     @classmethod
@@ -259,6 +260,11 @@ class _Keras3Recurrent(_Recurrent):
             if config.get(name) == "hard_sigmoid":
                 config[name] = keras_2_hard_sigmoid
         return super().from_config(config)
+
+
+def _as(dtype: tf.DType, value: Any) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(value)
+    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
 
 def _first_mask(mask: Any) -> Any:

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 from typing import Any, Callable, Iterator, List, Optional, Sequence
 
 from tfsafeops._tf import VERSION, internal, tf
@@ -15,6 +16,7 @@ _INTEGERS = {2: tf.uint16, 4: tf.uint32, 8: tf.uint64}  # a GPU would hold int32
 _NOTE = "_tfsafeops_note"
 
 
+@functools.lru_cache(maxsize=None)
 def _tapes() -> Any:
     return internal("eager.record", "eager.tape")
 
@@ -91,13 +93,19 @@ def is_watched(tensor: tf.Tensor) -> bool:
     tapes = _tapes()
     if VERSION < (2, 1):
         return tapes.should_record([tensor])
-    tangents = internal("eager.forwardprop_util:pack_tangents")([tensor]).tangents
-    return tapes.should_record_backprop([tensor]) or bool(tangents)
+    if tapes.should_record_backprop([tensor]):
+        return True
+    return is_taping() and bool(internal("eager.forwardprop_util:pack_tangents")([tensor]).tangents)
 
 
 def is_taping() -> bool:
     """Whether a tape or a forward-mode accumulator is recording."""
     return bool(_tapes().could_possibly_record())
+
+
+def call_unchecked(function: Any, arguments: Tensors) -> List[tf.Tensor]:
+    """Call a concrete function without matching its signature, which takes a millisecond."""
+    return function._call_flat(list(arguments), function.captured_inputs)
 
 
 def in_eager_program() -> bool:

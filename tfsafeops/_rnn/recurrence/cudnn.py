@@ -2,6 +2,8 @@
 
 from typing import Any, List, Optional, Tuple
 
+import numpy as np
+
 from tfsafeops._backprop.fused import Gradients
 from tfsafeops._rnn.recurrence.activations import tanh
 from tfsafeops._rnn.recurrence.equations import LSTM_CELL, RESET_AFTER_GRU_CELL, Cell, Tensors
@@ -43,7 +45,7 @@ def run(operands: Operands, settings: Settings) -> Results:
     else:
         # cuDNN skips only the last steps, so each sequence's present steps move to its start.
         steps = tf.cast(operands.present, tf.int64)
-        taken, column = tf.cumsum(steps), tf.range(tf.cast(batch, tf.int64)) + 0 * steps
+        taken, column = tf.cumsum(steps), tf.cast(tf.range(batch), tf.int64) + 0 * steps
         rows = tf.where_v2(operands.present, (taken - 1) * tf.cast(batch, tf.int64) + column, -1)
         moved = tf.math.unsorted_segment_sum(
             as_rows(inputs), tf.reshape(rows, [-1]), length * batch
@@ -77,8 +79,8 @@ def _with_input_masks(cell: Cell, operands: Operands) -> Tuple[tf.Tensor, tf.Ten
     reads = [operands.inputs * mask for mask in unpack(operands.input_masks)] or [operands.inputs]
     if len(reads) == 1:
         return reads[0], operands.kernel
-    own_columns = tf.repeat(tf.eye(cell.gates, dtype=operands.kernel.dtype), operands.units, axis=1)
-    return tf.concat(reads, 2), as_rows(own_columns[:, None] * operands.kernel)
+    own_columns = np.repeat(np.eye(cell.gates), operands.units, axis=1)[:, None]
+    return tf.concat(reads, 2), as_rows(operands.kernel * own_columns)
 
 
 def _parameters(cell: Cell, operands: Operands) -> tf.Tensor:

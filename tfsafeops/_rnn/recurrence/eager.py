@@ -33,7 +33,7 @@ def call_traced(body: Body, plan: Hashable, operands: Operands, batch_axis: int)
     known = batch if not traces or batch in traces else None
     if known not in traces:
         traces[known] = _trace(body, plan, general, known, batch_axis)
-    return traces[known](*(tensor for tensor in flat if tensor is not None))
+    return fixed_gradients.call_unchecked(traces[known], [t for t in flat if t is not None])
 
 
 def _argument(tensor: tf.Tensor, varying_axes: int) -> _Argument:

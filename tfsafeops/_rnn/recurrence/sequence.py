@@ -34,7 +34,9 @@ def choose_engine(operands: Operands, settings: Settings, allow_cudnn: bool) -> 
     ):
         return None
     if xla.is_compiling():
-        return STACKED
+        # XLA can size the faster engine's list only here.
+        is_sized = xla.is_outermost() and operands.inputs.shape.is_fully_defined()
+        return BLOCKED if is_sized and not devices.building_for_gpu() else STACKED
     in_eager_program = fixed_gradients.in_eager_program()
     if devices.building_for_gpu():
         return (
