@@ -7,25 +7,19 @@ import contextlib
 import functools
 import re
 import threading
-from typing import Any, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Iterator, List, Optional, Sequence
 
 from tfsafeops._per_example.graph.ordering import sources_first
 from tfsafeops._tf import tf, xla
-from tfsafeops.errors import UnsupportedGraphError
 
 _KNOWN_TO_XLA = frozenset({"Const", "Rank", "Shape", "ShapeN", "Size", "VariableShape"})
+_CHOSEN_IN_A_RUN = frozenset({"Merge", "StatelessIf", "StatelessWhile"})
 _LONGEST_NAME = 160
 _BITS_OF_NAN = 0x7FC00000
 
 
-class Assumption(NamedTuple):
-    holds: tf.Tensor
-    text: str
-    is_of_shapes: bool
-
-
 class _Collection(threading.local):
-    assumptions: Optional[List[Assumption]] = None
+    assumptions: Optional[List[tf.Tensor]] = None
 
 
 _collection = _Collection()
@@ -39,11 +33,11 @@ def assertion(condition: tf.Tensor, *message: Any) -> tf.Operation:
     # The op would print each quotation mark around a name with a backslash.
     parts = [part.replace("'", "") if isinstance(part, str) else part for part in message]
     check = tf.raw_ops.Assert(condition=condition, data=parts)
-    assumption = Assumption(condition, message[0], _reads_only_shapes(condition))
+    is_of_shapes = _reads_only_shapes(condition)
     # Even a shape may depend on values, but only XLA is worth the cost of guarding against that.
-    if _collection.assumptions is not None and (xla.is_compiling() or not assumption.is_of_shapes):
-        _collection.assumptions.append(assumption)
-    if not assumption.is_of_shapes:
+    if _collection.assumptions is not None and (xla.is_compiling() or not is_of_shapes):
+        _collection.assumptions.append(condition)
+    if not is_of_shapes:
         return check
     name = re.sub("[^A-Za-z0-9]+", "_", f"tfsafeops check failed: {parts[0]}")[:_LONGEST_NAME]
     # XLA refuses a size of -1. This op has state, so Grappler keeps it although nothing reads it.
@@ -53,7 +47,7 @@ def assertion(condition: tf.Tensor, *message: Any) -> tf.Operation:
 
 
 @contextlib.contextmanager
-def collecting(inherit: bool = False) -> Iterator[List[Assumption]]:
+def collecting(inherit: bool = False) -> Iterator[List[tf.Tensor]]:
     """Gather what is asserted in this scope, and outside any such scope within it.
 
     With `inherit`, it starts from what the scope around it has gathered.
@@ -67,22 +61,9 @@ def collecting(inherit: bool = False) -> Iterator[List[Assumption]]:
         _collection.assumptions = outer
 
 
-@contextlib.contextmanager
-def in_v1_control_flow() -> Iterator[None]:
-    """Assert where the condition may be dead or in another frame, and so guards no result."""
-    with collecting() as found:
-        yield
-    for assumption in found:
-        if xla.is_compiling() and not assumption.is_of_shapes:
-            raise UnsupportedGraphError(
-                "XLA drops assertions, and this one is inside a v1 loop or cond, from where it "
-                f"cannot reach the results: {assumption.text} Leave this call out of xla.compile."
-            )
-
-
-def guarded(results: Any, earlier: Sequence[Assumption] = ()) -> Any:
+def guarded(results: Any, earlier: Sequence[tf.Tensor] = ()) -> Any:
     """Return a nest of `results`, as NaN unless `earlier` and all that was collected hold."""
-    conditions = [each.holds for each in [*earlier, *(_collection.assumptions or ())]]
+    conditions = [*earlier, *(_collection.assumptions or ())]
     if not conditions or not tf.nest.flatten(results):
         return results
 
@@ -101,6 +82,7 @@ def _reads_only_shapes(condition: tf.Tensor) -> bool:
         return [] if op.type in _KNOWN_TO_XLA else [(tensor.op, False) for tensor in op.inputs]
 
     return all(
-        op.type in _KNOWN_TO_XLA or (len(op.inputs) > 0 and not op.op_def.is_stateful)
+        op.type in _KNOWN_TO_XLA
+        or (len(op.inputs) > 0 and not op.op_def.is_stateful and op.type not in _CHOSEN_IN_A_RUN)
         for op in sources_first([condition.op], inputs)
     )

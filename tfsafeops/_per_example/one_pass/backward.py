@@ -5,7 +5,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
-from tfsafeops._per_example.assertions import in_v1_control_flow
+from tfsafeops._per_example.assertions import assertion, collecting
 from tfsafeops._per_example.forms.examples import Examples
 from tfsafeops._per_example.graph.inlining import Copy
 from tfsafeops._per_example.graph.layout import Layout
@@ -23,7 +23,7 @@ from tfsafeops._per_example.ops.record import (
 from tfsafeops._per_example.ops.vouched import FUSED
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.trace import Shared, State
-from tfsafeops._tf import contexts, op_gradients, tf
+from tfsafeops._tf import contexts, op_gradients, tf, xla
 
 _ADVICE = 'Pass method="loop", which assumes nothing.'
 
@@ -56,7 +56,9 @@ class BackwardPass:
         self._checks = Checks(self.examples)
         self._checked_late: Dict[tf.Operation, List[Node]] = {}
         # By forward and backward context, unless they are asserted there.
-        self._late: Optional[Dict[Any, List[tf.Tensor]]] = None if conditions is None else {}
+        self._late: Optional[Dict[Any, List[tf.Tensor]]] = None
+        if conditions is not None or xla.is_compiling():
+            self._late = {}
 
         early, watched, wanted, confirmed = [], {}, set(targets), []
         for node, state in self.states.items():
@@ -71,10 +73,10 @@ class BackwardPass:
             if meets or node in wanted or paths.is_assumed(node, state):
                 confirmed.append((node, state))
                 is_outside = paths.graph.is_top_level(node)
-                # Only an assertion that comes first is sure to fail before the form does.
-                if not (
-                    self._checks.fits_always(node, state) or (is_outside and conditions is None)
-                ):
+                # Only an assertion that comes first is sure to fail before the form does. Under
+                # XLA, whichever is first stops the compilation.
+                fails_first = conditions is None and (is_outside or xla.is_compiling())
+                if not (self._checks.fits_always(node, state) or fails_first):
                     self.examples.doubtful.add(node)
                 if is_outside:
                     early.append(self._checks.guess(node, state, node.tensor, meets=meets))
@@ -98,13 +100,15 @@ class BackwardPass:
         with op_gradients.replaced_gradients(replacements):
             found = gradients(ys, [node.tensor for node in targets], ones)
         self.gradients = dict(zip(targets, found))
+        late = [
+            never_fails(held, forward, backward, contexts.context_of(ys))
+            for (forward, backward), held in (self._late or {}).items()
+        ]
         if conditions is not None:
-            conditions += [guess.holds for guess in guesses]
-            outermost = contexts.context_of(ys)
-            conditions += [
-                never_fails(held, forward, backward, outermost)
-                for (forward, backward), held in (self._late or {}).items()
-            ]
+            conditions += [*(guess.holds for guess in guesses), *late]
+        else:
+            for holds in late:  # under XLA, which makes the results NaN
+                assertion(holds, f"A loop or a cond did not keep the examples apart. {_ADVICE}")
 
     def _differentiate(self, stock: Any, node: Node, op: tf.Operation, *given: Any) -> List[Any]:
         cotangents = list(given)
@@ -117,7 +121,7 @@ class BackwardPass:
                     place = contexts.context_of(late.tensor), contexts.current_context(op.graph)
                     self._late.setdefault(place, []).append(guess.holds)
                 elif guess is not None:
-                    with in_v1_control_flow():
+                    with collecting():  # it may be dead or in another frame, so it guards nothing
                         check = guess.asserted(_ADVICE)
                     with tf.control_dependencies([check]):
                         cotangents[index] = tf.identity(cotangent)
