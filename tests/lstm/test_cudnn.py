@@ -25,7 +25,7 @@ from tests.lstm.reference import (
 from tests.support import KERAS_3, needs_tf2
 from tfsafeops._rnn.recurrence import cudnn, eager
 from tfsafeops._tf import devices
-from tfsafeops._tf.keras import backing_variable
+from tfsafeops._tf.tensors import backing_variable
 
 pytestmark = [pytest.mark.eager, needs_tf2]
 

@@ -22,7 +22,7 @@ from tests.lstm.reference import (
     weighted_sum,
 )
 from tests.support import KERAS_3, needs_keras_2, needs_tf2
-from tfsafeops._tf.keras import backing_variable
+from tfsafeops._tf.tensors import backing_variable
 
 pytestmark = [pytest.mark.eager, needs_tf2]
 slow = pytest.mark.slow

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tfsafeops as tso
 from tests.lstm.reference import BATCH, FEATURES, STEPS, TOLERANCE, assert_all_close, normal, twins
 from tests.support import needs_tf2
-from tfsafeops._tf.keras import backing_variable
+from tfsafeops._tf.tensors import backing_variable
 
 pytestmark = [pytest.mark.eager, needs_tf2, pytest.mark.slow]
 

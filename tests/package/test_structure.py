@@ -64,6 +64,15 @@ def test_no_import_circle(imports):
         visit([module])
 
 
+def test_the_patch_loads_no_keras(imports):
+    """`tfsafeops run` imports it before the program has chosen one."""
+    imports = {**imports, "tfsafeops._adoption.cell_hooks": set()}  # which imports when called
+    loaded = ["tfsafeops._adoption.patch"]
+    for module in loaded:
+        loaded += imports[module] - set(loaded)
+    assert "tfsafeops._backprop.gradients" in loaded and "tfsafeops._tf.keras" not in loaded
+
+
 def is_slow(nodes):
     return any(getattr(part, "attr", None) == "slow" for node in nodes for part in ast.walk(node))
 

@@ -8,7 +8,7 @@ from tfsafeops._backprop.placement import safe_colocation
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._tf import autodiff, contexts, tf
 from tfsafeops._tf.autograph import without_autograph
-from tfsafeops._tf.keras import backing_variable
+from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError
 
 

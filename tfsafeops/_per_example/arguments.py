@@ -7,7 +7,7 @@ from tfsafeops._backprop.gradients import called_eagerly
 from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.forms.shapes import sizes_of
 from tfsafeops._tf import tensors, tf
-from tfsafeops._tf.keras import backing_variable
+from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError
 
 METHODS = ("auto", "loop", "one_pass")

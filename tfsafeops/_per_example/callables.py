@@ -6,7 +6,7 @@ from typing import Any, Callable, Dict, Hashable, List
 
 from tfsafeops._tf import functional, tensors, tf
 from tfsafeops._tf.autograph import without_autograph
-from tfsafeops._tf.keras import backing_variable
+from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError
 
 # Given the losses, xs and one more argument that may be tensors, it builds the results.

@@ -13,7 +13,8 @@ from tfsafeops._rnn.treatments import Step
 from tfsafeops._rnn.wrapper_config import FOLLOW_KERAS
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf import tf
-from tfsafeops._tf.keras import KERAS_USABLE, backing_variable, serializable
+from tfsafeops._tf.keras import KERAS_USABLE, serializable
+from tfsafeops._tf.tensors import backing_variable
 from tfsafeops._tf.wrapper_base import TransparentWrapper
 from tfsafeops.errors import InvalidArgumentError
 

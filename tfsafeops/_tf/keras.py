@@ -31,12 +31,6 @@ KERAS_3 = keras is not None and hasattr(keras, "ops")
 KERAS_USABLE = keras is not None and not KERAS_3  # for TensorFlow 1's cells
 
 
-def backing_variable(value: Any) -> Any:
-    """Return the `tf.Variable` behind a variable of Keras 3, and anything else as it is."""
-    # The public `value` is a cast tensor under mixed precision.
-    return value._value if KERAS_3 and isinstance(value, keras.Variable) else value
-
-
 def require_keras(feature: str) -> None:
     """Raise unless `tf.keras` is Keras 2, which `feature`, such as "tso.clone_cell", needs."""
     if not KERAS_USABLE:

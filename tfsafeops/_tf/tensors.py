@@ -1,5 +1,6 @@
 """What stands behind a tensor: a variable, a captured value or the body of a function."""
 
+import sys
 from typing import Any, Dict, List, Sequence, Tuple
 
 from tfsafeops._tf import internal, tf
@@ -10,6 +11,13 @@ _handle_data = internal(
     "ops.handle_data_util:get_resource_handle_data",
     "ops.resource_variable_ops:get_resource_handle_data",
 )
+
+
+def backing_variable(value: Any) -> Any:
+    """Return the `tf.Variable` behind a variable of Keras 3, and anything else as it is."""
+    # Asking tf.keras would choose the Keras. The public `value` is a cast under mixed precision.
+    keras_3_variable = getattr(sys.modules.get("keras"), "Variable", ())
+    return value._value if isinstance(value, keras_3_variable) else value
 
 
 def is_eager(value: Any) -> bool:
