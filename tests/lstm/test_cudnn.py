@@ -22,7 +22,7 @@ from tests.lstm.reference import (
     twins,
     weighted_sum,
 )
-from tests.support import KERAS_3, needs_tf2
+from tests.support import KERAS_3, TF_VERSION, needs_tf2
 from tfsafeops._rnn.recurrence import cudnn, eager
 from tfsafeops._tf import devices
 from tfsafeops._tf.tensors import backing_variable
@@ -99,6 +99,7 @@ def stand_ins(on_a_gpu, monkeypatch):
     eager._traces.cache_clear()
 
 
+@pytest.mark.skipif(TF_VERSION < (2, 16), reason="this Keras calls the older op CudnnRNN")
 @pytest.mark.parametrize("kind", ["lstm", "gru_reset_after"])
 def test_the_stand_in_gives_keras_own_call_the_right_results(kind, monkeypatch):
     keras_tf = tf if KERAS_3 else tf.compat.v2

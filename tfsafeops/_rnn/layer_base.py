@@ -193,6 +193,13 @@ class _Keras2Recurrent(_Recurrent):
             output = tf.ragged.boolean_mask(output, kept)
         return [output, *state] if self.return_state else output
 
+    def build_from_config(self, config: Dict[str, Any]) -> None:
+        # JSON has made a list of the shape, which Keras 2.15 takes for a list of inputs.
+        shape = config.get("input_shape")
+        if isinstance(shape, list) and not any(map(tf.nest.is_nested, shape)):
+            config = {**config, "input_shape": tf.TensorShape(shape)}
+        super().build_from_config(config)
+
     def _check_ragged_call(self, mask: Any) -> None:
         if mask is not None or self.unroll or self.time_major:
             raise InvalidArgumentError(
