@@ -16,6 +16,7 @@ class Unfolding(NamedTuple):
     outer: Any
     inner: Any
     may_not_fit: bool = False  # then any result will do, but no op may fail
+    is_ranked: bool = False  # its rank is no guess
 
 
 class Examples:
@@ -25,7 +26,8 @@ class Examples:
         self.size, self.count = size, count
         self._checked_count = count
         self.doubtful: Set[Node] = set()  # whose layout a run may disprove, and go on
-        self.only_broadcasts = False  # the only way in which it can is by a size of 1
+        # Cut to so many rows, a tensor with a row for each example has that many or one.
+        self.rows: Any = None
         self._graph = tf.get_default_graph()
         self._context = contexts.current_context(self._graph)
         self._fractions: Dict[Size, Tuple[Any, Any]] = {}
@@ -54,7 +56,8 @@ class Examples:
             (rest if isinstance(rest, int) else -1) if factor is None else self.fraction(factor)[0]
             for factor in (layout.outer, layout.inner)
         )
-        return Unfolding(layout.axis, outer, inner, node in self.doubtful)
+        is_ranked = node.tensor.shape.ndims is not None
+        return Unfolding(layout.axis, outer, inner, node in self.doubtful, is_ranked)
 
     def stacked(
         self,
@@ -101,10 +104,10 @@ class Examples:
         if not unfolding.may_not_fit:
             return tensor
         axis, static, factors = unfolding.axis, tensor.shape.as_list(), unfolding[1:3]
-        if self.only_broadcasts and static_shape(factors) == (1, 1):
+        if self.rows is not None and unfolding.is_ranked and static_shape(factors) == (1, 1):
             sizes = sizes_of(tensor, [*static[:axis], 0, *static[axis + 1 :]])
             sizes[axis] = self.count
-            fitted = tf.broadcast_to(tensor, sizes)
+            fitted = tf.broadcast_to(tensor[(*[slice(None)] * axis, slice(self.rows))], sizes)
         else:
             actual = tf.concat([tf.raw_ops.Shape(input=tensor), [1] * len(static)], 0)
             sizes = [actual[at] if size is None else size for at, size in enumerate(static)]

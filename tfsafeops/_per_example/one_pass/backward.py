@@ -22,6 +22,7 @@ from tfsafeops._per_example.ops.record import (
 )
 from tfsafeops._per_example.ops.vouched import FUSED
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
+from tfsafeops._per_example.proof.picking import own_rows
 from tfsafeops._per_example.proof.trace import Shared, State
 from tfsafeops._tf import contexts, op_gradients, tf, xla
 
@@ -60,7 +61,7 @@ class BackwardPass:
         if conditions is not None or xla.is_compiling():
             self._late = {}
 
-        early, watched, wanted, confirmed = [], {}, set(targets), []
+        early, watched, wanted, inside = [], {}, set(targets), []
         for node, state in self.states.items():
             if isinstance(state, Shared) and is_a(node, ENTER):
                 watched[node.op] = node
@@ -71,7 +72,6 @@ class BackwardPass:
                 self.meetings.setdefault(node.op, []).append(node)
                 watched[node.op] = node
             if meets or node in wanted or paths.is_assumed(node, state):
-                confirmed.append((node, state))
                 is_outside = paths.graph.is_top_level(node)
                 # Only an assertion that comes first is sure to fail before the form does. Under
                 # XLA, whichever is first stops the compilation.
@@ -81,13 +81,18 @@ class BackwardPass:
                 if is_outside:
                     early.append(self._checks.guess(node, state, node.tensor, meets=meets))
                 else:
+                    inside.append((node, state))
                     self._checked_late.setdefault(node.op, []).append(node)
                     watched[node.op] = node
 
         ys = paths.graph.root.tensor
         guesses = [guess for guess in early if guess is not None]
         checks = [guess.asserted(_ADVICE) for guess in guesses if conditions is None]
-        self.examples.only_broadcasts = not any(paths.is_assumed(*pair) for pair in confirmed)
+        if self.examples.doubtful and not any(paths.is_assumed(*pair) for pair in inside):
+            # Which rows were picked says nothing of sizes, and XLA must know these.
+            sized = [each.holds for each in guesses if not own_rows(each.node, paths.batch)]
+            fits = functools.reduce(tf.logical_and, sized, tf.constant(True))
+            self.examples.rows = tf.where_v2(fits, count, 1)
         self.examples.unfold_after(checks)
         with tf.control_dependencies(checks):
             ones = tf.ones_like(ys)
