@@ -10,9 +10,9 @@ import threading
 from typing import Any, Iterator, List, Optional, Sequence
 
 from tfsafeops._per_example.graph.ordering import sources_first
+from tfsafeops._per_example.ops.record import Trait, type_has
 from tfsafeops._tf import tf, xla
 
-_KNOWN_TO_XLA = frozenset({"Const", "Rank", "Shape", "ShapeN", "Size", "VariableShape"})
 _CHOSEN_IN_A_RUN = frozenset({"Merge", "StatelessIf", "StatelessWhile"})
 _LONGEST_NAME = 160
 _BITS_OF_NAN = 0x7FC00000
@@ -79,10 +79,12 @@ def guarded(results: Any, earlier: Sequence[tf.Tensor] = ()) -> Any:
 
 def _reads_only_shapes(condition: tf.Tensor) -> bool:
     def inputs(op: tf.Operation) -> List[Any]:
-        return [] if op.type in _KNOWN_TO_XLA else [(tensor.op, False) for tensor in op.inputs]
+        return (
+            [] if type_has(op.type, Trait.STATIC) else [(tensor.op, False) for tensor in op.inputs]
+        )
 
     return all(
-        op.type in _KNOWN_TO_XLA
+        type_has(op.type, Trait.STATIC)
         or (len(op.inputs) > 0 and not op.op_def.is_stateful and op.type not in _CHOSEN_IN_A_RUN)
         for op in sources_first([condition.op], inputs)
     )

@@ -7,13 +7,13 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._per_example.arguments import Target
 from tfsafeops._per_example.fallback import can_fold
-from tfsafeops._per_example.graph.inlining import Copy, inlined
 from tfsafeops._per_example.graph.node import (
     Node,
 )
 from tfsafeops._per_example.one_pass.rules import obstacle
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.inference import analyse
+from tfsafeops._per_example.proof.inlining import Copy, inlined
 from tfsafeops._per_example.proof.trace import Unproved
 from tfsafeops._tf import callers, calls, tensors, tf
 from tfsafeops.errors import FallbackWarning, SafetyWarning, UnsupportedGraphError

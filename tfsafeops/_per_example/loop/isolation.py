@@ -16,12 +16,10 @@ from tfsafeops._per_example.forms.form import total
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.size import Size, as_fraction
-from tfsafeops._per_example.ops.record import Trait, has
+from tfsafeops._per_example.ops.elementwise import BATCH_NORM
+from tfsafeops._per_example.ops.record import Trait, has, is_a, type_has
 from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._tf import calls, op_gradients, tf
-
-# For these the other examples are cut out, which saves work. Elsewhere they are overwritten.
-_ANY_BATCH = frozenset({"BiasAdd", "Conv2D", "MatMul"})
 
 
 class _Place(NamedTuple):
@@ -99,7 +97,7 @@ class Isolation:
         meeting = _Meeting(inputs, outputs, node.override)
         if node.override not in FUSED_OPS:
             # A custom gradient reads its closure, and an output without a layout may hold a NaN.
-            unplaced = None in meeting.outputs and not op.type.startswith("FusedBatchNorm")
+            unplaced = None in meeting.outputs and not is_a(node, BATCH_NORM)
             if node.override is not None or unplaced:
                 return False
         # The proof read a copy of each body.
@@ -163,14 +161,13 @@ def _gradients(own: _Own, meeting: _Meeting, stock: Any, op: tf.Operation, *give
             for index, each in enumerate(op_gradients.as_list(found))
         ]
 
+    # Where it can, it cuts the other examples out, which saves work. Else it overwrites them.
+    is_cut = type_has(op.type, Trait.ANY_ROWS)
+
     def shown(tensors: Sequence[Any], places: Places, otherwise: float) -> List[Any]:
         def one(tensor: tf.Tensor, place: _Place) -> tf.Tensor:
             tensor = tf.convert_to_tensor(tensor)
-            return (
-                own.cut(tensor, place.layout)
-                if op.type in _ANY_BATCH
-                else own.kept(tensor, place, otherwise)
-            )
+            return own.cut(tensor, place.layout) if is_cut else own.kept(tensor, place, otherwise)
 
         return [
             t if t is None or place is None else one(t, place) for t, place in zip(tensors, places)
@@ -181,7 +178,7 @@ def _gradients(own: _Own, meeting: _Meeting, stock: Any, op: tf.Operation, *give
     isolated = op_gradients.as_list(
         stock(_WithTensors(op, *ends), *shown(given, meeting.outputs, 0))
     )
-    if op.type not in _ANY_BATCH:
+    if not is_cut:
         return isolated
     whole = op_gradients.as_list(stock(op, *given))
     return [a if place is None else b for a, b, place in zip(isolated, whole, meeting.inputs)]

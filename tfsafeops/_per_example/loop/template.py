@@ -10,6 +10,7 @@ from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._per_example.loop.copying import copy_into_loop
 from tfsafeops._per_example.loop.recording import Recording
 from tfsafeops._per_example.loop.walk import inputs_first
+from tfsafeops._per_example.ops.record import Trait, type_has
 from tfsafeops._tf import contexts, loops, tf
 from tfsafeops.errors import UnsupportedGraphError
 
@@ -19,9 +20,6 @@ V1_CONTROL_FLOW = frozenset(
     {"Enter", "RefEnter", "Switch", "RefSwitch", "Merge", "TensorArrayGradV3"}
     | {f"TensorArray{verb}V3" for verb in ("Write", "Scatter", "Split")}
 )
-
-# A gradient function may create these, and a copy would be another, uninitialised or unfed one.
-_UNIQUE_OPS = frozenset({"VariableV2", "VarHandleOp", "Placeholder", "PlaceholderWithDefault"})
 
 
 class Template:
@@ -100,7 +98,8 @@ class Template:
     def _is_backward(self, op: tf.Operation) -> bool:
         if not loops.is_newer(op, self._version):
             return False
-        if op.type in _UNIQUE_OPS or op in self.recording.arrays:
+        # A gradient function may create variables and placeholders.
+        if type_has(op.type, Trait.UNIQUE) or op in self.recording.arrays:
             return False
         loop = contexts.innermost_loop(contexts.context_of(op))
         if loop is self._frame:

@@ -7,7 +7,6 @@ from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._per_example.assertions import assertion, collecting
 from tfsafeops._per_example.forms.examples import Examples
-from tfsafeops._per_example.graph.inlining import Copy
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import (
     Node,
@@ -22,6 +21,7 @@ from tfsafeops._per_example.ops.record import (
 )
 from tfsafeops._per_example.ops.vouched import FUSED
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
+from tfsafeops._per_example.proof.inlining import Copy
 from tfsafeops._per_example.proof.picking import own_rows
 from tfsafeops._per_example.proof.trace import Shared, State
 from tfsafeops._tf import contexts, op_gradients, tf, xla

@@ -26,7 +26,11 @@ def _channels(node: Node, transposed: bool) -> Tuple[Node, Optional[int]]:
 
 
 def _define_convolution(
-    types: str, example: Example, transposed: bool = False, depthwise: bool = False
+    types: str,
+    example: Example,
+    transposed: bool = False,
+    depthwise: bool = False,
+    traits: Trait = Trait.NONE,
 ) -> None:
     def form(meeting: Meeting) -> Form:
         node, rank = meeting.node, meeting.cotangent.shape.ndims
@@ -74,7 +78,7 @@ def _define_convolution(
         by_rows(2 if transposed else 0, shared=[1]),
         example,
         attributes=f"{_WINDOW} dilations use_cudnn_on_gpu",
-        traits=Trait.NONE if transposed else Trait.LAYER,
+        traits=traits if transposed else traits | Trait.LAYER,
         operand_rank=None if transposed else lambda node: node.tensor.shape.ndims,
         sizing=(0,) if transposed else (),
         assumes=assumes,
@@ -92,6 +96,7 @@ _define_convolution(
         op(s.floats(5, 4, 2), s.weight(3, 2, 2, 3), [1, 2, 1, 1], "SAME"),
         tf.nn.conv2d(s.floats(4, 4, 2), s.weight(3, 3, 2, 3), 1, [[0, 0], [2, 1], [0, 1], [0, 0]]),
     ),
+    traits=Trait.ANY_ROWS,
 )
 _define_convolution("DepthwiseConv2dNative", _convolving, depthwise=True)
 _define_convolution(

@@ -303,9 +303,10 @@ define(
     lambda node: _per_channel(node, len(dims(node.inputs[0]))),
     lambda s, op: op(s.floats(2, 3), s.weight(3)),
     attributes="data_format",
+    traits=Trait.ANY_ROWS,
     **ADDING,
 )
-define(
+BATCH_NORM = define(
     "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3",
     _batch_norm_axes,
     lambda s, op: op(

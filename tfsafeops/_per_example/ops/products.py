@@ -141,7 +141,7 @@ define(
         tf.transpose(op(s.weight(4, 2), s.floats(4), transpose_a=True, transpose_b=True)),
     ),
     attributes="transpose_a transpose_b grad_a grad_b",
-    **_MATMUL,
+    **{**_MATMUL, "traits": Trait.LAYER | Trait.SUMS | Trait.ANY_ROWS},
 )
 define(
     "BatchMatMul",

@@ -34,6 +34,9 @@ class Trait(enum.Flag):
     REDUCES = enum.auto()
     LAYER = enum.auto()  # input 0 is usually a batch, and input 1 a weight
     READS_SHAPE = enum.auto()
+    STATIC = enum.auto()  # XLA knows its value while it compiles
+    UNIQUE = enum.auto()  # a copy of it would be another one, uninitialised or unfed
+    ANY_ROWS = enum.auto()  # its gradient takes the batch's size from its operands alone
     READS_VARIABLE = enum.auto()  # it has state, but changes none
     FILLS = enum.auto()  # its entries are all alike
     FED = enum.auto()  # it brings data into the graph
@@ -168,7 +171,11 @@ def is_a(node: Node, *records: Op) -> bool:
 
 def has(node: Node, traits: Trait) -> bool:
     """Say whether `node` has any of `traits`."""
-    return bool(record_of(node).traits.value & traits.value)
+    return type_has(node.kind, traits)
+
+
+def type_has(op_type: str, traits: Trait) -> bool:
+    return bool(RECORDS.get(op_type, _NO_RECORD).traits.value & traits.value)
 
 
 def behind(node: Node, traits: Trait = Trait.IDENTITY) -> Node:

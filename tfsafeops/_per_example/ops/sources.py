@@ -67,12 +67,14 @@ VARIABLE = define(
     None,
     _reading,
     attributes="shape container shared_name debug_name allowed_devices",
+    traits=Trait.UNIQUE,
 )
 CONSTANT = define(
     "Const",
     None,
     lambda s, op: s.floats(3) * [1.0, 2.0, 3.0] + tf.ones([s.size, 3]),
     attributes="value",
+    traits=Trait.STATIC,
     value=lambda node: tensors.constant(node.op).astype(object),
 )
 
@@ -113,7 +115,7 @@ define(
     None,
     lambda s, op: s.floats(3) * tf.to_float(s.flag()),
     attributes="shape",
-    traits=Trait.FED,
+    traits=Trait.FED | Trait.UNIQUE,
     stands_for=lambda tensor: ("VarHandleOp", []) if tensor.dtype == tf.resource else None,
 )
 define(
@@ -121,7 +123,7 @@ define(
     unchanged(0),
     lambda s, op: op(s.floats(3), [None, 3]),
     attributes="shape",
-    traits=Trait.FED,
+    traits=Trait.FED | Trait.UNIQUE,
     shape=_only_static,
     pull=same_form,
 )
@@ -165,7 +167,13 @@ def _shape(node: Node) -> np.ndarray:
 
 
 def _define_reader(types: str, example: Example, value: Any) -> None:
-    define(types, shape_only, example, traits=Trait.READS_SHAPE | Trait.READS_VARIABLE, value=value)
+    define(
+        types,
+        shape_only,
+        example,
+        traits=Trait.READS_SHAPE | Trait.READS_VARIABLE | Trait.STATIC,
+        value=value,
+    )
 
 
 _define_reader("Shape", lambda s, op: tf.ones(op(s.floats(2, 3))), _shape)
@@ -185,6 +193,7 @@ define(
     shape_only,
     lambda s, op: tf.ones([s.size, op(s.floats(2, 3))]),
     value=lambda node: values.array([len(dims(node.inputs[0]))], ()),
+    traits=Trait.STATIC,
 )
 _LIKE: Dict[str, Any] = {"traits": Trait.FILLS, "shape": lambda node: dims(node.inputs[0])}
 define("OnesLike", shape_only, _handed_on, **_LIKE)

@@ -7,9 +7,8 @@ values are read from the call, which gives them out once TensorFlow has differen
 from typing import Dict, List, NamedTuple, Optional, Set
 
 from tfsafeops._backprop.fused import FUSED_OPS
+from tfsafeops._per_example.ops.record import Trait, type_has
 from tfsafeops._tf import calls, op_gradients, tensors, tf
-
-_READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 
 Tensors = List[Optional[tf.Tensor]]
 
@@ -80,7 +79,9 @@ def _copy_body(
 def _repeated(op: tf.Operation, inputs: Tensors) -> Tensors:
     # A custom gradient's closure holds tensors of the original body.
     override = op_gradients.gradient_override(op)
-    repeatable = (op.type in _READS or not op.op_def.is_stateful) and override in (None, *FUSED_OPS)
+    repeatable = (
+        type_has(op.type, Trait.READS_VARIABLE) or not op.op_def.is_stateful
+    ) and override in (None, *FUSED_OPS)
     if not repeatable or any(tensor is None for tensor in inputs):
         return [None] * len(op.outputs)
     return list(calls.copy_op(op, inputs).outputs)
@@ -88,6 +89,6 @@ def _repeated(op: tf.Operation, inputs: Tensors) -> Tensors:
 
 def _may_change(handle: tf.Tensor) -> bool:
     return any(
-        op.type not in _READS | {"Identity"} and not calls.only_reads(op, handle)
+        not type_has(op.type, Trait.READS_VARIABLE) and not calls.only_reads(op, handle)
         for op in handle.consumers()
     )
