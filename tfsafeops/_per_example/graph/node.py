@@ -1,6 +1,6 @@
 """One tensor of the forward graph, and what the proof knows about it."""
 
-from typing import Any, List, Optional, Tuple
+from typing import Any, Hashable, List, Optional, Tuple
 
 from tfsafeops._per_example.forms.shapes import sizes_of
 from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes
@@ -37,6 +37,11 @@ class Node:
         assert self.dims is not None
         return tuple(size if isinstance(size, int) else None for size in self.dims)
 
+    @property
+    def is_known(self) -> bool:
+        """Whether its value is made of sizes and constants alone."""
+        return self.value is not None and all(entry is not None for entry in self.value.flat)
+
     def attr(self, name: str, default: Any = None) -> Any:
         try:
             value = self.op.get_attr(name)
@@ -47,11 +52,14 @@ class Node:
     def chooses(self, index: int) -> bool:
         return index >= len(self.inputs) - self.choosers
 
+    def label_of(self, axis: int) -> Hashable:
+        output = self.signature.output if self.signature else ()
+        return output[axis] if axis < len(output) else None
+
     def axes_behind(self, axis: int) -> List[Tuple["Node", int]]:
         """Return the inputs that have the label of `axis`, each with its own axis."""
-        if self.signature is None or self.signature.output[axis : axis + 1] in ((), (None,)):
-            return []
-        label, inputs = self.signature.output[axis], self.signature.inputs.items()
+        label = self.label_of(axis)
+        inputs = self.signature.inputs.items() if self.signature and label is not None else ()
         return [(self.inputs[i], own.index(label)) for i, own in inputs if own and label in own]
 
     def __str__(self) -> str:

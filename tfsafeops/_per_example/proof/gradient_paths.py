@@ -72,7 +72,7 @@ class GradientPaths(Trace):
         signature = node.signature
         if not record_of(node).regroup or signature is None or node.dims is None:
             return False
-        regroups = layout.axis >= len(signature.output) or signature.output[layout.axis] is None
+        regroups = node.label_of(layout.axis) is None
         return regroups and not layout.follows_from(node.dims[layout.axis], self.batch)
 
     def assumes_rank(self, node: Node) -> bool:

@@ -185,7 +185,7 @@ class _Sizes:
         return sizes
 
     def _along(self, node: Node, signature: Signature, axis: int) -> Optional[Size]:
-        label = signature.output[axis] if axis < len(signature.output) else None
+        label = node.label_of(axis)
         if label is None:
             return None
         found: List[Size] = []

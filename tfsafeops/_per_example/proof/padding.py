@@ -39,8 +39,11 @@ class Padding:
 
     def __init__(self, graph: ForwardGraph, batch: Size, on_path: Set[Node]) -> None:
         self._batch, self._on_path = batch, on_path
+        self._unexamined: Optional[ForwardGraph] = graph  # most models never ask
         self._tails: Dict[Node, Dict[Direction, Tail]] = {}
-        is_settled = False
+
+    def _find_all(self, graph: ForwardGraph) -> None:
+        self._unexamined, is_settled = None, False
         while not is_settled:  # a loop's body comes after its results
             is_settled = True
             for node in graph.nodes:
@@ -49,6 +52,8 @@ class Padding:
                     self._tails[node], is_settled = found, False
 
     def along(self, node: Node, direction: Direction) -> Tail:
+        if self._unexamined is not None:
+            self._find_all(self._unexamined)
         found = self._tails.get(node, {}).get(direction)
         if found is not None:
             return found

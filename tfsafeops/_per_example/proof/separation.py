@@ -16,8 +16,9 @@ from tfsafeops._per_example.ops.slices import SLICE, STRIDED_SLICE
 from tfsafeops._per_example.ops.sources import IDENTITY, RANGE
 from tfsafeops._per_example.proof import lengths
 from tfsafeops._per_example.proof.doubts import Doubts
-from tfsafeops._per_example.proof.exposure import Exposure, is_known
+from tfsafeops._per_example.proof.exposure import Exposure
 from tfsafeops._per_example.proof.picking import counts_whole_examples, gathers_served, own_rows
+from tfsafeops._per_example.proof.size_origins import SizeOrigins
 from tfsafeops._per_example.proof.sources import brings_data, fed_sizes, is_source, may_hold_batch
 from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
 from tfsafeops._per_example.proof.view import ForwardGraph, ancestors_of
@@ -37,15 +38,16 @@ class Separation(Trace):
         self._counters: Dict[Node, List[Node]] = {}  # each with the gathers that it serves
         super().__init__(graph)
         # Sizes come second, since only the layouts tell which of them are the batch's.
-        exposure = Exposure(graph, self.batch, on_path, self.doubts)
+        origins = SizeOrigins(graph, self.batch, self.doubts)
+        exposure = Exposure(self, on_path, origins)
         examined: Set[Node] = set()
         while len(examined) < len(self.states):
             for node in [node for node in self.states if node not in examined]:
                 examined.add(node)
                 if node not in self._counters:
-                    exposure.examine(node, self.states)
-            while exposure.deciding:
-                node, reader = exposure.deciding.pop()
+                    exposure.examine(node)
+            while origins.deciding:
+                node, reader = origins.deciding.pop()
                 self.assign(node, Shared(Use.SIZE, reader, reader))
             self.settle()
         self._fed_sizes = fed_sizes(self.states)
@@ -56,7 +58,7 @@ class Separation(Trace):
             return node.signature is not None  # to its default
         if node.signature is None:
             return True
-        if index in node.signature.ignored or is_known(node) or node in self._counters:
+        if index in node.signature.ignored or node.is_known or node in self._counters:
             return False
         return index not in record_of(node).sizing or self._cuts_batch(node)
 
@@ -106,7 +108,7 @@ class Separation(Trace):
         while is_a(whole, IDENTITY) and len(self.graph.readers(whole)) == 1:
             whole = whole.inputs[0]
         is_stored = not has(whole, Trait.FED) and (brings_data(whole) or not whole.inputs)
-        is_cut = node.signature.output[state.axis : state.axis + 1] == (None,)
+        is_cut = node.label_of(state.axis) is None
         return is_cut and is_stored and len(self.graph.readers(whole)) == 1
 
     def _verdict(self, node: Node) -> Optional[str]:

@@ -110,7 +110,7 @@ class Trace:
             return _without_signature(node)
         if index not in signature.inputs:
             return Shared(Use.SETTING, node, node)
-        label = signature.output[layout.axis] if layout.axis < len(signature.output) else None
+        label = node.label_of(layout.axis)
         if label in signature.across:
             return Unproved(f"{node} works across the examples")
         if label is None:

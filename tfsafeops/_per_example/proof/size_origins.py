@@ -1,0 +1,132 @@
+"""Following a size back to what decides it: the batch's size, a padded length, or some values."""
+
+from typing import Any, List, NamedTuple, Optional, Set, Tuple, Union
+
+from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.graph.size import Size, Symbol, likely, symbols
+from tfsafeops._per_example.ops.loops import plain
+from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
+from tfsafeops._per_example.ops.reductions import MAX
+from tfsafeops._per_example.proof.doubts import Doubts
+from tfsafeops._per_example.proof.padding import lengths_in
+from tfsafeops._per_example.proof.sources import brings_data
+from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._tf import tf
+
+ANY_FED = "any fed length"
+
+
+class Sight(NamedTuple):
+    """How `reader` sees a size."""
+
+    reader: Node
+    # Lengths, past which it sees nothing. A size that is no less than they are does not show.
+    masked_by: Union[Node, str, None] = None
+    past_examples: bool = False  # the size holds the batch's too, which does not show
+
+
+class Axis(NamedTuple):
+    """One of a node's axes, or with None any of them and the length of an array."""
+
+    node: Node
+    position: Optional[int] = None
+
+
+# A node stands for the sizes that its value holds.
+_Step = Tuple[Union[Size, Symbol, Axis, Node], Sight]
+
+
+class SizeOrigins:
+    """Notes its `doubts`, and collects in `deciding` the values that decide a size that shows."""
+
+    def __init__(self, graph: ForwardGraph, batch: Size, doubts: Doubts) -> None:
+        self._graph, self._batch, self._doubts = graph, batch, doubts
+        self.deciding: List[Tuple[Node, Node]] = []  # each with the op to which it shows
+        self._seen: Set[Any] = set()
+
+    def follow(self, first: Union[Size, Axis, Node], sight: Sight) -> None:
+        pending: List[_Step] = [(first, sight)]
+        while pending:
+            item, sight = pending.pop()
+            key = item, sight.masked_by, sight.past_examples
+            if key in self._seen:
+                continue
+            self._seen.add(key)
+            if isinstance(item, Node):
+                pending += self._behind_value(item, sight)
+            elif isinstance(item, Axis):
+                pending += self._behind_axis(*item, sight)
+            elif isinstance(item, Symbol):
+                pending += self._behind_symbol(item, sight)
+            else:
+                pending += self._behind_size(item, sight)
+
+    def _behind_size(self, size: Size, sight: Sight) -> List[_Step]:
+        if getattr(size, "coefficient", 1) < 1:
+            sight = sight._replace(masked_by=None)
+        is_quotient = min(symbols(size).values(), default=0) < 0
+        if is_quotient and not symbols(likely(size)).keys() & symbols(likely(self._batch)).keys():
+            sight = sight._replace(past_examples=True)  # the batch's size cancels
+        return [(symbol, sight) for symbol in symbols(size)]
+
+    def _behind_symbol(self, symbol: Symbol, sight: Sight) -> List[_Step]:
+        if symbol.likely() in symbols(likely(self._batch)):
+            if not sight.past_examples:
+                self._doubts.of_batch_size(sight.reader)
+            return []
+        origin = self._graph.find(symbol.tensor)
+        return [] if origin is None else [(Axis(origin, symbol.axis), sight)]
+
+    def _behind_axis(self, node: Node, axis: Optional[int], sight: Sight) -> List[_Step]:
+        if axis is None and node.dims and node.tensor.dtype not in (tf.resource, tf.variant):
+            return [(size, sight) for size in node.dims]
+        if brings_data(node):
+            lengths = sight.masked_by
+            is_masked = lengths is ANY_FED or (isinstance(lengths, Node) and brings_data(lengths))
+            if not is_masked and node.dims != ():
+                self._doubts.of_padding(sight.reader, node)
+            return []
+        if node.signature is None:
+            self.deciding += [(operand, sight.reader) for operand in node.inputs]
+            return [(Axis(operand), sight._replace(masked_by=None)) for operand in node.inputs]
+        if axis is not None and node.label_of(axis) is None and not record_of(node).spans(node):
+            sight = sight._replace(masked_by=None)  # the size may be less than those it comes from
+        inputs = range(len(node.inputs))
+        return [step for index in inputs for step in self._in_input(node, axis, index, sight)]
+
+    def _in_input(self, node: Node, axis: Optional[int], index: int, sight: Sight) -> List[_Step]:
+        """Return what of one input may decide the size of `node`'s axis."""
+        assert node.signature is not None
+        operand, record = node.inputs[index], record_of(node)
+        # Where the axes cannot be told apart, that of the examples is among them.
+        of_all_axes = sight._replace(past_examples=True)
+        if index in (*record.sizing, *record.extents):
+            return [(operand, sight if operand.rank == 0 else of_all_axes)]
+        if node.chooses(index):
+            differ = len({each.dims for each in node.inputs[: -node.choosers]}) > 1
+            self.deciding += [(operand, sight.reader)] * differ
+            return []
+        is_number = operand.dims == () and operand.tensor.dtype != tf.resource
+        if is_number and index not in node.signature.inputs:
+            return []
+        labels = node.signature.inputs.get(index)
+        if axis is None or labels is None or (node.signature.any_rank and not operand.dims):
+            return [(Axis(operand), of_all_axes)]
+        label = node.label_of(axis)
+        kept = set(node.signature.output) - {None}
+        sizes = zip((*labels, *[None] * (operand.rank or 0)), operand.dims or ())
+        if label is None:
+            return [(size, sight) for own, size in sizes if own not in kept]
+        return [(size, sight) for own, size in sizes if own == label]
+
+    def _behind_value(self, node: Node, sight: Sight) -> List[_Step]:
+        node = plain(node, Trait.KEEPS_ORDER)
+        if node.is_known:
+            return [(size, sight) for size in node.value.flat]
+        if has(node, Trait.READS_SHAPE):
+            return [(Axis(operand), sight) for operand in node.inputs]
+        if has(node, Trait.PICKS) and node.signature:
+            return [(node.inputs[index], sight) for index in node.signature.inputs]
+        if not (is_a(node, MAX) and lengths_in(node.inputs[0]) is sight.masked_by):
+            self.deciding.append((node, sight.reader))
+        return []
