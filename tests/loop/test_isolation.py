@@ -5,7 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
-from tests.per_example.checker import Data, definition, per_example
+from tests.per_example.checker import Data, check, definition, per_example
 from tests.support import TF1, control_flow, session
 
 
@@ -70,3 +70,14 @@ def test_weights_in_a_loop_and_a_branch(version):
 def test_rows_that_cannot_be_kept_apart_give_nan_and_not_zero():
     found, _ = clipped_with_a_bad_example(called_function)
     assert np.isnan(found).all()
+
+
+def test_weights_in_a_v2_cond_in_a_v2_loop():
+    data = Data()
+    x, kernel, flag = data.floats(2), tf.convert_to_tensor(data.weight(2, 2)), data.fed(True, [])
+
+    def step(time, h):
+        return time + 1, tf.cond(flag, lambda: tf.sin(h @ kernel), lambda: h)
+
+    with control_flow(2):
+        check(tf.while_loop(lambda time, _: time < 2, step, (0, x))[1], data, method="loop")

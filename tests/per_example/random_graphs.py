@@ -291,7 +291,7 @@ def _check_xla(opened, build, found, data):
         return ["XLA is refused"]
     except Exception:
         try:
-            plain = run(lambda ys, xs: _dense(tf.gradients(ys, xs), xs))
+            _, *plain = run(lambda ys, xs: [ys, *_dense(tf.gradients(ys, xs), xs)])
             assert_close(_flat(plain), _flat(found["rows"], data.batch).sum(0), TOLERANCE, "plain")
         except Exception:
             return ["XLA cannot take the plain gradient"]

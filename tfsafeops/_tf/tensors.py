@@ -39,6 +39,19 @@ def captures(graph: tf.Graph) -> List[Tuple[tf.Tensor, tf.Tensor]]:
     return list(getattr(graph, "captures", ()))
 
 
+def captured_stepwise(tensor: tf.Tensor) -> tf.Tensor:
+    """Hand `tensor` down through each function around the default graph.
+
+    The gradient of a v2 cond cannot capture from further out than the graph that it is in.
+    """
+    around = enclosing_graphs(tf.get_default_graph())[1:]
+    between = around[: around.index(tensor.graph)] if tensor.graph in around else []
+    for graph in reversed(between):
+        with graph.as_default():
+            tensor = tf.identity(tensor)
+    return tensor
+
+
 def stored_shape(handle: tf.Tensor) -> tf.TensorShape:
     """Return the static shape of the variable behind a resource handle."""
     if handle.op.type == "VarHandleOp":

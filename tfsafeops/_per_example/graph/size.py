@@ -5,7 +5,18 @@ always keep equal; that guides a choice, which is then checked at run time.
 """
 
 from fractions import Fraction
-from typing import Any, Dict, FrozenSet, Iterable, List, NamedTuple, Optional, Tuple, Union
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    FrozenSet,
+    Iterable,
+    List,
+    NamedTuple,
+    Optional,
+    Tuple,
+    Union,
+)
 
 from tfsafeops._tf import tensors, tf
 
@@ -100,13 +111,15 @@ def is_top_level(size: Size) -> bool:
     return all(symbol.top_level for symbol in symbols(size))
 
 
-def as_fraction(size: Size) -> Tuple[Any, Any]:
+def as_fraction(
+    size: Size, read: Callable[[tf.Tensor], tf.Tensor] = lambda tensor: tensor
+) -> Tuple[Any, Any]:
     """Return the run-time numerator and denominator of `size`."""
     if not isinstance(size, Product):
         return size, 1
     parts = [size.coefficient.numerator, size.coefficient.denominator]
     for symbol, power in sorted(size.powers, key=lambda item: (item[0].tensor.name, item[0].axis)):
-        value = tensors.shape(symbol.tensor)[symbol.axis]
+        value = tensors.shape(read(symbol.tensor))[symbol.axis]
         for _ in range(abs(power)):
             parts[power < 0] = parts[power < 0] * value
     return parts[0], parts[1]

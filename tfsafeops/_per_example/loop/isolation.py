@@ -19,7 +19,7 @@ from tfsafeops._per_example.graph.size import Size, as_fraction
 from tfsafeops._per_example.ops.elementwise import BATCH_NORM
 from tfsafeops._per_example.ops.record import Trait, has, is_a, type_has
 from tfsafeops._per_example.proof.separation import Separation
-from tfsafeops._tf import calls, op_gradients, tf
+from tfsafeops._tf import calls, op_gradients, tensors, tf
 
 
 class _Place(NamedTuple):
@@ -116,27 +116,34 @@ class _Own:
     def cut(self, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
         size, count, inner = self._sizes(tensor, layout)
         own = tf.range(tf.maximum(size // count, tf.minimum(size, 1)))
-        positions = (own // inner * count + self._example) * inner + own % inner
+        positions = (
+            own // inner * count + tensors.captured_stepwise(self._example)
+        ) * inner + own % inner
         return tf.gather(tensor, tf.minimum(positions, size - 1), axis=layout.axis)
 
     def kept(self, tensor: tf.Tensor, place: _Place, otherwise: float) -> tf.Tensor:
         size, count, inner = self._sizes(tensor, place.layout)
         # What is broadcast from one row belongs to every example.
-        own = tf.equal(tf.range(size) // inner % count, self._example) | tf.equal(size, 1)
+        own = tf.equal(
+            tf.range(size) // inner % count, tensors.captured_stepwise(self._example)
+        ) | tf.equal(size, 1)
         spread = [-1 if axis == place.layout.axis else 1 for axis in range(place.rank)]
         kept = tf.where_v2(tf.reshape(own, spread), tensor, tf.cast(otherwise, tensor.dtype))
         kept.set_shape(tensor.shape)
         return kept
 
     def _sizes(self, tensor: tf.Tensor, layout: Layout) -> Sequence[Any]:
-        size, count = tf.shape(tensor)[layout.axis], tf.maximum(tf.size(self._flags), 1)
+        size, count = (
+            tf.shape(tensor)[layout.axis],
+            tf.maximum(tf.size(tensors.captured_stepwise(self._flags)), 1),
+        )
         if layout.inner is not None:
             return size, count, _at_least_one(layout.inner)
         return size, count, tf.maximum(size // (count * _at_least_one(layout.outer or 1)), 1)
 
 
 def _at_least_one(size: Size) -> Any:
-    top, bottom = as_fraction(size)
+    top, bottom = as_fraction(size, tensors.captured_stepwise)
     return max(top, 1) if isinstance(size, int) else tf.maximum(top // tf.maximum(bottom, 1), 1)
 
 
