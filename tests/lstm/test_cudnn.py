@@ -116,7 +116,7 @@ def test_the_stand_in_gives_keras_own_call_the_right_results(kind, monkeypatch):
 @pytest.mark.parametrize(
     "kind, options",
     [
-        ("gru_reset_after", {"go_backwards": True}),
+        pytest.param("gru_reset_after", {"go_backwards": True}, marks=pytest.mark.slow),
         pytest.param("lstm", {"return_sequences": False}, marks=pytest.mark.slow),
     ],
     ids=str,

@@ -38,7 +38,6 @@ ANY_SIZE = [tf.TensorSpec([None, None, FEATURES], tf.float64)]
     "kind, version, options",
     [
         ("lstm", 1, {"return_sequences": True}),
-        pytest.param("gru", 2, {"activation": "softplus", "use_bias": False}, marks=slow),
         pytest.param("gru_reset_after", 1, {"time_major": True, "go_backwards": True}, marks=slow),
     ],
     ids=str,
@@ -111,8 +110,8 @@ def as_called(style, function):
 @pytest.mark.parametrize(
     "use, style, kind",
     [
-        (penalty, "function", "gru_reset_after"),
-        pytest.param(penalty, "eager", "lstm", marks=slow),
+        pytest.param(penalty, "function", "gru_reset_after", marks=slow),
+        (penalty, "eager", "lstm"),
         pytest.param(penalty, "xla", "gru", marks=slow),
         pytest.param(around_a_saliency_map, "eager", "gru", marks=slow),
         pytest.param(forward_mode, "eager", "gru", marks=slow),

@@ -119,10 +119,10 @@ class _Recurrent(_Stock):
         cell, time_major = self._equations(), bool(getattr(self, "time_major", False))
         input_dim = int(self.cell.kernel.shape[0])
         checks.check_sequence(self.name, sequence, input_dim, self.unroll, time_major)
-        if masks is None and (self.dropout or self.recurrent_dropout or self.weight_dropout):
-            batch_size = tf.shape(sequence)[int(time_major)]
-            masks = self._draw(batch_size, input_dim, sequence.dtype, checked_training(training))
         batch = sequence.shape.as_list()[int(time_major)]
+        if masks is None and (self.dropout or self.recurrent_dropout or self.weight_dropout):
+            batch_size = batch if tf.executing_eagerly() else tf.shape(sequence)[int(time_major)]
+            masks = self._draw(batch_size, input_dim, sequence.dtype, checked_training(training))
         masks = checks.checked_masks(
             masks, cell.gates, batch, input_dim, self.units, sequence.dtype
         )
