@@ -109,6 +109,14 @@ def test_a_method_is_traced_once_and_its_object_is_not_kept():
 
 @needs_tf2
 @pytest.mark.eager
+def test_an_x_that_is_passed_twice():
+    x = tf.constant([2.0, 5.0])
+    (rows,) = tso.per_example_gradients(lambda a, b: a * b, x, args=(x, x))
+    np.testing.assert_allclose(rows, [[4, 0], [0, 10]])
+
+
+@needs_tf2
+@pytest.mark.eager
 def test_mistakes_in_eager_mode():
     weight = tf.Variable([1.0, 2.0])
     with pytest.raises(

@@ -107,6 +107,36 @@ def test_auto_takes_the_loop_in_that_run_and_one_pass_points_to_it(build):
         run(rows, data.feed)
 
 
+def _looping(x, kernel):
+    return tf.while_loop(
+        lambda time, _: time < 2, lambda time, h: (time + 1, tf.sin(h @ kernel)), (0, x)
+    )[1]
+
+
+@pytest.mark.parametrize("taken", [True, False])
+def test_a_loop_in_a_branch(taken):
+    data = Data()
+    x, kernel = data.floats(2) * data.weight(2), data.weight(2, 2)
+    ys = tf.cond(data.fed(taken, []), lambda: _looping(x, kernel), lambda: x)
+    check(per_example(ys), data, method="auto", reductions=False, optimised=True)
+
+
+@pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_call_in_a_loop_of_a_model_that_has_a_loop(is_inside):
+    data = Data()
+    x, row, kernel = data.floats(2), data.fed(np.ones([1, 2]), [None, 2]), data.weight(2, 2)
+    model = lambda: per_example(x * _looping(row, kernel))  # noqa: E731
+    ys = model()
+
+    def step(time, _):
+        return time + 1, tso.per_example_gradients(model() if is_inside else ys, kernel)[0][1]
+
+    (expected,) = tf.gradients(ys[1], kernel)
+    _, found = tf.while_loop(lambda time, _: time < 1, step, (0, tf.zeros_like(kernel)))
+    np.testing.assert_allclose(*run([found, expected], data.feed))
+
+
 def test_a_run_that_confirms_the_guesses_does_not_enter_the_loop():
     data, passes = Data(), []
     hidden = data.floats(3) @ data.weight(3, 2)

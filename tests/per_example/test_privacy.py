@@ -19,6 +19,7 @@ class Sequences:
     def __init__(self):
         self.x = tf.placeholder(tf.float32, [None, None, 2], "x")
         self.lengths = tf.placeholder(tf.int32, [None], "lengths")
+        self.labels = tf.placeholder(tf.int32, [None, None], "labels")
         self.batch, self.steps = tf.shape(self.x)[0], tf.shape(self.x)[1]
         self.hidden = tf.tanh(tf.tensordot(self.x, weight("kernel", 2, 3), 1) + weight("bias", 3))
         self.ys = tf.reduce_sum(self.hidden[:, 0], 1)
@@ -27,15 +28,17 @@ class Sequences:
     def feed(self, rows):
         x = np.random.RandomState(0).randn(4, 5, 2)
         x[np.arange(5) >= LENGTHS[:, None]] = 0.7
-        return {self.x: x[rows, : LENGTHS[rows].max()], self.lengths: LENGTHS[rows]}
+        x = x[rows, : LENGTHS[rows].max()]
+        return {self.x: x, self.labels: x.argmax(2), self.lengths: LENGTHS[rows]}
 
 
 def number(tensor):
     return tf.cast(tensor, tf.float32)
 
 
-def looped(s, limit, frozen=False):
+def looped(s, limit, frozen=False, carried=tf.identity):
     def step(time, h):
+        h = carried(h)
         following = tf.sin(h + s.hidden[:, 0])
         return time + 1, tf.where(time < s.lengths, following, h) if frozen else following
 
@@ -58,6 +61,18 @@ def token_losses(s, hidden):
     labels = tf.reshape(tf.argmax(s.x, 2), [-1])
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
     return tf.reshape(losses * tf.reshape(s.mask, [-1]), [s.batch, -1])
+
+
+def labelled(s, hidden, labels, lengths):
+    logits = tf.tensordot(hidden, weight("out", 3, 4), 1) + weight("out_bias", 4)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
+    return losses * tf.sequence_mask(lengths, tf.shape(labels)[1], tf.float32)
+
+
+def next_token(s):
+    cell, lengths = tf.nn.rnn_cell.GRUCell(3), s.lengths - 1
+    hidden, _ = tf.nn.dynamic_rnn(cell, s.x[:, :-1], lengths, dtype=tf.float32)
+    return labelled(s, hidden, s.labels[:, 1:], lengths)
 
 
 def last_step(s, stride):
@@ -92,7 +107,10 @@ RECURRENT = {
     "masked losses": lambda s: token_losses(s, rnn(s)[0]),
     "masked losses alone": lambda s: token_losses(s, rnn(s, masked=False)[0]),
     "both directions": both_ways,
+    "fed labels": lambda s: labelled(s, rnn(s)[0], s.labels, s.lengths),
+    "the next token": next_token,
 }
+RANK = "Give it a shape"
 SIZE, PADDING, POSITION = "size of the batch", "padded length", "position in the batch"
 DOUBTFUL = {
     "divided by the batch size": (SIZE, lambda s: s.ys / number(s.batch)),
@@ -121,6 +139,19 @@ DOUBTFUL = {
     "a state that runs on": (
         PADDING,
         lambda s: looped(s, tf.reduce_max(s.lengths)) * number(s.lengths)[:, None],
+    ),
+    "a gradient that each step cuts": (
+        PADDING,
+        lambda s: looped(s, s.steps, True, tf.stop_gradient),
+    ),
+    "a loss of unknown rank": (
+        RANK,
+        lambda s: tf.placeholder_with_default(s.x, None) * weight("scale"),
+    ),
+    "as many features as examples": (SIZE, lambda s: s.hidden[:, 0, : s.batch]),
+    "a step too few": (
+        PADDING,
+        lambda s: labelled(s, s.hidden[:, :-1], s.labels[:, 1:], s.lengths),
     ),
     "a range": (POSITION, lambda s: s.ys * number(tf.range(s.batch))),
     "a running count": (SIZE, lambda s: s.ys * tf.cumsum(tf.ones_like(s.ys))),
@@ -176,7 +207,7 @@ def test_a_private_model_passes_and_keeps_the_bound(name):
 
 @needs_keras_2
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", quick_only(["the state"], RECURRENT))
+@pytest.mark.parametrize("name", quick_only(["fed labels"], RECURRENT))
 @pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
 def test_stock_dynamic_rnn_passes(name, version):
     with control_flow(version), tf.variable_scope("", use_resource=version == 2):
@@ -219,6 +250,24 @@ def test_the_warning_is_at_the_users_line_and_the_sum_is_still_given():
         )
     assert [each.filename for each in caught if each.category is tso.SafetyWarning] == [__file__]
     assert len(connected(total)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
+def test_rows_that_are_picked_where_no_run_can_check_them():
+    s = Sequences()
+    with control_flow(1):
+        ys = tf.cond(
+            tf.placeholder_with_default(True, []),
+            lambda: last_step(s, s.steps),
+            lambda: s.hidden[:, 0],
+        )
+        with pytest.warns(tso.SafetyWarning, match="cannot be checked inside"):
+            total = tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1e9)
+        plain = tf.gradients(ys, tf.trainable_variables())
+    with session() as opened:
+        found = opened.run([total, plain], {**s.feed(slice(4)), s.lengths: [5, 0, 2, 3]})
+    for pair in zip(*found):
+        np.testing.assert_allclose(*pair, atol=1e-5)
 
 
 def test_a_clip_norm_from_the_batch():

@@ -24,7 +24,7 @@ def with_losses(
         return build(ys(*args) if callable(ys) else ys, xs, more)
     places = _places_in(args, xs)
     is_list = isinstance(xs, (list, tuple))
-    identities = [id(x) if at is None else (at,) for x, at in zip(_listed(xs), places)]
+    identities = [at or id(x) for x, at in zip(_listed(xs), places)]
     owner = ys.__self__ if inspect.ismethod(ys) else ys
     key = (getattr(ys, "__func__", None), settings, is_list, *identities)
     if id(owner) not in _TRACED:
@@ -68,22 +68,27 @@ def is_traced(ys: Any, args: Any) -> bool:
 
 def _step(build: Build, find: Callable[[], Any], xs: Any, places: List[Any]) -> Callable:
     is_list = isinstance(xs, (list, tuple))
-    held = [x if at is None else None for x, at in zip(_listed(xs), places)]
+    held = [None if at else x for x, at in zip(_listed(xs), places)]
 
     def step(args: Any, more: Any) -> Any:
         leaves = tf.nest.flatten(args)
-        targets = [x if at is None else leaves[at] for x, at in zip(held, places)]
-        return build(find()(*args), targets if is_list else targets[0], more)
+        for same in places:  # one tensor in several places stays one
+            for at in same:
+                leaves[at] = leaves[same[0]]
+        targets = [leaves[at[0]] if at else x for x, at in zip(held, places)]
+        return build(
+            find()(*tf.nest.pack_sequence_as(args, leaves)),
+            targets if is_list else targets[0],
+            more,
+        )
 
     return step
 
 
 def _places_in(args: Any, xs: Any) -> List[Any]:
     """An `x` that is one of the tensors in `args` stands for that argument, in every call."""
-    places = {
-        id(leaf): at for at, leaf in enumerate(tf.nest.flatten(args)) if tensors.is_eager(leaf)
-    }
-    return [places.get(id(x)) for x in _listed(xs)]
+    leaves = [(at, leaf) for at, leaf in enumerate(tf.nest.flatten(args)) if tensors.is_eager(leaf)]
+    return [tuple(at for at, leaf in leaves if leaf is x) for x in _listed(xs)]
 
 
 def _listed(xs: Any) -> List[Any]:

@@ -6,6 +6,7 @@ from typing import Any, Callable, List, Sequence
 from tfsafeops._per_example.assertions import assertion, collecting
 from tfsafeops._per_example.loop.fold import needs_template
 from tfsafeops._per_example.loop.walk import inputs_first
+from tfsafeops._per_example.ops.control_flow import EXIT
 from tfsafeops._tf import contexts, fixed_gradients, tf
 from tfsafeops.errors import UnsupportedGraphError
 
@@ -19,11 +20,13 @@ def can_fold(ys: tf.Tensor, xs: Sequence[tf.Tensor]) -> bool:
             return True
     except UnsupportedGraphError:
         return False
-    if contexts.innermost_loop(contexts.context_of(ys)) is None:
-        return True
+    frame = contexts.innermost_loop(contexts.context_of(ys))
     # In a loop, TensorFlow cannot reverse another one that ran before it.
-    ops = inputs_first([ys.op], lambda op: (tensor.op for tensor in op.inputs))
-    return not any(op.type.endswith("Exit") for op in ops)
+    return frame is None or all(
+        frame in contexts.lineage(contexts.context_of(op))
+        for op in inputs_first([ys.op], lambda op: (tensor.op for tensor in op.inputs))
+        if op.type in EXIT.types
+    )
 
 
 def unless_disproved(conditions: List[tf.Tensor], fast: Any, by_loop: Callable[[], Any]) -> Any:

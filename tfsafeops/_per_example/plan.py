@@ -11,11 +11,13 @@ from tfsafeops._per_example.graph.node import (
     Node,
 )
 from tfsafeops._per_example.one_pass.rules import obstacle
+from tfsafeops._per_example.ops.control_flow import EXIT
+from tfsafeops._per_example.ops.record import is_a
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.inference import analyse
 from tfsafeops._per_example.proof.inlining import Copy, inlined
 from tfsafeops._per_example.proof.trace import Unproved
-from tfsafeops._tf import callers, calls, tensors, tf
+from tfsafeops._tf import callers, calls, contexts, tensors, tf
 from tfsafeops.errors import FallbackWarning, SafetyWarning, UnsupportedGraphError
 
 _NAMES_SHOWN = 4
@@ -53,6 +55,7 @@ class Plan:
         nodes = [self.graph.standing_for(target.tensor) for target in targets]
         every = [node for group in nodes for node in group]
         self.paths = GradientPaths(self.graph, every, obstacle)
+        self._earlier_loop = self._find_earlier_loop()
         self.choices = [self._choose(*pair, method) for pair in zip(targets, nodes)]
 
     @property
@@ -89,10 +92,18 @@ class Plan:
             return Choice(target, nodes, Method.ONE_PASS, "every op up to ys keeps examples apart")
         return Choice(target, nodes, Method.LOOP, reason)
 
+    def _find_earlier_loop(self) -> Optional[Node]:
+        here = contexts.innermost_loop(contexts.current_context(self.ys.graph))
+        if here is contexts.innermost_loop(contexts.context_of(self.ys)):
+            return None
+        return next((node for node in self.paths.states if is_a(node, EXIT)), None)
+
     def _obstacle(self, node: Node) -> Optional[str]:
         state = self.paths.states[node]
         if node.tensor.dtype.is_complex or not self.graph.is_top_level(node):
             return f"{node} is complex, or inside the model's control flow"
+        if self._earlier_loop is not None:
+            return f"one pass cannot reverse {self._earlier_loop} from inside another v1 loop"
         if node.dims is None:
             return f"the rank of {node} is unknown; set_shape may help"
         return state.reason if isinstance(state, Unproved) and not self.has_one_example else None

@@ -90,12 +90,13 @@ def _confirm_not_spread(
         if all(sizes[at:][:1] == (1,) or len(sizes) < -at for sizes in ranked)
     ]
     found = []
-    for source in _unranked_behind(node) if spread else ():
+    # At the top level, the rank of the result itself is checked.
+    for source in _unranked_behind(node) if spread or not graph.is_top_level(node) else ():
         if graph.is_top_level(source):
             shape = tf.shape(source.tensor)
             sizes = tf.gather(
                 tf.concat([[1] * node.rank, shape], 0)[-node.rank :],
-                [node.rank + at for at in spread],
+                tf.constant([node.rank + at for at in spread], tf.int32),
             )
             has_rows = tf.size(shape) >= node.rank - layout.axis
             message = (
@@ -103,6 +104,7 @@ def _confirm_not_spread(
                 f"example reads them all. Give the two the same rank. {_ALLOW} Its shape:"
             )
             is_safe = has_rows | tf.reduce_all(tf.not_equal(sizes, count)) | (count <= 1)
+            is_safe &= (tf.size(shape) <= node.rank) | (count <= 1)
             found.append(assertion(is_safe, message, shape))
     return found
 
@@ -110,7 +112,7 @@ def _confirm_not_spread(
 def _unranked_behind(node: Node) -> List[Node]:
     pending, seen, sources = list(node.inputs), set(), []
     while pending:
-        each = plain(pending.pop())
+        each = plain(pending.pop(), Trait.IDENTITY)
         if each not in seen and each.tensor.shape.ndims is None:
             seen.add(each)
             if has(each, Trait.ELEMENTWISE):

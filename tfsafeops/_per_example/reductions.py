@@ -210,13 +210,20 @@ class Batch:
                     row[index] = row[index] + gradient if index in row else gradient
             return step(example, dict(row), state)
 
-        ys = self._plan.ys
-        if ys.shape.ndims != 1:
-            ys = tf.reduce_sum(ys, tf.range(1, tf.rank(ys)))
-            ys = tf.reshape(ys, [self.count])
+        ys = self._one_loss_each()
         return fold_examples(
             ys, [node.tensor for _, node in nodes], initial, with_row, backward or gradients
         ), list(row)
+
+    def _one_loss_each(self) -> tf.Tensor:
+        ys, graph = self._plan.ys, tf.get_default_graph()
+        if ys.shape.ndims == 1:
+            return ys
+        # In the caller's v1 loop, it would count as a loss that is computed there.
+        is_beside = ys.graph is graph and contexts.current_context(graph) is not None
+        with contexts.inside(graph, contexts.context_of(ys)) if is_beside else contextlib.ExitStack():
+            summed = tf.reduce_sum(ys, tf.range(1, tf.rank(ys)))
+            return tf.reshape(summed, [self.count if isinstance(self.count, int) else -1])
 
     def _per_example(self, reduce: Callable[[ByTarget], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
         if not self._looped:

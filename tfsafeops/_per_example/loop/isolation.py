@@ -48,7 +48,7 @@ class Isolation:
             [node for x in xs for node in graph.standing_for(x) if not self._has_examples(node)],
             lambda node, index: self._carries(node, index) and not self._has_examples(node),
         )
-        self.is_complete = all(
+        self.is_complete = proof.is_confirmed and all(
             self._add(node)
             for node in graph.nodes
             if self._has_examples(node)

@@ -73,10 +73,9 @@ class BackwardPass:
                 watched[node.op] = node
             if meets or node in wanted or paths.is_assumed(node, state):
                 is_outside = paths.graph.is_top_level(node)
-                # Only an assertion that comes first is sure to fail before the form does. Under
-                # XLA, whichever is first stops the compilation.
-                fails_first = conditions is None and (is_outside or xla.is_compiling())
-                if not (self._checks.fits_always(node, state) or fails_first):
+                # An assertion of sizes that comes first is sure to fail before the form does.
+                is_first = is_outside and conditions is None and node.tensor.shape.ndims is not None
+                if not (is_first or self._checks.fits_always(node, state)):
                     self.examples.doubtful.add(node)
                 if is_outside:
                     early.append(self._checks.guess(node, state, node.tensor, meets=meets))

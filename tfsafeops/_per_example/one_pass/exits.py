@@ -142,6 +142,8 @@ def never_fails(
             backward = contexts.outer(backward)
         else:
             predicate, branch = contexts.cond_branch(context)
+            if backward is context:  # TensorFlow puts a backward loop in its forward loop's branch
+                backward = contexts.outer(context)
             with contexts.inside(graph, backward):
                 taken = tf.raw_ops.Switch(data=holds, pred=predicate)[branch]
                 skipped = tf.raw_ops.Switch(data=True, pred=predicate)[1 - branch]

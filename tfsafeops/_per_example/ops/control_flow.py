@@ -127,7 +127,7 @@ def _define_array(
         example,
         traits=Trait.ARRAY,
         from_start=always,
-        spans=lambda node: True,
+        shortens=lambda node: 0,
         blocks=_loop_state,
         **facts,
     )

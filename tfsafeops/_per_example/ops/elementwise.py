@@ -145,7 +145,7 @@ _define_inert("Bucketize", lambda s, op: op(s.floats(2, 3), [0.0, 0.5]), attribu
 _define(
     "CheckNumerics", lambda s, op: op(s.floats(2, 3), "checked"), attributes="message", **ADDING
 )
-CAST = _define(
+_define(
     "Cast",
     lambda s, op: (
         op(s.floats(2, 3), tf.float64),
@@ -227,7 +227,10 @@ _define_inert(
 )
 _define_inert("IsFinite IsInf IsNan", _any)
 _define_inert("Invert", lambda s, op: op(s.ids(9, 2, 3)))
-_define_inert("Equal NotEqual", _of_ids, Trait.COMPARES, attributes="incompatible_shape_error")
+_define_inert("Equal", _of_ids, Trait.COMPARES, attributes="incompatible_shape_error")
+_define_inert(
+    "NotEqual", _of_ids, Trait.COMPARES, attributes="incompatible_shape_error", keeps_zero=all
+)
 _define_inert("Less", _of_ids, Trait.COMPARES, masks=(0, False))
 _define_inert("Greater", _of_ids, Trait.COMPARES, masks=(1, False))
 _define_inert("GreaterEqual", _of_ids, Trait.COMPARES, masks=(0, True))

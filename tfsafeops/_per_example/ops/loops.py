@@ -3,7 +3,14 @@
 from typing import Any, NamedTuple, Optional
 
 from tfsafeops._per_example.graph.node import Node
-from tfsafeops._per_example.ops.control_flow import ARRAY_WRITE, EXIT, JOIN, LIST_WRITE, MERGE
+from tfsafeops._per_example.ops.control_flow import (
+    ARRAY_WRITE,
+    EXIT,
+    JOIN,
+    LIST_WRITE,
+    MERGE,
+    NEXT_ITERATION,
+)
 from tfsafeops._per_example.ops.record import Trait, has, is_a
 from tfsafeops._tf import contexts
 
@@ -31,7 +38,7 @@ def variable_of(node: Node) -> Optional[LoopVariable]:
             return LoopVariable(node, node.inputs[0], node, None)
     if not is_a(node, MERGE, JOIN) or node.choosers or len(node.inputs) != 2:
         return None
-    if is_a(node, MERGE) and not node.inputs[1].op.type.endswith("NextIteration"):
+    if is_a(node, MERGE) and not is_a(node.inputs[1], NEXT_ITERATION):
         return None
     frame = node.tensor.graph, contexts.innermost_loop(contexts.context_of(node.op))
     return LoopVariable(node, node.inputs[0], node.inputs[1], frame)
@@ -41,12 +48,12 @@ def condition_of(result: Node) -> Node:
     return result.inputs[0].inputs[1] if is_a(result, EXIT) else result.inputs[1]
 
 
-def plain(node: Node, through: Trait = Trait.IDENTITY) -> Node:
+def plain(node: Node, through: Trait = Trait.COPIES) -> Node:
     """Return the tensor that `node` only hands on, also into a function or around a loop."""
     while True:
         node = _handed_on(node, through)
         variable = variable_of(node)
-        if variable is None or _handed_on(variable.following, Trait.IDENTITY) is not variable.head:
+        if variable is None or _handed_on(variable.following, Trait.COPIES) is not variable.head:
             return node
         node = variable.initial
 

@@ -24,6 +24,7 @@ class Trait(enum.Flag):
 
     NONE = 0
     IDENTITY = enum.auto()  # it gives input 0 as it is
+    COPIES = enum.auto()  # and its gradient too
     JOIN = enum.auto()  # it gives one of its inputs, as control flow decides
     KEEPS_ORDER = enum.auto()  # it gives the entries of input 0 in order, perhaps repeated
     ELEMENTWISE = enum.auto()  # with broadcasting
@@ -116,8 +117,8 @@ class Op(NamedTuple):
     extents: Tuple[int, ...] = ()
     # Whether more entries at the end of an input's axis would leave the output's as they are.
     from_start: Callable[[Node, int, int], bool] = lambda node, index, axis: False
-    # Whether an axis without a label is as long as its source, or as its `sizing` says if less.
-    spans: Callable[[Node], bool] = lambda node: False
+    # By how much at most an axis without a label is shorter than its source or its `sizing`.
+    shortens: Callable[[Node], Optional[int]] = lambda node: None
     # Whether the output is zero, given which of the inputs in its signature are.
     keeps_zero: Optional[Callable[[List[bool]], bool]] = None
     # For a comparison: an input, and the result once that is no less than the other.

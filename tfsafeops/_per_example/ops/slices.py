@@ -131,10 +131,15 @@ def _strides_from_start(node: Node, index: int, axis: int) -> bool:
     return all(isinstance(number, int) and number >= 0 for number in numbers)
 
 
-def _takes_prefixes(node: Node) -> bool:
+def _entries_cut(node: Node) -> Optional[int]:
     spans = [span for _, span in _steps(node) if isinstance(span, slice)]
-    ends = [span.stop for span in spans if isinstance(span.stop, int)]
-    return all(not span.start and span.step == 1 for span in spans) and min(ends, default=0) >= 0
+    starts = [span.start or 0 for span in spans]
+    if any(span.step != 1 for span in spans) or not all(
+        isinstance(at, int) and at >= 0 for at in starts
+    ):
+        return None
+    ends = [-min(span.stop, 0) for span in spans if isinstance(span.stop, int)]
+    return max(starts, default=0) + max(ends, default=0)
 
 
 def _strided_box(node: Node, shape: Any) -> List[Any]:
@@ -175,7 +180,7 @@ SLICE = define(
     value=_slice_value,
     sizing=(2,),
     from_start=always,
-    spans=lambda node: node.inputs[1].value is not None and set(entries(node.inputs[1])) == {0},
+    shortens=lambda node: 0 if set(entries(node.inputs[1])) == {0} else None,
     keeps_zero=all,
     pull=_into_box(_slice_box, by_rows=True),
 )
@@ -192,7 +197,7 @@ STRIDED_SLICE = define(
     value=_strided_value,
     sizing=(2,),
     from_start=_strides_from_start,
-    spans=_takes_prefixes,
+    shortens=_entries_cut,
     keeps_zero=all,
     pull=_into_box(_strided_box, by_rows=True),
 )

@@ -27,7 +27,7 @@ def same_form(node: Node, index: int, form: Form) -> Form:
 
 def define_identity(types: str, example: Example, **facts: Any) -> Op:
     facts = {"value": values.operand, "shape": lambda node: dims(node.inputs[0]), **facts}
-    traits = facts.pop("traits", Trait.NONE) | Trait.IDENTITY | Trait.KEEPS_ORDER | Trait.LINEAR
+    traits = facts.pop("traits", Trait.COPIES) | Trait.IDENTITY | Trait.KEEPS_ORDER | Trait.LINEAR
     return define(types, unchanged(0), example, traits=traits, keeps_zero=all, **facts)
 
 
@@ -49,14 +49,15 @@ def _one_of_several(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
 IDENTITY = define_identity(
     "Identity ReadVariableOp RefIdentity Snapshot",
     lambda s, op: (_handed_on if op.__name__ in ("Identity", "Snapshot") else _reading)(s, op),
-    traits=Trait.READS_VARIABLE,
+    traits=Trait.READS_VARIABLE | Trait.COPIES,
     pull=same_form,
 )
 define("IdentityN", None, lambda s, op: op([s.floats(2), s.floats(3)]), stands_for=_one_of_several)
 define_identity(
     "EnsureShape", lambda s, op: op(s.floats(3), [None, 3]), attributes="shape", pull=same_form
 )
-define_identity("DeepCopy GuaranteeConst StopGradient", _handed_on)
+define_identity("DeepCopy GuaranteeConst", _handed_on)
+define_identity("StopGradient", _handed_on, traits=Trait.NONE)
 define_identity("PreventGradient", lambda s, op: op(tf.to_float(s.ids(3, 2))), attributes="message")
 define_identity(
     "Print", lambda s, op: op(s.floats(3), [0], first_n=0), attributes="message first_n summarize"

@@ -29,7 +29,7 @@ class Doubts:
         )
 
     def of_padding(self, reader: Node, source: Node) -> None:
-        if source.dims is None:
+        if source.tensor.shape.ndims is None:
             unknown = f"{reader} may depend on a size of {source}, whose rank is unknown."
             self._by_kind.setdefault("rank", f"{unknown} Give it a shape.")
             return
@@ -42,6 +42,14 @@ class Doubts:
 
     def of_unproved(self, reason: str) -> None:
         self._by_kind.setdefault("unproved", f"{reason}.")
+
+    def of_unchecked(self, node: Node) -> None:
+        self._by_kind.setdefault(
+            "unchecked",
+            f"Whether {node} keeps to each example's own rows cannot be checked inside a loop, a "
+            "branch or a function. Move it out, or give its input a static shape and use "
+            "batch_dims.",
+        )
 
     def of_input(self, reader: Node, source: Node) -> None:
         self._by_kind.setdefault(

@@ -40,9 +40,16 @@ class Exposure:
         else:
             for index in node.signature.inputs:
                 self._examine_operand(node, index)
-        for axis, size in enumerate(node.dims or ()) if node is self._graph.root else ():
-            if axis and symbols(size):  # the loss' other axes are summed
-                self._show_sum(size, node, {node: self._padding.along(node, axis)}, all)
+        if node is self._graph.root:
+            self._examine_loss(node)
+
+    def _examine_loss(self, ys: Node) -> None:
+        """All its axes but the first are summed."""
+        if ys.dims is None:
+            self._show(Axis(ys), Sight(ys, past_examples=True))
+        for axis, size in enumerate(ys.dims or ()):
+            if axis and symbols(size):
+                self._show_sum(size, ys, {ys: self._padding.along(ys, axis)}, all)
 
     def _examine_reshape(self, node: Node) -> None:
         """An axis that is cut up or joined with others moves every entry behind it."""
@@ -66,7 +73,8 @@ class Exposure:
             if is_apart or holds_examples or record.from_start(node, index, axis):
                 continue
             if label is not None and not is_kept and has(node, Trait.SUMS):
-                self._show_sum(size, node, self._tails_along(node, label), record.keeps_zero)
+                if not _is_fixed_by_a_factor(node, label):
+                    self._show_sum(size, node, self._tails_along(node, label), record.keeps_zero)
             else:
                 self._show(size, Sight(node))
 
@@ -139,3 +147,13 @@ class Exposure:
             for axis, size in enumerate(node.dims or ())
             if symbols(size) and not (is_exact and axis == examples)
         ]
+
+
+def _is_fixed_by_a_factor(node: Node, label: Hashable) -> bool:
+    """Say whether an operand has a static size along `label`, which the others must match."""
+    assert node.signature is not None
+    return any(
+        own == label and isinstance(size, int) and size > 1
+        for index, labels in node.signature.inputs.items()
+        for own, size in zip(labels or (), node.inputs[index].dims or ())
+    )

@@ -18,6 +18,8 @@ from tfsafeops._per_example.graph.size import (
     expect_equal,
     likely,
     of_symbol,
+    product,
+    symbols,
 )
 from tfsafeops._per_example.ops.control_flow import (
     JOIN,
@@ -50,11 +52,11 @@ def analyse(ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> ForwardGraph:
             node.kind = DECLARED.types[0]
             node.signature = _signature(node)
         node.dims = sizes.infer(node)
+        sizes.note_flattening(node)
         node.value = _value(node)
     for node in graph.nodes:
         if has(node, Trait.ARRAY):
             _expect_elements(node)
-    sizes.compare_broadcasts()
     graph.batch_sources = batch_sources(graph)
     for node in graph.descendants(list(graph.batch_sources), carries_values):
         node.holds_batch_data = True
@@ -103,7 +105,7 @@ class _Sizes:
     def __init__(self, graph: ForwardGraph) -> None:
         self._graph = graph
         self._broadcasts: Dict[FrozenSet[Size], Size] = {}
-        self._broadcast_sizes: List[List[Size]] = []
+        self._flattened: Dict[Size, List[Size]] = {}
 
     def infer(self, node: Node) -> Dims:
         tensor = node.tensor
@@ -135,11 +137,23 @@ class _Sizes:
                 operand.dims = tuple(self._fresh(operand, axis) for axis in range(rank or 0))
                 node.assumed_rank = node.tensor.shape.ndims is None
 
-    def compare_broadcasts(self) -> None:
-        """Try again to match the sizes that were broadcast, now that more symbols are alike."""
-        for first, *others in self._broadcast_sizes:
-            for other in others:
-                expect_equal(other, first)
+    def note_flattening(self, node: Node) -> None:
+        """Remember in which order the symbols of a product lay before they were one axis."""
+        before = node.inputs[0].dims if has(node, Trait.KEEPS_ORDER) else None
+        for size in node.dims or () if before else ():
+            if len(symbols(size)) > 1 and size not in self._flattened:
+                parts = [
+                    part for each in before or () for part in self._flattened.get(each, [each])
+                ]
+                self._flattened[size] = [
+                    part for part in parts if symbols(part).keys() & symbols(size).keys()
+                ]
+
+    def _expect_alike(self, size: Size, other: Size) -> None:
+        mine, theirs = (self._flattened.get(each, []) for each in (size, other))
+        for pair in zip(mine, theirs) if len(mine) == len(theirs) else ():
+            expect_equal(*(product(map(of_symbol, symbols(part))) for part in pair))
+        expect_equal(size, other)
 
     def _fresh(self, node: Node, axis: int, like: Sequence[Size] = ()) -> Product:
         symbol = Symbol(node.tensor, axis, self._graph.is_top_level(node))
@@ -207,7 +221,7 @@ class _Sizes:
             return 1 if has(node, Trait.ELEMENTWISE) else None
         if not has(node, Trait.ELEMENTWISE | Trait.BROADCASTS) and 1 not in found:
             for other in found[1:]:
-                expect_equal(other, found[0])
+                self._expect_alike(other, found[0])
             return found[0]  # the op fails unless they are equal
         return self._broadcast(node, axis, [size for size in found if size != 1] or [1])
 
@@ -216,9 +230,12 @@ class _Sizes:
             return sizes[0]
         parts = frozenset().union(*map(_broadcast_parts, sizes))
         if parts not in self._broadcasts:
-            self._broadcast_sizes.append(sizes)
+            for other in sizes[1:]:
+                self._expect_alike(other, sizes[0])
             size = self._broadcasts[parts] = self._fresh(node, axis, sizes)
             next(iter(size.powers))[0].broadcast_of = parts
+            if sizes[0] in self._flattened:
+                self._flattened[size] = self._flattened[sizes[0]]
         return self._broadcasts[parts]
 
 

@@ -57,7 +57,7 @@ class Padding:
         found = self._tails.get(node, {}).get(direction)
         if found is not None:
             return found
-        if is_zero(plain(node)):
+        if is_zero(plain(node, Trait.IDENTITY)):
             return Tail(Holds.ZERO)
         return Tail(Holds.SAME, other=plain(node))
 
@@ -151,7 +151,7 @@ class Padding:
         assert node.signature is not None
         record, indices = record_of(node), list(node.signature.inputs)
         if len(indices) == 1 and has(node, Trait.JOIN | Trait.KEEPS_ORDER | Trait.ARRAY):
-            return cause if cause.holds is not Holds.SAME or has(node, Trait.IDENTITY) else None
+            return cause if cause.holds is not Holds.SAME or has(node, Trait.COPIES) else None
         if len(indices) == 1 and record.keeps_zero and cause.holds is Holds.ZERO:
             return cause
         tails = [self._of_operand(node, index, direction) for index in indices]

@@ -9,6 +9,7 @@ from typing import Dict, List, Optional, Set
 from tfsafeops._per_example.declarations import declaration_of
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.graph.size import likely, symbols
 from tfsafeops._per_example.ops import loops
 from tfsafeops._per_example.ops.control_flow import LOOP_COND, SWITCH
 from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
@@ -34,6 +35,7 @@ class Separation(Trace):
 
     def __init__(self, graph: ForwardGraph, on_path: Set[Node]) -> None:
         self.doubts = Doubts()
+        self.is_confirmed = True  # each layout is proved, or is asserted in the run
         self._longest: Dict[Node, Shared] = {}
         self._counters: Dict[Node, List[Node]] = {}  # each with the gathers that it serves
         super().__init__(graph)
@@ -121,6 +123,9 @@ class Separation(Trace):
         if isinstance(state, Layout):
             if self._tells_position(node):
                 self.doubts.of_position(node)
+            if not self.graph.is_top_level(node) and self._is_a_guess(node, state):
+                self.doubts.of_unchecked(node)
+                self.is_confirmed = False
         elif isinstance(state, Unproved):
             if is_source(node):
                 return state.reason
@@ -149,13 +154,22 @@ class Separation(Trace):
                 f"{mixing(state).reason}; if {node} holds no example's data, say so with "
                 "tso.declare_separable"
             )
+        has_batch_axis = any(size == self.batch or symbols(size) for size in node.dims or ())
         if node in self._fed_sizes:
             self.doubts.of_batch_size(state.entry)
-        elif (
-            may_be_batch and node.dims is not None or (brings_data(node) and state.use <= Use.SIZE)
-        ):
+        elif (may_be_batch and has_batch_axis) or (brings_data(node) and state.use is Use.SIZE):
             self.doubts.of_input(state.entry, node)
         return None
+
+    def _is_a_guess(self, node: Node, layout: Layout) -> bool:
+        if own_rows(node, self.batch):
+            return True
+        if not (record_of(node).regroup and node.dims and node.label_of(layout.axis) is None):
+            return False
+        factors = (factor and likely(factor) for factor in layout[1:])
+        return not Layout(layout.axis, *factors).follows_from(
+            likely(node.dims[layout.axis]), likely(self.batch)
+        )
 
     def _is_read_by_row(self, node: Node) -> bool:
         state = self.states.get(node)

@@ -4,6 +4,7 @@ from typing import Any, List, NamedTuple, Optional, Set, Tuple, Union
 
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.size import Size, Symbol, likely, symbols
+from tfsafeops._per_example.ops.elementwise import SUB
 from tfsafeops._per_example.ops.loops import plain
 from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
 from tfsafeops._per_example.ops.reductions import MAX
@@ -14,6 +15,7 @@ from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import tf
 
 ANY_FED = "any fed length"
+_MOST_CUT = 16  # so that a loop which cuts its state is not followed for ever
 
 
 class Sight(NamedTuple):
@@ -23,6 +25,7 @@ class Sight(NamedTuple):
     # Lengths, past which it sees nothing. A size that is no less than they are does not show.
     masked_by: Union[Node, str, None] = None
     past_examples: bool = False  # the size holds the batch's too, which does not show
+    cut: int = 0  # by how much it is less than the size at hand
 
 
 class Axis(NamedTuple):
@@ -48,7 +51,7 @@ class SizeOrigins:
         pending: List[_Step] = [(first, sight)]
         while pending:
             item, sight = pending.pop()
-            key = item, sight.masked_by, sight.past_examples
+            key = (item, *sight[1:])
             if key in self._seen:
                 continue
             self._seen.add(key)
@@ -81,16 +84,20 @@ class SizeOrigins:
         if axis is None and node.dims and node.tensor.dtype not in (tf.resource, tf.variant):
             return [(size, sight) for size in node.dims]
         if brings_data(node):
-            lengths = sight.masked_by
-            is_masked = lengths is ANY_FED or (isinstance(lengths, Node) and brings_data(lengths))
-            if not is_masked and node.dims != ():
+            if not _ends_in_time(sight) and node.dims != ():
                 self._doubts.of_padding(sight.reader, node)
             return []
         if node.signature is None:
             self.deciding += [(operand, sight.reader) for operand in node.inputs]
             return [(Axis(operand), sight._replace(masked_by=None)) for operand in node.inputs]
-        if axis is not None and node.label_of(axis) is None and not record_of(node).spans(node):
-            sight = sight._replace(masked_by=None)  # the size may be less than those it comes from
+        if axis is not None and node.label_of(axis) is None:
+            cut = record_of(node).shortens(node)
+            is_bounded = cut is not None and sight.cut + cut <= _MOST_CUT
+            sight = (
+                sight._replace(cut=sight.cut + (cut or 0))
+                if is_bounded
+                else sight._replace(masked_by=None)
+            )
         inputs = range(len(node.inputs))
         return [step for index in inputs for step in self._in_input(node, axis, index, sight)]
 
@@ -101,7 +108,8 @@ class SizeOrigins:
         # Where the axes cannot be told apart, that of the examples is among them.
         of_all_axes = sight._replace(past_examples=True)
         if index in (*record.sizing, *record.extents):
-            return [(operand, sight if operand.rank == 0 else of_all_axes)]
+            bounds: List[_Step] = [(bound, sight) for bound in _cutting_bounds(node, operand)]
+            return [(operand, sight if operand.rank == 0 else of_all_axes), *bounds]
         if node.chooses(index):
             differ = len({each.dims for each in node.inputs[: -node.choosers]}) > 1
             self.deciding += [(operand, sight.reader)] * differ
@@ -110,6 +118,13 @@ class SizeOrigins:
         if is_number and index not in node.signature.inputs:
             return []
         labels = node.signature.inputs.get(index)
+        if (
+            labels is None
+            and has(node, Trait.ELEMENTWISE)
+            and axis is not None
+            and node.axes_behind(axis)
+        ):
+            return []  # an operand of unknown rank is broadcast to the others
         if axis is None or labels is None or (node.signature.any_rank and not operand.dims):
             return [(Axis(operand), of_all_axes)]
         label = node.label_of(axis)
@@ -127,6 +142,30 @@ class SizeOrigins:
             return [(Axis(operand), sight) for operand in node.inputs]
         if has(node, Trait.PICKS) and node.signature:
             return [(node.inputs[index], sight) for index in node.signature.inputs]
-        if not (is_a(node, MAX) and lengths_in(node.inputs[0]) is sight.masked_by):
+        if not (
+            is_a(node, MAX) and lengths_in(node.inputs[0]) is sight.masked_by and not sight.cut
+        ):
             self.deciding.append((node, sight.reader))
         return []
+
+
+def _ends_in_time(sight: Sight) -> bool:
+    """Say whether the mask starts within a fed tensor's length, less what was cut off."""
+    lengths, spare = sight.masked_by, 0
+    if not isinstance(lengths, Node):
+        return lengths is ANY_FED
+    if is_a(lengths, SUB) and lengths.inputs[1].is_known and lengths.inputs[1].rank == 0:
+        lengths, spare = lengths_in(lengths.inputs[0]), lengths.inputs[1].value[()]
+    return brings_data(lengths) and isinstance(spare, int) and spare >= sight.cut
+
+
+def _cutting_bounds(node: Node, sizing: Node) -> List[Size]:
+    """Return the known entries of `sizing` that are not just the size of their axis."""
+    if has(node, Trait.ARRAY) or sizing.value is None:
+        return []
+    shapes = [each.dims or () for each in (node, node.inputs[0])]
+    return [
+        entry
+        for at, entry in enumerate(sizing.value.flat)
+        if entry is not None and all(sizes[at : at + 1] != (entry,) for sizes in shapes)
+    ]

@@ -20,7 +20,6 @@ from tfsafeops._per_example.proof.view import ForwardGraph
 class Use(enum.IntEnum):
     """What the examples do with a shared tensor, from the least telling to the most."""
 
-    LOOP_BOUND = enum.auto()
     SIZE = enum.auto()  # it decides a size that shows in a result
     STEP = enum.auto()  # it chooses a branch in a loop, or one that starts a loop
     BRANCH = enum.auto()

@@ -10,8 +10,10 @@ from tfsafeops._per_example.graph.node import (
 from tfsafeops._per_example.graph.ordering import sources_first
 from tfsafeops._per_example.ops.control_flow import (
     CAPTURE,
+    ENTER,
     JOIN,
     MERGE,
+    NEXT_ITERATION,
 )
 from tfsafeops._per_example.ops.record import (
     RECORDS,
@@ -98,7 +100,7 @@ class ForwardGraph:
     def _is_back_edge(self, node: Node, index: int) -> bool:
         if id(node.tensor) in self._loop_arguments:
             return index > 0
-        return node.inputs[index].op.type.endswith("NextIteration")
+        return node.inputs[index].op.type in NEXT_ITERATION.types
 
     def _connect(self, node: Node) -> None:
         op, key = node.op, id(node.tensor)
@@ -115,7 +117,7 @@ class ForwardGraph:
         else:
             node.override = op_gradients.gradient_override(op)
             node.kind, inputs = _kind_and_inputs(node)
-            if is_a(node, MERGE) and not inputs[0].op.type.endswith("Enter"):
+            if is_a(node, MERGE) and inputs[0].op.type not in ENTER.types:
                 # A branch may reach its predicate by control edges alone.
                 branch = contexts.context_of(inputs[0])
                 if contexts.is_cond(branch):
