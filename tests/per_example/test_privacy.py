@@ -96,6 +96,9 @@ PRIVATE = {
     ),
     "a table of positions": lambda s: (s.hidden[..., 0] + weight("places", 9)[: s.steps]) * s.mask,
     "a state that stops": lambda s: looped(s, tf.reduce_max(s.lengths), frozen=True),
+    "our layer": lambda s: labelled(
+        s, tso.gru_layer(3, return_sequences=True)(s.x), s.labels, s.lengths
+    ),
     "a fed rate": lambda s: s.ys * tf.placeholder_with_default(0.5, []),
 }
 RECURRENT = {
@@ -152,6 +155,11 @@ DOUBTFUL = {
     "a step too few": (
         PADDING,
         lambda s: labelled(s, s.hidden[:, :-1], s.labels[:, 1:], s.lengths),
+    ),
+    "our layer's last state": (PADDING, lambda s: tso.lstm_layer(3)(s.x)),
+    "our layer, backward": (
+        PADDING,
+        lambda s: tso.lstm_layer(1, go_backwards=True, return_sequences=True)(s.x)[..., 0] * s.mask,
     ),
     "a range": (POSITION, lambda s: s.ys * number(tf.range(s.batch))),
     "a running count": (SIZE, lambda s: s.ys * tf.cumsum(tf.ones_like(s.ys))),

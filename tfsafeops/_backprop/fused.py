@@ -1,7 +1,7 @@
 """How an op with a hand-written gradient describes itself to the one-pass method.
 
-The op's owner registers a description under the gradient's fixed name, so that `rnn` and
-`per_example` need not import each other, and imported graphs are understood too.
+The op's owner registers a description under the gradient's fixed name, so that imported graphs are
+understood too.
 """
 
 import enum
@@ -39,11 +39,13 @@ class FusedOp(NamedTuple):
     `input_axes` and `output_axes` give each tensor's example axis, whose size is exactly the
     op's batch size. `backward(op, output_gradients)` builds what the registered gradient does,
     and also returns, by input index, the factors of each shared input that takes a gradient.
+    A step of one of the `causal_outputs` reads no later step of any input.
     """
 
     input_axes: Callable[[tf.Operation], Axes]
     output_axes: Callable[[tf.Operation], Axes]
     backward: Callable[[tf.Operation, Gradients], Tuple[Gradients, Dict[int, List[WeightFactors]]]]
+    causal_outputs: Tuple[int, ...] = ()
 
 
 FUSED_OPS: Dict[str, FusedOp] = {}

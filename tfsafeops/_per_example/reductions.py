@@ -221,7 +221,9 @@ class Batch:
             return ys
         # In the caller's v1 loop, it would count as a loss that is computed there.
         is_beside = ys.graph is graph and contexts.current_context(graph) is not None
-        with contexts.inside(graph, contexts.context_of(ys)) if is_beside else contextlib.ExitStack():
+        with contextlib.ExitStack() as scopes:
+            if is_beside:
+                scopes.enter_context(contexts.inside(graph, contexts.context_of(ys)))
             summed = tf.reduce_sum(ys, tf.range(1, tf.rank(ys)))
             return tf.reshape(summed, [self.count if isinstance(self.count, int) else -1])
 

@@ -5,6 +5,7 @@ import functools
 import types
 from typing import Any, Dict, Iterable, List, NoReturn, Optional, Set
 
+from tfsafeops._per_example.ops.sources import VARIABLE
 from tfsafeops._rnn.holdings import CONTAINERS, check_is_cell, holdings, owns_weights
 from tfsafeops._rnn.lifecycle import closure_of, lifecycle
 from tfsafeops._tf import cells as internals
@@ -12,7 +13,7 @@ from tfsafeops._tf import tf
 from tfsafeops._tf.keras import keras, require_keras
 from tfsafeops.errors import InvalidArgumentError
 
-_VARIABLE_OPS = {"VariableV2", "VarHandleOp"}
+_VARIABLE_OPS = set(VARIABLE.types)
 
 
 def clone_cell(cell: Any) -> Any:

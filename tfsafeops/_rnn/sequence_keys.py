@@ -6,10 +6,9 @@ steps of a sequence are recognised by where their state comes from.
 
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Tuple
 
+from tfsafeops._per_example.ops.record import Trait, type_has
 from tfsafeops._tf import nesting, tf
 from tfsafeops.errors import UnsupportedGraphError
-
-_SHAPE_ONLY = ("ZerosLike", "OnesLike")
 
 
 class Draw(NamedTuple):
@@ -84,6 +83,6 @@ def _holds_state(tensor: Any) -> bool:
 
 
 def _sources(tensor: tf.Tensor) -> List[Any]:
-    if tensor.op.type in _SHAPE_ONLY:
+    if type_has(tensor.op.type, Trait.FILLS):
         return []
     return list(tensor.op.inputs) or [nesting.captured(tensor)]

@@ -188,3 +188,19 @@ define(
     sizing=(1,),
 )
 define("LookupTableFindV2", Signature(LEADING, {0: (), 1: LEADING, 2: ()}, any_rank=True), _by_key)
+
+
+def _counting(s: Sample, op: Any) -> tf.Tensor:
+    ids = tf.constant([2, 0, 2])
+    settings = {"Where": [ids > 0], "Unique": [ids], "UniqueV2": [ids, [0]], "ListDiff": [ids, [0]]}
+    found = tf.nest.flatten(op(*settings.get(op.__name__, [ids, [0, 1, 0], 2])))[0]
+    return s.floats(3) * tf.cast(tf.reduce_sum(found), tf.float32)
+
+
+define(
+    "DynamicPartition ListDiff Unique UniqueV2 Where",
+    None,
+    _counting,
+    attributes="num_partitions",
+    traits=Trait.SIZED_BY_VALUES,
+)

@@ -35,6 +35,7 @@ class Trait(enum.Flag):
     REDUCES = enum.auto()
     LAYER = enum.auto()  # input 0 is usually a batch, and input 1 a weight
     READS_SHAPE = enum.auto()
+    SIZED_BY_VALUES = enum.auto()
     STATIC = enum.auto()  # XLA knows its value while it compiles
     UNIQUE = enum.auto()  # a copy of it would be another one, uninitialised or unfed
     ANY_ROWS = enum.auto()  # its gradient takes the batch's size from its operands alone

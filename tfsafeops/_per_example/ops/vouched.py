@@ -36,6 +36,10 @@ def _fused_axes(node: Node) -> Signature:
     )
 
 
+def _is_causal(node: Node) -> bool:
+    return node.tensor.value_index in FUSED_OPS[str(node.override)].causal_outputs
+
+
 def _fused_weight(meeting: Meeting) -> Form:
     assert meeting.factors is not None
     unfolding, examples = meeting.unfolding._replace(axis=1), meeting.examples
@@ -87,5 +91,7 @@ FUSED = define(
     _fused_axes,
     lambda s, op: s.fused_layer(s.floats(2, 3)),
     rules={ANY: Rule(_fused_weight)},
+    from_start=lambda node, index, axis: _is_causal(node),
+    shortens=lambda node: 0 if _is_causal(node) else None,
 )
 DECLARED = define("<declared>", _declared_axes, _declaring, traits=Trait.BROADCASTS)

@@ -88,7 +88,11 @@ class SizeOrigins:
                 self._doubts.of_padding(sight.reader, node)
             return []
         if node.signature is None:
-            self.deciding += [(operand, sight.reader) for operand in node.inputs]
+            for operand in node.inputs:
+                if has(node, Trait.SIZED_BY_VALUES) or not operand.holds_batch_data:
+                    self.deciding.append((operand, sight.reader))
+                else:
+                    self._doubts.of_padding(sight.reader, node)
             return [(Axis(operand), sight._replace(masked_by=None)) for operand in node.inputs]
         if axis is not None and node.label_of(axis) is None:
             cut = record_of(node).shortens(node)
@@ -114,6 +118,8 @@ class SizeOrigins:
             differ = len({each.dims for each in node.inputs[: -node.choosers]}) > 1
             self.deciding += [(operand, sight.reader)] * differ
             return []
+        if index in node.signature.ignored and node.signature.inputs:
+            return []  # it is computed from the other inputs
         is_number = operand.dims == () and operand.tensor.dtype != tf.resource
         if is_number and index not in node.signature.inputs:
             return []

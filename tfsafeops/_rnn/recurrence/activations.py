@@ -3,6 +3,7 @@
 import uuid
 from typing import Any, Callable, Dict, NoReturn, Optional, Tuple
 
+from tfsafeops._per_example.ops.record import Trait, type_has
 from tfsafeops._tf import tf
 from tfsafeops._tf.keras import KERAS_3, keras, serializable
 
@@ -14,15 +15,7 @@ _ELEMENTWISE_NAMES = (
     "softplus", "softsign", "swish",
 )  # fmt: skip
 _ELEMENTWISE_LAYERS = ("ELU", "LeakyReLU", "ReLU", "ThresholdedReLU")
-_ELEMENTWISE_OPS = {
-    "Abs", "Acos", "Acosh", "Add", "AddN", "AddV2", "Asin", "Asinh", "Atan", "Atanh", "Cast",
-    "Ceil", "ClipByValue", "Const", "Cos", "Cosh", "Elu", "Equal", "Erf", "Erfc", "Exp", "Expm1",
-    "Floor", "Greater", "GreaterEqual", "Identity", "LeakyRelu", "Less", "LessEqual", "Log",
-    "Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul", "Neg",
-    "NotEqual", "OnesLike", "Placeholder", "Pow", "RealDiv", "Reciprocal", "Relu", "Relu6", "Round",
-    "Rsqrt", "Select", "SelectV2", "Selu", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign",
-    "Sqrt", "Square", "StopGradient", "Sub", "Tan", "Tanh", "ZerosLike",
-}  # fmt: skip
+_ELEMENTWISE = Trait.ELEMENTWISE | Trait.SELECTS | Trait.IDENTITY | Trait.FILLS | Trait.STATIC
 
 
 def tanh(z: tf.Tensor) -> tf.Tensor:
@@ -92,7 +85,7 @@ def is_elementwise(activation: Activation, units: int, dtype: tf.DType) -> bool:
     ops = scratch.get_operations()
     return (
         getattr(result, "shape", None) == probe.shape
-        and all(op.type in _ELEMENTWISE_OPS for op in ops)
+        and all(op is probe.op or type_has(op.type, _ELEMENTWISE) for op in ops)
         and not any("_gradient_op_type" in op.node_def.attr for op in ops)
     )
 

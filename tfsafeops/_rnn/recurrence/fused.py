@@ -141,6 +141,7 @@ def _register(layout: Layout) -> None:
         input_axes=functools.partial(_axes, layout, False),
         output_axes=functools.partial(_axes, layout, True),
         backward=functools.partial(_backward_of_op, layout),
+        causal_outputs=(0,),
     )
     second_order.register(layout)
 
