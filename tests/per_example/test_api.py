@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.per_example.checker import Data, check, definition, per_example
 from tests.per_example.models import dense, rnn
-from tests.support import TF1, control_flow, run, session
+from tests.support import TF1, control_flow, needs_keras_2, run, session
 
 METHODS = pytest.mark.parametrize("method", ["one_pass", "loop"])
 FUNCTIONS = {
@@ -145,6 +145,7 @@ def test_too_large_a_result_is_refused(method, model):
         tso.per_example_gradients(tf.gather(table, [0] * 64), table, method=method)
 
 
+@needs_keras_2
 @METHODS
 def test_a_graph_that_a_session_has_run(method):
     data = Data(batch=2)

@@ -70,7 +70,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     "model, method, batch, static",
     [
-        pytest.param(convolution, "one_pass", 7, False, marks=pytest.mark.regression),
+        (convolution, "one_pass", 7, False),
         (dense, "loop", 3, False),
         # TensorFlow 1 fails on a reduction in a branch when it evaluates a constant result.
         pytest.param(convolution, "one_pass", 0, False, marks=[pytest.mark.slow, needs_tf2]),

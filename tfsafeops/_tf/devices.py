@@ -1,17 +1,14 @@
 """Whether to build for a GPU, where the best graph depends on the device."""
 
-import functools
-
 from tfsafeops._tf import internal, tf
 
 
-@functools.lru_cache(maxsize=None)
 def has_gpu() -> bool:
     """Whether this machine has a card that TensorFlow can use.
 
     The build does not tell: TensorFlow 2's ordinary wheel is built for CUDA.
     """
-    return bool(tf.config.experimental.list_physical_devices("GPU"))
+    return bool(tf.config.experimental.get_visible_devices("GPU"))
 
 
 def eager_device() -> str:
@@ -24,4 +21,4 @@ def building_for_gpu() -> bool:
     asked = "" if tf.executing_eagerly() else tf.constant(0, name="device_probe").device
     kind = tf.DeviceSpec.from_string(asked).device_type
     kind = kind or tf.DeviceSpec.from_string(eager_device()).device_type
-    return kind == "GPU" if kind else bool(tf.config.experimental.get_visible_devices("GPU"))
+    return kind == "GPU" if kind else has_gpu()

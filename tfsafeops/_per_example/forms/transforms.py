@@ -13,7 +13,7 @@ from tfsafeops._tf import tf
 def map_terms(
     form: Form,
     function: Callable[[Form], Form],
-    scope: Callable[[], ContextManager[Any]] = contextlib.nullcontext,
+    scope: Callable[[], ContextManager[Any]] = contextlib.ExitStack,
 ) -> Form:
     """Apply `function` to each term, and put the results together again inside `scope`."""
     if not isinstance(form, Structure):

@@ -126,10 +126,10 @@ class _Collector:
         """Enter the context in which `node`'s cotangent lives."""
         loop = self._loop_of(contexts.context_of(node.tensor))
         if self._paths.graph.is_top_level(node) or loop not in self._backward_loops:
-            return contextlib.nullcontext()
+            return contextlib.ExitStack()
         context = self._backward_loops[loop]
         if context is contexts.current_context(self._graph):
-            return contextlib.nullcontext()
+            return contextlib.ExitStack()
         return contexts.inside(self._graph, context)
 
     @staticmethod

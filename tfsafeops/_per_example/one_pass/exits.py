@@ -53,7 +53,7 @@ class Exit:
 
 class BranchExit(Exit):
     def _outside(self) -> ContextManager[None]:
-        return contextlib.nullcontext()  # the backward pass of a cond has no context of its own
+        return contextlib.ExitStack()  # the backward pass of a cond has no context of its own
 
     def _stacked(self, part: tf.Tensor) -> tf.Tensor:
         terms, *rest = part.shape.as_list()[1:]
