@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.per_example.checker import Data, check, per_example
 from tests.per_example.models import cross_entropy, dense, rnn
-from tests.support import control_flow
+from tests.support import control_flow, needs_keras_2
 
 
 @tf.custom_gradient
@@ -57,7 +57,9 @@ def methods(ys, xs):
     return {entry.method for entry in tso.explain(ys, xs)}
 
 
-@pytest.mark.parametrize("name", MIXERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_keras_2] * (name == "batch_norm")) for name in MIXERS]
+)
 def test_only_the_layers_before_the_op_fall_back(name):
     data = Data()
     ys, before, after = sandwich(data, MIXERS[name])
@@ -85,6 +87,7 @@ def test_in_batch_negatives(constants):
     check(ys, data, method="auto", reductions=False, mixes=True)
 
 
+@needs_keras_2
 def test_a_batch_mean_after_a_v1_loop_with_dropout():
     data = Data()
     with control_flow(1):

@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.per_example.checker import Data, check, per_example
 from tests.per_example.models import dense, rnn
-from tests.support import control_flow, needs_tf2
+from tests.support import control_flow, needs_keras_2, needs_tf2
 
 
 @pytest.mark.parametrize("taken", [True, False])
@@ -30,6 +30,7 @@ def test_a_batch_mean_inside_a_function_is_found():
     check(ys, data, method="auto", reductions=False, mixes=True)
 
 
+@needs_keras_2
 def test_a_v2_loop_with_weights():
     data = Data(batch=2)
     with control_flow(2), tf.variable_scope("", use_resource=True):

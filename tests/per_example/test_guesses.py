@@ -96,7 +96,13 @@ def v1_control_flow():
         yield
 
 
-@pytest.mark.parametrize("build", DISPROVED)
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(each, marks=[pytest.mark.slow] * (at % 3 > 0))
+        for at, each in enumerate(DISPROVED)
+    ],
+)
 def test_auto_takes_the_loop_in_that_run_and_one_pass_points_to_it(build):
     data = Data()
     ys = per_example(build(data))
@@ -121,6 +127,7 @@ def test_a_loop_in_a_branch(taken):
     check(per_example(ys), data, method="auto", reductions=False, optimised=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
 @pytest.mark.parametrize("is_inside", [True, False])
 def test_a_call_in_a_loop_of_a_model_that_has_a_loop(is_inside):

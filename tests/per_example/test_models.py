@@ -2,7 +2,7 @@ import pytest
 
 from tests.per_example.checker import Data, check, quick_only
 from tests.per_example.models import CONTRIB, FEED_FORWARD, LOOPS
-from tests.support import control_flow, needs_contrib
+from tests.support import control_flow, needs_contrib, needs_keras_2
 
 REDUCED = {
     "language_model",
@@ -26,6 +26,7 @@ def test_a_model_takes_one_pass(name):
         *(pytest.param(n, marks=[needs_contrib, pytest.mark.slow]) for n in CONTRIB),
     ],
 )
+@needs_keras_2
 def test_a_model_with_v1_control_flow_takes_one_pass(name):
     data = Data(batch=2)
     with control_flow(1):

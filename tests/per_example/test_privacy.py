@@ -206,7 +206,9 @@ def connected(tensors):
     return [each for each in tensors if each is not None]
 
 
-@pytest.mark.parametrize("name", PRIVATE)
+@pytest.mark.parametrize(
+    "name", quick_only(["a masked sum", "the last step", "a state that stops"], PRIVATE)
+)
 def test_a_private_model_passes_and_keeps_the_bound(name):
     s = Sequences()
     with control_flow(1):
@@ -214,7 +216,7 @@ def test_a_private_model_passes_and_keeps_the_bound(name):
 
 
 @needs_keras_2
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", quick_only(["fed labels"], RECURRENT))
 @pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
 def test_stock_dynamic_rnn_passes(name, version):

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.per_example.checker import Data, check, definition, per_example, unoptimised
 from tests.per_example.samples import KINDS, RETIRED, AmongWeights, Batched, losses_of, results_of
-from tests.support import needs_contrib, needs_keras_2, session
+from tests.support import needs_contrib, session
 from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.signature import Signature, unchanged
@@ -139,7 +139,7 @@ def _changed(value, axis):
 def _marked(kind):
     """The quick set takes one type of each record."""
     quick = next(each for each in RECORDS[kind].types if each in set(KINDS) - RETIRED)
-    marks = [pytest.mark.slow] * (kind != quick) + [needs_keras_2] * (kind == "<fused>")
+    marks = [pytest.mark.slow] * (kind != quick)
     return pytest.param(kind, marks=marks)
 
 

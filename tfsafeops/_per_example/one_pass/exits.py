@@ -40,7 +40,7 @@ class Exit:
             return term.with_parts(*map(self._stacked, term.parts))
         return Dense(self._summed(term.dense(), lambda: list(term.shape)))
 
-    def _outside(self) -> ContextManager[None]:
+    def _outside(self) -> ContextManager[Any]:
         raise NotImplementedError
 
     def _stacked(self, part: tf.Tensor) -> tf.Tensor:
@@ -52,7 +52,7 @@ class Exit:
 
 
 class BranchExit(Exit):
-    def _outside(self) -> ContextManager[None]:
+    def _outside(self) -> ContextManager[Any]:
         return contextlib.ExitStack()  # the backward pass of a cond has no context of its own
 
     def _stacked(self, part: tf.Tensor) -> tf.Tensor:
@@ -78,7 +78,7 @@ class LoopExit(Exit):
         super().__init__(node, batch)
         self._loop = backward_loop
 
-    def _outside(self) -> ContextManager[None]:
+    def _outside(self) -> ContextManager[Any]:
         return contexts.inside(tf.get_default_graph(), contexts.outer(self._loop))
 
     def _stacked(self, part: tf.Tensor) -> tf.Tensor:
