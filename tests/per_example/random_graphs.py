@@ -133,7 +133,7 @@ def _leak(hidden, random):
 
 
 def model(seed, data, scopes, padded):
-    """Return the losses, the weights, the kinds of op drawn, and the fed lengths if any."""
+    """Return the losses and the weights."""
     random, families = np.random.RandomState(seed), list(FAMILIES.values())
     chain = Chained(data, scopes, random, padded)
     x = chain.last_fed
@@ -143,77 +143,86 @@ def model(seed, data, scopes, padded):
         chain.advance(str(kind))
     hidden = _leak(chain.state, random) if random.rand() < 0.1 else chain.state
     if not padded:
-        return hidden, chain.weights, kinds
+        return hidden, chain.weights
     # The first example is the longest, so the padding shrinks without it.
     values = np.int32([STEPS, *random.randint(1, STEPS, 2)][: data.batch])
     lengths = data.fed(values, [None])
     hidden = tf.reshape(tf.reduce_sum(hidden, 1), tf.shape(x)[:2])
-    return _of_steps(hidden, lengths, random), chain.weights, kinds
+    return _of_steps(hidden, lengths, random), chain.weights
+
+
+class _Unchecked(Exception):
+    """TensorFlow itself has no answer for a graph. The text says why."""
 
 
 def check_graph(seed, with_xla):
-    """Return what was checked. Raise if a property does not hold."""
+    """Return what was checked, or why nothing was. Raise if a property does not hold."""
     random = np.random.RandomState([seed, 1])
     batch, static = random.choice([0, 1, 2, 3], p=[0.05, 0.1, 0.4, 0.45]), random.rand() < 0.5
     padded = not static and random.rand() < 0.3
     data = Replayed(int(batch), static, tf.float32)
-    with tf.Graph().as_default() as graph, contextlib.ExitStack() as scopes:
-        scopes.enter_context(deprecation.silence())
-        scopes.enter_context(warnings.catch_warnings())
+    with contextlib.ExitStack() as scopes:
+        for scope in (tf.Graph().as_default(), deprecation.silence(), warnings.catch_warnings()):
+            scopes.enter_context(scope)
         warnings.simplefilter("ignore")
-        is_random = False
         try:
-            ys, xs, kinds = model(seed, data, scopes, padded)
-            is_random = draws_masks(graph)
-            seeds = [
-                tf.placeholder(tf.float32, ys.shape) for _ in range(data.batch if is_random else 1)
-            ]
-            stock = [_dense(tf.gradients(ys, xs, each), xs) for each in seeds]
-        except (ValueError, TypeError, LookupError):
-            return ["TensorFlow cannot build it"]
-        ours = {"rows": tso.per_example_gradients(ys, xs, unconnected_gradients="zero")}
-        ours.update(_clipped(ys, xs))
-        opened = scopes.enter_context(tf.Session(config=_CONFIG))
+            return _check(lambda: model(seed, data.again(), scopes, padded), data, padded, with_xla)
+        except _Unchecked as reason:
+            return [str(reason)]
+
+
+def _check(build, data, padded, with_xla):
+    try:
+        ys, xs = build()
+        # Random values differ from run to run, so then all rows have to come from one.
+        is_random = draws_masks(ys.graph)
+        picks = [
+            tf.placeholder(tf.float32, ys.shape) for _ in range(max(is_random * data.batch, 1))
+        ]
+        stock = [_dense(tf.gradients(ys, xs, each), xs) for each in picks]
+    except (ValueError, TypeError, LookupError):
+        raise _Unchecked("TensorFlow cannot build it") from None
+    ours = {"rows": tso.per_example_gradients(ys, xs, unconnected_gradients="zero")}
+    ours.update(_clipped(ys, xs))
+    with tf.Session(config=unoptimised()) as opened:
         if tf.global_variables() or tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS):
             opened.run([tf.global_variables_initializer(), tf.tables_initializer()])
+        cotangents, rows = _by_definition(opened, ys, picks[0], stock[0], data)
+        feed = {**data.feed, **dict(zip(picks, cotangents))}
+        same_run = stock[: is_random * data.batch]
         try:
-            losses = opened.run(ys, data.feed)
-            hot = [
-                np.eye(len(losses))[i].reshape(-1, *[1] * (losses.ndim - 1))
-                + 0 * np.ones_like(losses)
-                for i in range(len(losses))
-            ]
-            rows = [
-                opened.run(stock[0], {**data.feed, seeds[0]: each})
-                for each in ([] if is_random else hot)
-            ]
-        except tf.errors.OpError:
-            return ["TensorFlow cannot run it"]
-        if len(losses) != data.batch:
-            return ["TensorFlow cannot run it"]
-        feed = {**data.feed, **dict(zip(seeds, hot))}
-        try:
-            found, same_run = opened.run([ours, stock if is_random else []], feed)
+            found, same_run = opened.run([ours, same_run], feed)
         except tf.errors.InvalidArgumentError as error:
             if "allow_mixing" not in error.message:
                 raise
             del ours["sum"]  # clipping was refused in the run
-            found, same_run = opened.run([ours, stock if is_random else []], feed)
-        stacks = [
-            np.reshape([row[j] for row in rows or same_run], [-1, *x.shape.as_list()])
-            for j, x in enumerate(xs)
-        ]
+            found, same_run = opened.run([ours, same_run], feed)
+        shapes = [[-1, *x.shape.as_list()] for x in xs]
+        stacks = [np.reshape([row[j] for row in same_run or rows], s) for j, s in enumerate(shapes)]
         if not all(np.isfinite(stack).all() for stack in stacks):
-            return ["its gradient is not finite"]
+            raise _Unchecked("its gradient is not finite")
         _compare(found, stacks)
         checked = ["rows"]
         if "sum" in found and data.batch > 1 and not is_random:
             checked += _check_bound(opened, ours, found, data, padded)
-        if with_xla and not is_random:
-            checked += _check_xla(
-                opened, lambda: model(seed, data.again(), scopes, padded), found, data
-            )
-        return checked
+        return checked + (
+            _check_xla(opened, build, found, data) if with_xla and not is_random else []
+        )
+
+
+def _by_definition(opened, ys, pick, gradients, data):
+    """Return for each example the cotangent that picks its loss, and the gradients for that."""
+    try:
+        shape = opened.run(ys, data.feed).shape
+        cotangents = np.zeros([data.batch, *shape])
+        cotangents[range(data.batch), range(data.batch)] = 1
+        given = list(cotangents) or [np.zeros(shape)]  # an empty batch too must have a gradient
+        rows = [opened.run(gradients, {**data.feed, pick: each}) for each in given]
+    except (tf.errors.OpError, IndexError):
+        raise _Unchecked("TensorFlow cannot run it") from None
+    if shape[0] != data.batch:
+        raise _Unchecked("TensorFlow cannot run it")
+    return cotangents, rows[: data.batch]
 
 
 def _dense(gradients, xs):
@@ -275,7 +284,7 @@ def _check_bound(opened, ours, found, data, padded):
 
 def _check_xla(opened, build, found, data):
     def run(differentiate):
-        return opened.run(compiled(lambda: differentiate(*build()[:2])), data.feed)
+        return opened.run(compiled(lambda: differentiate(*build())), data.feed)
 
     def both(ys, xs):
         rows = tso.per_example_gradients(ys, xs, unconnected_gradients="zero")
@@ -297,9 +306,6 @@ def _check_xla(opened, build, found, data):
             return ["XLA cannot take the plain gradient"]
         raise
     return ["XLA"]
-
-
-_CONFIG = unoptimised()
 
 
 def main():

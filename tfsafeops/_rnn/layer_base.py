@@ -177,9 +177,12 @@ class _Keras2Recurrent(_Recurrent):
             lengths = sequence.row_lengths()
             sequence, mask = sequence.to_tensor(), tf.sequence_mask(lengths)
         sequence = tf.convert_to_tensor(sequence)
-        sequence, state = sequence_and_state(
-            self, [sequence, *rest] if rest else sequence, initial_state
-        )
+        if initial_state is None and not rest and self._starts_from_zeros(sequence):
+            zeros = tf.zeros([sequence.shape[int(self.time_major)], self.units], sequence.dtype)
+            state = [zeros] * len(self._equations().state_names)
+        else:
+            given = [sequence, *rest] if rest else sequence
+            sequence, state = sequence_and_state(self, given, initial_state)
         if training is None and (self.dropout or self.recurrent_dropout or self.weight_dropout):
             training = keras.backend.learning_phase()
         output, *state = self._run(sequence, mask, training, state, dropout_masks)
@@ -192,6 +195,13 @@ class _Keras2Recurrent(_Recurrent):
             kept = ~tf.sequence_mask(padding, tf.shape(output)[1]) if self.go_backwards else mask
             output = tf.ragged.boolean_mask(output, kept)
         return [output, *state] if self.return_state else output
+
+    def _starts_from_zeros(self, sequence: tf.Tensor) -> bool:
+        """Keras takes a millisecond to find that out, which only an eager call would notice."""
+        is_stock = type(self).get_initial_state is keras.layers.RNN.get_initial_state
+        return (
+            tf.executing_eagerly() and is_stock and not self.stateful and sequence.shape.rank == 3
+        )
 
     def build_from_config(self, config: Dict[str, Any]) -> None:
         # JSON has made a list of the shape, which Keras 2.15 takes for a list of inputs.

@@ -81,11 +81,15 @@ def _mask(
     # Half precision has too few values in [0, 1) to hit a small rate.
     precise = tf.float64 if dtype == tf.float64 else tf.float32
     # At a rate of zero the mask is exactly one, so a tensor flag needs no cond.
-    rate = tf.cast(rate, precise) if tf.is_tensor(rate) else tf.constant(rate, precise)
-    if training is not True:
-        rate = rate * tf.cast(training, precise)
-    kept = tf.cast(uniform(precise) >= rate, precise)
-    return tf.cast(kept / (1 - rate), dtype)
+    if tf.is_tensor(rate) or training is not True:
+        rate = tf.cast(rate, precise) if tf.is_tensor(rate) else tf.constant(rate, precise)
+        rate = rate if training is True else rate * tf.cast(training, precise)
+        share = 1 - rate
+    else:  # eager ops are much quicker on Python's numbers
+        rounded = precise.as_numpy_dtype(rate)
+        rate, share = float(rounded), float(precise.as_numpy_dtype(1) - rounded)
+    kept = tf.cast(tf.greater_equal(uniform(precise), rate), precise)
+    return tf.cast(tf.realdiv(kept, share), dtype)
 
 
 def next_stream(seed: Optional[int]) -> int:
