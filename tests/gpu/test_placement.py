@@ -10,6 +10,9 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from benchmarks.comparison import Failure
 from tests.gpu import hot_paths
+from tests.support import needs_keras_2
+
+pytestmark = needs_keras_2  # as the benchmarks do, whose graphs these are
 
 
 def activations_sent(run):

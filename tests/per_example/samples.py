@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
-from tests.support import TF1, control_flow
+from tests.support import KERAS_3, TF1, control_flow
 from tfsafeops._per_example.ops.record import RECORDS
 from tfsafeops._per_example.ops.sample import Sample
 from tfsafeops._tf import op_gradients
@@ -59,7 +59,7 @@ class Batched(Sample):
     def fused_layer(self, sequences):
         layer = tso.lstm_layer(2, return_sequences=True)
         outputs = layer(sequences)
-        self.weights += layer.weights
+        self.weights += [each.value if KERAS_3 else each for each in layer.weights]
         return outputs
 
 
