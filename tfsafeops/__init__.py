@@ -46,6 +46,7 @@ __all__ = [
     "per_example_gradient_dots",
     "per_example_gradient_norms",
     "per_example_gradients",
+    "per_example_losses",
     "restore_checkpoint",
     "safe_optimizer",
     "scan",

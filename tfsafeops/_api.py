@@ -15,6 +15,7 @@ from tfsafeops._per_example.api import per_example_gradient_norms as per_example
 from tfsafeops._per_example.api import per_example_gradients as per_example_gradients
 from tfsafeops._per_example.api import squared_gradient_sum as squared_gradient_sum
 from tfsafeops._per_example.declarations import declare_separable as declare_separable
+from tfsafeops._per_example.losses.api import per_example_losses as per_example_losses
 from tfsafeops._rnn.checkpoints import restore_checkpoint as restore_checkpoint
 from tfsafeops._rnn.cloning import clone_cell as clone_cell
 from tfsafeops._rnn.dropout_wrapper import RecurrentDropoutWrapper as RecurrentDropoutWrapper

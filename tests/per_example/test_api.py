@@ -77,6 +77,27 @@ def test_bad_vectors(model):
         tso.per_example_gradient_dots(ys, xs, xs[:1])
     with pytest.raises(tso.InvalidArgumentError, match=r"vectors\[0\] has the shape"):
         tso.per_example_gradient_dots(ys, xs, xs[::-1])
+    for second in (xs[1], tf.stack([xs[1]] * 3)):
+        with pytest.raises(tso.InvalidArgumentError, match=r"vectors\[1\] .* the same positive"):
+            tso.per_example_gradient_dots(ys, xs, [tf.stack([xs[0]] * 2), second])
+
+
+@METHODS
+@pytest.mark.parametrize("batch, count", [(3, 2), (3, None), (0, 2), (1, 1)])
+def test_stacked_vectors(method, batch, count):
+    data = Data(batch)
+    table, kernel, tied = data.weight(5, 2), data.weight(2, 2, 3), data.weight(6, 6)
+    hidden = tf.nn.conv1d(tf.gather(table, data.ids(5, 3)), kernel, 1, "VALID")
+    hidden = tf.tanh(tf.reshape(hidden, [-1, 6]) @ tf.transpose(tied))
+    ys = per_example(hidden) + tf.nn.l2_loss(table)
+    xs = [table, kernel, tied, data.weight(2)]
+    stacks = [data.random.randn(count or 4, *x.shape.as_list()) for x in xs[:3]]
+    vectors = [data.fed(each, [count, *each.shape[1:]]) for each in stacks]
+    dots = tso.per_example_gradient_dots(ys, xs, [*vectors, None], method=method)
+    assert dots.shape.as_list() == [None, count]
+    found, rows = run([dots, [definition(ys, xs[:3], i) for i in range(batch)]], data.feed)
+    expected = [sum(map(np.tensordot, stacks, row, [2, 3, 2])) for row in rows]
+    np.testing.assert_allclose(found, np.reshape(expected, [batch, count or 4]), atol=1e-12)
 
 
 def test_a_loss_of_unknown_rank_that_turns_out_scalar():

@@ -10,6 +10,7 @@ from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Optional
 from tfsafeops._backprop.gradients import wants_zeros
 from tfsafeops._per_example import arguments, bounds, callables, privacy
 from tfsafeops._per_example.fallback import unless_disproved
+from tfsafeops._per_example.forms.shapes import static_shape
 from tfsafeops._per_example.plan import Entry, Explanation, Method, Plan
 from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._per_example.reductions import Batch, ByTarget, building
@@ -149,16 +150,17 @@ def per_example_gradient_dots(
     method: str = "auto",
     unconnected_gradients: Any = "none",
 ) -> tf.Tensor:
-    """Return each example's gradient dotted with `vectors`, of shape `[B]`.
+    """Return each example's gradient dotted with `vectors`, of shape `[B]` or `[B, K]`.
 
-    `vectors` has one array or tensor for each of `xs`, of its shape. The other arguments are
-    those of `per_example_gradients`.
+    `vectors` has one array or tensor for each of `xs`: of its shape, or of `[K] + x.shape` for `K`
+    products from one backward pass. The other arguments are those of `per_example_gradients`.
     """
 
     def build(call: _Call, vectors: Any) -> tf.Tensor:
         with call.building() as batch:
-            checked = arguments.checked_vectors(vectors, xs, call.targets)
-            return call.per_example(call.reduce(batch, lambda each: each.dots(checked)))
+            checked, leading = arguments.checked_vectors(vectors, xs, call.targets)
+            dots = call.reduce(batch, lambda each: each.dots(checked, leading))
+            return call.per_example(dots, leading)
 
     settings = _Settings.of("per_example_gradient_dots", method, unconnected_gradients)
     return settings.run(build, ys, args, xs, vectors)
@@ -242,11 +244,11 @@ class _Call:
             results.append(result)
         return results
 
-    def per_example(self, values: tf.Tensor) -> tf.Tensor:
+    def per_example(self, values: tf.Tensor, sizes: Sequence[Any] = ()) -> tf.Tensor:
         dtypes = [target.dtype.real_dtype for target in self.targets]
         dtypes = [dtype for dtype in dtypes if dtype.is_floating] or [self._ys.dtype.base_dtype]
         result = tf.identity(tf.cast(values, max(dtypes, key=lambda dtype: dtype.size)))
-        result.set_shape(self._batch_shape())
+        result.set_shape([*self._batch_shape(), *static_shape(sizes)])
         return result
 
     def _batch_shape(self) -> List[Optional[int]]:

@@ -5,15 +5,15 @@ from typing import Any, List, NamedTuple, Optional, Tuple
 
 from tfsafeops._backprop.gradients import called_eagerly
 from tfsafeops._per_example.assertions import assertion
-from tfsafeops._per_example.forms.shapes import sizes_of
+from tfsafeops._per_example.forms.shapes import leading_size, sizes_of, static_shape
 from tfsafeops._tf import tensors, tf
 from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError
 
 METHODS = ("auto", "loop", "one_pass")
 UNREDUCED = (
-    "so it has no example axis. Pass the loss before it is averaged, for instance with "
-    "reduction=tf.losses.Reduction.NONE."
+    "so it has no example axis. Pass tso.per_example_losses(loss), or the loss before it is "
+    "averaged, for instance with reduction=tf.losses.Reduction.NONE."
 )
 
 
@@ -122,7 +122,10 @@ def checked_clip_norm(clip_norm: Any, dtype: tf.DType) -> tf.Tensor:
         return tf.identity(bound)
 
 
-def checked_vectors(vectors: Any, xs: Any, targets: List[Target]) -> List[tf.Tensor]:
+def checked_vectors(
+    vectors: Any, xs: Any, targets: List[Target]
+) -> Tuple[List[tf.Tensor], List[Any]]:
+    """Return a tensor for each target, and `[K]` if each stacks `K` vectors, or else `[]`."""
     lone = not isinstance(xs, (list, tuple)) and not (
         isinstance(vectors, (list, tuple)) and len(vectors) == 1 and hasattr(vectors[0], "shape")
     )
@@ -132,21 +135,41 @@ def checked_vectors(vectors: Any, xs: Any, targets: List[Target]) -> List[tf.Ten
             f"vectors has {len(items)} entries, but xs has {len(targets)}. Pass a list with one "
             "array or tensor for each of xs."
         )
-    return [_vector(f"vectors[{i}]", *pair) for i, pair in enumerate(zip(items, targets))]
+    given = {
+        index: _vector(f"vectors[{index}]", item, targets[index])
+        for index, item in enumerate(items)
+        if item is not None
+    }
+    stacks = [each for index, each in given.items() if _is_stack(each, targets[index])]
+    leading = [leading_size(each) for each in stacks[:1]]
+    found = []
+    for index, target in enumerate(targets):
+        if index not in given:  # as tf.gradients gives for an unconnected x
+            sizes = tf.convert_to_tensor(target.sizes(), tf.int32)
+            found.append(
+                tf.zeros(tf.concat([leading, sizes], 0) if stacks else sizes, target.dtype)
+            )
+            continue
+        tensor = given[index]
+        shape = tf.TensorShape(static_shape(leading)).concatenate(target.shape)
+        if not tensor.shape.is_compatible_with(shape) or 0 in static_shape(leading):
+            raise InvalidArgumentError(
+                f"vectors[{index}] has the shape {tensor.shape}, but {target.name} has "
+                f"{target.value.shape}. Pass one vector of the same shape for each of xs, in "
+                "order, or for each a stack of the same positive number of them."
+            )
+        found.append(tensor if tensor.shape.is_fully_defined() else tf.ensure_shape(tensor, shape))
+    return found, leading
+
+
+def _is_stack(tensor: tf.Tensor, target: Target) -> bool:
+    return target.shape is not None and tensor.shape.ndims == len(target.shape) + 1
 
 
 def _vector(argument: str, vector: Any, target: Target) -> tf.Tensor:
-    if vector is None:
-        return tf.zeros(target.sizes(), target.dtype)  # as tf.gradients gives for an unconnected x
     try:
-        tensor = tf.convert_to_tensor(backing_variable(vector), preferred_dtype=target.dtype)
+        return tf.convert_to_tensor(backing_variable(vector), preferred_dtype=target.dtype)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(
             f"{argument} cannot be made a tensor: {error}. Pass an array or a tensor."
         ) from None
-    if not tensor.shape.is_compatible_with(target.shape):
-        raise InvalidArgumentError(
-            f"{argument} has the shape {tensor.shape}, but {target.name} has "
-            f"{target.value.shape}. Pass one vector of the same shape for each of xs, in order."
-        )
-    return tensor if tensor.shape.is_fully_defined() else tf.ensure_shape(tensor, target.shape)

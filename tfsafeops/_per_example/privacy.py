@@ -60,24 +60,24 @@ def _batch_behind(clip_norm: Any, proof: Separation) -> Optional[Node]:
     return None
 
 
-def confirm_separation(proof: Separation, count: Any) -> List[tf.Operation]:
+def confirm_separation(proof: Separation, count: Any, advice: str = _ALLOW) -> List[tf.Operation]:
     checks, found = Checks(Examples(proof.batch, count)), []
     for node, state in proof.states.items():
         if not isinstance(state, Layout):
             continue
-        found += _confirm_not_spread(proof.graph, node, state, count)
+        found += _confirm_not_spread(proof.graph, node, state, count, advice)
         regrouped = record_of(node).regroup or (is_source(node) and state[1:] != (1, 1))
         is_guess = regrouped or node.assumed_rank or own_rows(node, proof.batch)
         # What is broadcast from one row holds no example's data.
         if is_guess and proof.graph.is_top_level(node):
             guess = checks.guess(node, state, node.tensor, may_be_one=True)
             if guess is not None:
-                found.append(guess._replace(holds=guess.holds | (count <= 1)).asserted(_ALLOW))
+                found.append(guess._replace(holds=guess.holds | (count <= 1)).asserted(advice))
     return found
 
 
 def _confirm_not_spread(
-    graph: ForwardGraph, node: Node, layout: Layout, count: Any
+    graph: ForwardGraph, node: Node, layout: Layout, count: Any, advice: str
 ) -> List[tf.Operation]:
     """Fail a run in which broadcasting hands a whole batch of unknown rank to each example."""
     ranked = [operand.dims for operand in node.inputs if operand.dims is not None]
@@ -101,7 +101,7 @@ def _confirm_not_spread(
             has_rows = tf.size(shape) >= node.rank - layout.axis
             message = (
                 f"{node} broadcasts {source}, which has an entry for each example, so that each "
-                f"example reads them all. Give the two the same rank. {_ALLOW} Its shape:"
+                f"example reads them all. Give the two the same rank. {advice} Its shape:"
             )
             is_safe = has_rows | tf.reduce_all(tf.not_equal(sizes, count)) | (count <= 1)
             is_safe &= (tf.size(shape) <= node.rank) | (count <= 1)

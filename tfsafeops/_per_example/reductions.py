@@ -1,7 +1,7 @@
 """The gradients of one call, by whichever methods its plan chose, and the reductions of them."""
 
 import contextlib
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
 
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.placement import beside
@@ -10,7 +10,13 @@ from tfsafeops._per_example import arguments
 from tfsafeops._per_example.assertions import assertion, collecting, guarded
 from tfsafeops._per_example.forms import precision, streaming, transforms
 from tfsafeops._per_example.forms.form import Dense, Form, total
-from tfsafeops._per_example.forms.shapes import leading_size, sum_of_squares, widened, working_dtype
+from tfsafeops._per_example.forms.shapes import (
+    leading_size,
+    row_sums,
+    sum_of_squares,
+    widened,
+    working_dtype,
+)
 from tfsafeops._per_example.forms.sums import merge
 from tfsafeops._per_example.graph.node import (
     Node,
@@ -86,13 +92,20 @@ class Batch:
         fast = self._fast_squared_norms(list(self._forms)).values
         return guarded(fast + self._per_example(_squared_norm, tf.float64), self._assumptions)
 
-    def dots(self, vectors: List[tf.Tensor]) -> tf.Tensor:
+    def dots(self, vectors: List[tf.Tensor], leading: List[Any]) -> tf.Tensor:
+        """Each of `vectors` has the `leading` sizes, of which there is one at most."""
+
         def of_row(row: ByTarget) -> tf.Tensor:
             products = [row[i] * tf.conj(tf.cast(vectors[i], row[i].dtype)) for i in row]
-            return self._total([tf.real(tf.reduce_sum(each)) for each in products], [])
+            add = row_sums if leading else tf.reduce_sum
+            return self._total([tf.real(add(each)) for each in products], leading)
 
-        fast = [form.dots(tf.cast(vectors[i], form.dtype)) for i, form in self._forms.items()]
-        dots = self._total(fast, [self.count]) + self._per_example(of_row, self.dtype)
+        fast = [
+            (form.stacked_dots if leading else form.dots)(tf.cast(vectors[i], form.dtype))
+            for i, form in self._forms.items()
+        ]
+        dots = self._total(fast, [self.count, *leading])
+        dots += self._per_example(of_row, self.dtype, leading)
         return guarded(dots, self._assumptions)
 
     def squared_sum(self) -> ByTarget:
@@ -151,7 +164,7 @@ class Batch:
 
         weights = self._array(tf.float64)
         (sums, weights), present = self._fold((self._zeros(), weights), add, backward)
-        return {index: sums[index] for index in present}, self._stacked_scalars(weights)
+        return {index: sums[index] for index in present}, self._stacked(weights)
 
     def _one_pass(self) -> Dict[int, Form]:
         chosen = self._plan.chosen(Method.ONE_PASS)
@@ -227,21 +240,23 @@ class Batch:
             summed = tf.reduce_sum(ys, tf.range(1, tf.rank(ys)))
             return tf.reshape(summed, [self.count if isinstance(self.count, int) else -1])
 
-    def _per_example(self, reduce: Callable[[ByTarget], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    def _per_example(
+        self, reduce: Callable[[ByTarget], tf.Tensor], dtype: tf.DType, sizes: Sequence[Any] = ()
+    ) -> tf.Tensor:
         if not self._looped:
             return tf.zeros([], dtype)
         array, _ = self._fold(
-            self._array(dtype), lambda example, row, array: array.write(example, reduce(row))
+            self._array(dtype, sizes), lambda example, row, array: array.write(example, reduce(row))
         )
-        return self._stacked_scalars(array)
+        return self._stacked(array, sizes)
 
     def _array(self, dtype: tf.DType, sizes: Any = ()) -> tf.TensorArray:
         """Return room for a tensor per example, and a spare that gives an empty batch a shape."""
         array = tf.TensorArray(dtype, self.count + 1, infer_shape=False)
         return array.write(self.count, tf.zeros(sizes, dtype))
 
-    def _stacked_scalars(self, array: tf.TensorArray) -> tf.Tensor:
-        return tf.reshape(array.stack()[: self.count], [self.count])
+    def _stacked(self, array: tf.TensorArray, sizes: Sequence[Any] = ()) -> tf.Tensor:
+        return tf.reshape(array.stack()[: self.count], [self.count, *sizes])
 
     def _total(self, terms: List[tf.Tensor], shape: List[Any]) -> tf.Tensor:
         return total([tf.cast(term, self.dtype) for term in terms] or [tf.zeros(shape, self.dtype)])

@@ -89,6 +89,13 @@ class Examples:
             return reshaped(tensor, [-1, times(known), *widths])
         return reshaped(tensor, [self.count, -1 if None in known else times(known), *widths])
 
+    def each_alone(self, tensor: tf.Tensor, unfolding: Unfolding) -> tf.Tensor:
+        """Stack what `tensor` would be on each example's batch of one."""
+        axis, rank = unfolding.axis, tensor.shape.ndims
+        others = [[each] for each in range(rank) if each != axis]
+        order = [0, *range(2, axis + 2), 1, *range(axis + 2, rank + 1)]
+        return transposed(self.stacked(tensor, unfolding, others), order)
+
     def summed(self, tensor: tf.Tensor, unfolding: Unfolding, axes: Sequence[int]) -> tf.Tensor:
         """Sum each example's entries along `axes`, and return `[examples, *other axes]`."""
         tensor, examples, places = self._unfolded(self._fitted(tensor, unfolding), unfolding)

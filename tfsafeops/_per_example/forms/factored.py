@@ -87,6 +87,10 @@ class Outer(Factored):
         many = self.is_compact_when_formed(tf.shape(self.parts[1])[1])
         return _chosen_norms(many, super().squared_norms, self._gram_norms)
 
+    @property
+    def has_cheap_dots(self) -> bool:
+        return self.terms == 1
+
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
         left, right = self.parts
         if elements(self.shape[:1]) < elements(self.shape[1:]):
@@ -236,6 +240,10 @@ class Rows(Factored):
         batch = leading_size(self.sample)
         squares = squared_row_norms(values)
         return Norms(tf.unsorted_segment_sum(squares, slots // self.row_count, batch))
+
+    @property
+    def has_cheap_dots(self) -> bool:
+        return True
 
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
         ids, values = self.parts

@@ -84,6 +84,22 @@ class Form:
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
         return self._per_example(lambda chunk: chunk.dots(vector))
 
+    @property
+    def has_cheap_dots(self) -> bool:
+        """Whether `dots` costs no more than it would with the gradients already formed."""
+        return False
+
+    def stacked_dots(self, vectors: tf.Tensor) -> tf.Tensor:
+        """Return `[examples, vectors]`."""
+        if self.has_cheap_dots:
+            each = Chunks(vectors, None, [self.sample])
+            dots = each.concatenate(lambda one: self.dots(one(vectors)[0])[None], self.dtype)
+            return tf.transpose(dots)
+        matrix = as_matrix(vectors)
+        return self._per_example(
+            lambda chunk: tf.matmul(as_matrix(chunk.gradients), matrix, transpose_b=True)
+        )
+
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
         def of_chunk(chunk: Chunk) -> tf.Tensor:
             return Dense(self.dense(chunk)).weighted_sum(chunk(weights) * chunk.new(self.dtype))
@@ -152,6 +168,10 @@ class Scaled(Form):
 
     def squared_norms(self) -> Norms:
         return product_of(tf.square(self.multiples), tf.reduce_sum(tf.square(self.base)))
+
+    @property
+    def has_cheap_dots(self) -> bool:
+        return True
 
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
         return self.multiples * tf.reduce_sum(self.base * vector)

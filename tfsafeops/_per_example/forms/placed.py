@@ -24,6 +24,10 @@ class Structure(Form):
     def with_children(self, children: Sequence[Form]) -> Form:
         raise NotImplementedError
 
+    @property
+    def has_cheap_dots(self) -> bool:
+        return all(child.has_cheap_dots for child in self.children)
+
     def converted(self, dtype: tf.DType) -> Form:
         return self.with_children([child.converted(dtype) for child in self.children])
 

@@ -64,7 +64,7 @@ def _axes(node: Node) -> Signature:
 
 def _is_weighted_penalty(node: Node) -> bool:
     """Say whether `node` multiplies a sum over weights by a fed coefficient."""
-    sums = [item for item in node.inputs if has(item, Trait.REDUCES) or is_a(item, ADD, _ADD_N)]
+    sums = [item for item in node.inputs if has(item, Trait.REDUCES) or is_a(item, ADD, ADD_N)]
     is_fed = any(has(item, Trait.FED) for item in node.inputs)
     return is_a(node, MUL) and is_fed and not all(item.reads_feeds for item in sums)
 
@@ -166,7 +166,7 @@ ADD = _define(
     value=values.of_integers(lambda a, b: a + b),
     **ADDING,
 )
-_ADD_N = _define(
+ADD_N = _define(
     "AddN",
     lambda s, op: op([s.floats(2, 3), s.floats(2, 3)]),
     Trait.LINEAR,

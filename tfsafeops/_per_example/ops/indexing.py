@@ -1,6 +1,6 @@
 """Ops that look entries up by index or by key."""
 
-from typing import Any, Callable, Dict, Hashable, List, Optional
+from typing import Any, Callable, Dict, Hashable, List, Optional, Tuple
 
 from tfsafeops._per_example.forms.factored import Rows
 from tfsafeops._per_example.forms.form import Form
@@ -204,3 +204,14 @@ define(
     attributes="num_partitions",
     traits=Trait.SIZED_BY_VALUES,
 )
+
+
+def masked_by(node: Node) -> Optional[Tuple[Node, Node]]:
+    """Return the flattened values and the flags, if `node` is what `tf.boolean_mask` gives."""
+    if node.kind != "GatherV2" or node.attr("batch_dims", 0) or node.inputs[2].value != 0:
+        return None
+    table, indices = node.inputs[:2]
+    if indices.kind != "Squeeze" or indices.inputs[0].kind != "Where":
+        return None
+    flags = indices.inputs[0].inputs[0]
+    return (table, flags) if flags.rank == 1 and flags.tensor.dtype == tf.bool else None

@@ -122,6 +122,8 @@ class Op(NamedTuple):
     shortens: Callable[[Node], Optional[int]] = lambda node: None
     # Whether the output is zero, given which of the inputs in its signature are.
     keeps_zero: Optional[Callable[[List[bool]], bool]] = None
+    # For a reduction of the entries that a mask chose: its result, from their sum and their count.
+    of_chosen: Optional[Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = None
     # For a comparison: an input, and the result once that is no less than the other.
     masks: Optional[Tuple[int, bool]] = None
     # By input, for one that is shared while the output is the examples'.

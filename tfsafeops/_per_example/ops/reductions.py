@@ -71,14 +71,17 @@ def _two_ways(s: Sample, op: Any) -> Any:
     return op(s.floats(2, 3), 1), op(s.floats(2, 3), [-1], keep_dims=True)
 
 
-_define_reduction("Sum", _two_ways, Trait.LINEAR | Trait.SUMS, keeps_zero=all, pull=_spread_back)
-_define_reduction("Mean", _two_ways, Trait.LINEAR, keeps_zero=all, pull=_spread_back)
-MAX = _define_reduction("Max", _two_ways, keeps_zero=all, pull=_spread_back)
-MIN = _define_reduction("Min", _two_ways, keeps_zero=all, pull=_spread_back)
+_SPREADING: Any = {"keeps_zero": all, "pull": _spread_back}
+_define_reduction(
+    "Sum", _two_ways, Trait.LINEAR | Trait.SUMS, of_chosen=lambda total, _: total, **_SPREADING
+)
+_define_reduction("Mean", _two_ways, Trait.LINEAR, of_chosen=tf.truediv, **_SPREADING)
+MAX = _define_reduction("Max", _two_ways, **_SPREADING)
+MIN = _define_reduction("Min", _two_ways, **_SPREADING)
 QUANTIFIER = _define_reduction("All Any", lambda s, op: op(s.floats(2, 3) > 0, 1))
 _define_reduction("ArgMax ArgMin", lambda s, op: op(s.floats(2, 3), 2))
 _define_reduction("EuclideanNorm", _two_ways)
-_define_reduction(
+PRODUCT = _define_reduction(
     "Prod",
     lambda s, op: (_two_ways(s, op), tf.ones([s.size, op(tf.shape(s.floats(2, 3))[1:], 0)])),
     value=_product_of_sizes,

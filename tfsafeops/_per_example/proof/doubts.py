@@ -10,22 +10,24 @@ class Doubts:
 
     def __init__(self) -> None:
         self._by_kind: Dict[str, str] = {}
+        self.of_the_batch: List[str] = []  # those that a batch of one example would not share
 
     def sentences(self) -> List[str]:
         return list(self._by_kind.values())
 
     def of_batch_size(self, reader: Node) -> None:
+        fact = f"{reader} depends on the size of the batch"
+        self.of_the_batch.append(fact)
         self._by_kind.setdefault(
-            "size",
-            f"{reader} depends on the size of the batch. Pass losses that do not, and divide the "
-            "clipped sum by a constant.",
+            "size", f"{fact}. Pass losses that do not, and divide the clipped sum by a constant."
         )
 
     def of_position(self, node: Node) -> None:
+        fact = f"{node} depends on an example's position in the batch"
+        self.of_the_batch.append(fact)
         self._by_kind.setdefault(
             "position",
-            f"{node} depends on an example's position in the batch. Feed such values with the "
-            "examples, or draw them anew in each run.",
+            f"{fact}. Feed such values with the examples, or draw them anew in each run.",
         )
 
     def of_padding(self, reader: Node, source: Node) -> None:

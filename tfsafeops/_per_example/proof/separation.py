@@ -21,39 +21,18 @@ from tfsafeops._per_example.proof.exposure import Exposure
 from tfsafeops._per_example.proof.picking import counts_whole_examples, gathers_served, own_rows
 from tfsafeops._per_example.proof.size_origins import SizeOrigins
 from tfsafeops._per_example.proof.sources import brings_data, fed_sizes, is_source, may_hold_batch
-from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
+from tfsafeops._per_example.proof.trace import Shared, Start, State, Trace, Unproved, Use, mixing
 from tfsafeops._per_example.proof.view import ForwardGraph, ancestors_of
 from tfsafeops._tf import contexts
 
 
-class Separation(Trace):
-    """The states of all the loss's ancestors. A gradient passes only through those `on_path`.
+class Values(Trace):
+    """Follows every edge that carries values, with or without a gradient."""
 
-    `mixing` says how an example's loss may read the values of another, if it may. `doubts` says how
-    its gradient may depend on the batch's size or padding, or on the example's position.
-    """
-
-    def __init__(self, graph: ForwardGraph, on_path: Set[Node]) -> None:
-        self.doubts = Doubts()
-        self.is_confirmed = True  # each layout is proved, or is asserted in the run
+    def __init__(self, graph: ForwardGraph, start: Optional[Start] = None) -> None:
         self._longest: Dict[Node, Shared] = {}
         self._counters: Dict[Node, List[Node]] = {}  # each with the gathers that it serves
-        super().__init__(graph)
-        # Sizes come second, since only the layouts tell which of them are the batch's.
-        origins = SizeOrigins(graph, self.batch, self.doubts)
-        exposure = Exposure(self, on_path, origins)
-        examined: Set[Node] = set()
-        while len(examined) < len(self.states):
-            for node in [node for node in self.states if node not in examined]:
-                examined.add(node)
-                if node not in self._counters:
-                    exposure.examine(node)
-            while origins.deciding:
-                node, reader = origins.deciding.pop()
-                self.assign(node, Shared(Use.SIZE, reader, reader))
-            self.settle()
-        self._fed_sizes = fed_sizes(self.states)
-        self.mixing = next(filter(None, map(self._verdict, reversed(graph.nodes))), None)
+        super().__init__(graph, start)
 
     def follows(self, node: Node, index: int) -> bool:
         if has(node, Trait.FED):
@@ -112,6 +91,34 @@ class Separation(Trace):
         is_stored = not has(whole, Trait.FED) and (brings_data(whole) or not whole.inputs)
         is_cut = node.label_of(state.axis) is None
         return is_cut and is_stored and len(self.graph.readers(whole)) == 1
+
+
+class Separation(Values):
+    """The states of all the loss's ancestors. A gradient passes only through those `on_path`.
+
+    `mixing` says how an example's loss may read the values of another, if it may. `doubts` says how
+    its gradient may depend on the batch's size or padding, or on the example's position.
+    """
+
+    def __init__(self, graph: ForwardGraph, on_path: Set[Node]) -> None:
+        self.doubts = Doubts()
+        self.is_confirmed = True  # each layout is proved, or is asserted in the run
+        super().__init__(graph)
+        # Sizes come second, since only the layouts tell which of them are the batch's.
+        origins = SizeOrigins(graph, self.batch, self.doubts)
+        exposure = Exposure(self, on_path, origins)
+        examined: Set[Node] = set()
+        while len(examined) < len(self.states):
+            for node in [node for node in self.states if node not in examined]:
+                examined.add(node)
+                if node not in self._counters:
+                    exposure.examine(node)
+            while origins.deciding:
+                node, reader = origins.deciding.pop()
+                self.assign(node, Shared(Use.SIZE, reader, reader))
+            self.settle()
+        self._fed_sizes = fed_sizes(self.states)
+        self.mixing = next(filter(None, map(self._verdict, reversed(graph.nodes))), None)
 
     def _verdict(self, node: Node) -> Optional[str]:
         """Return how `node` mixes the examples, or else note any doubt about it."""

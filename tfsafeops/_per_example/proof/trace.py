@@ -44,6 +44,14 @@ class Unproved(NamedTuple):
 State = Union[Layout, Shared, Unproved]
 
 
+class Start(NamedTuple):
+    """Where a trace begins, if not at the loss."""
+
+    node: Node
+    layout: Layout
+    batch: Size
+
+
 def mixing(state: Shared) -> Unproved:
     handed = "" if state.entry is state.reader else f", and {state.entry} hands the result to each"
     return Unproved(f"{state.reader} reads all the examples together{handed}")
@@ -55,14 +63,15 @@ class Trace:
     A `Layout` says that `ys[i]` reads only the entries that it assigns to example `i`.
     """
 
-    def __init__(self, graph: ForwardGraph) -> None:
+    def __init__(self, graph: ForwardGraph, start: Optional[Start] = None) -> None:
         self.graph = graph
         root = graph.root
-        self.batch: Size = root.dims[0] if root.dims else of_symbol(Symbol(root.tensor, 0, True))
+        batch = root.dims[0] if root.dims else of_symbol(Symbol(root.tensor, 0, True))
+        root, layout, self.batch = start or Start(root, Layout(0), batch)
         self.states: Dict[Node, State] = {}
         self._queue: List[Tuple[int, Node]] = []
         self._queued: Set[Node] = set()
-        self.assign(root, Layout(0))
+        self.assign(root, layout)
         self.settle()
 
     def settle(self) -> None:

@@ -1,0 +1,227 @@
+"""The oracle is the same model, built for a batch of one and run on each example."""
+
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow
+import tensorflow.compat.v1 as tf
+
+import tfsafeops as tso
+from tests.per_example.checker import Data, assert_close
+from tests.support import needs_tf2, run
+
+STEPS, CLASSES = 5, 3
+STATIC = pytest.mark.parametrize("static", [False, True])
+
+
+class Tagger:
+    def __init__(self, data, kernel):
+        self.x, self.labels = data.floats(STEPS, 2), data.ids(CLASSES, STEPS)
+        self.lengths, self.kernel = data.ids(STEPS + 1, low=1), kernel
+        self.logits = tf.tensordot(self.x, kernel, 1)
+        self.flags = tf.sequence_mask(self.lengths, STEPS)
+        self.mask = tf.cast(self.flags, tf.float32)
+        self.losses = cross_entropy(self.labels, self.logits)
+
+
+def cross_entropy(labels, logits):
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
+
+
+def total_loss(m):
+    before = len(tf.losses.get_losses())
+    tf.losses.sparse_softmax_cross_entropy(m.labels, m.logits, m.mask)
+    tf.losses.mean_squared_error(m.x[:, 0, :1], m.logits[:, 0, :1], 0.5)
+    return tf.add_n([*tf.losses.get_losses()[before:], 0.1 * tf.nn.l2_loss(m.kernel)])
+
+
+def flattened(m, order=(0, 1)):
+    logits = tf.reshape(tf.transpose(m.logits, [*order, 2]), [-1, CLASSES])
+    labels, mask = (tf.reshape(tf.transpose(each, order), [-1]) for each in (m.labels, m.mask))
+    return tf.reduce_sum(cross_entropy(labels, logits) * mask) / (tf.reduce_sum(mask) + 1e-8)
+
+
+def size_of(m):
+    return tf.cast(tf.shape(m.x)[0], tf.float32)
+
+
+def by_keras(m):
+    loss = tensorflow.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return loss(m.labels, m.logits, m.mask)
+
+
+LOSSES = {
+    "mean": lambda m: tf.reduce_mean(m.losses),
+    "a constant stays": lambda m: tf.reduce_sum(m.losses) / 4,
+    "over the size": lambda m: tf.reduce_sum(m.losses) / size_of(m),
+    "over the size first": lambda m: tf.reduce_sum(m.mask * (m.losses / size_of(m))),
+    "over all entries": lambda m: tf.reduce_sum(m.losses) / tf.cast(tf.size(m.mask), tf.float32),
+    "over a count of ones": lambda m: (
+        tf.reduce_sum(m.losses) / tf.reduce_sum(tf.ones_like(m.losses) + tf.zeros_like(m.losses))
+    ),
+    "over the lengths": lambda m: (
+        tf.reduce_sum(m.losses * m.mask) / tf.cast(tf.reduce_sum(m.lengths), tf.float32)
+    ),
+    "batch first, then steps": lambda m: tf.reduce_sum(tf.sqrt(tf.reduce_mean(m.losses, 0))),
+    "time-major": lambda m: tf.reduce_sum(tf.reduce_mean(tf.transpose(m.losses), 1)),
+    "flattened": flattened,
+    "flattened time-major": lambda m: flattened(m, (1, 0)),
+    "tf.losses with decay": total_loss,
+    "boolean_mask": lambda m: tf.reduce_mean(tf.boolean_mask(m.losses, m.flags)),
+    "heads in a list": lambda m: tf.reduce_mean([tf.reduce_max(m.losses), tf.nn.l2_loss(m.logits)]),
+    "unrolled": lambda m: sum(map(tf.reduce_mean, tf.unstack(m.losses, axis=1))),
+    "a root": lambda m: tf.norm(m.logits),
+    "keras": by_keras,
+}
+
+
+def rows_alone(loss_of, data, kernel):
+    one = Data(1, static=True, dtype=tf.float32)
+    loss = loss_of(Tagger(one, kernel))
+    fetches, pairs = [loss, tf.gradients(loss, kernel)[0]], list(zip(one.feed, data.feed.values()))
+    with tf.Session() as opened:
+        feeds = [{x: value[i : i + 1] for x, value in pairs} for i in range(data.batch)[:5]]
+        return map(np.array, zip(*[opened.run(fetches, feed) for feed in feeds]))
+
+
+def tagger(batch=4, static=False):
+    data = Data(batch, static, tf.float32)
+    return data, Tagger(data, tf.constant(data.random.randn(2, CLASSES), tf.float32))
+
+
+@STATIC
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_entry_is_the_loss_of_that_example_alone(name, static):
+    data, model = tagger(static=static)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tso.SafetyWarning)
+        losses = tso.per_example_losses(LOSSES[name](model))
+        total = tso.clipped_gradient_sum(losses, model.kernel, 0.1, method="one_pass")[0]
+    expected, rows = rows_alone(LOSSES[name], data, model.kernel)
+    found = run([losses, total], data.feed)
+    assert_close(found[0], expected, 1e-5, "losses")
+    scales = np.minimum(1, 0.1 / np.linalg.norm(rows, axis=(1, 2)))
+    assert_close(found[1], np.tensordot(scales, rows, 1), 1e-4, "clipped sum")
+
+
+@pytest.mark.parametrize(
+    "name, batch",
+    [
+        ("time-major", STEPS),
+        ("flattened time-major", STEPS),
+        ("tf.losses with decay", STEPS),
+        # From 1,000 entries on, TensorFlow fills a tensor in place of storing it.
+        ("tf.losses with decay", 1000),
+        ("over a count of ones", 1000),
+    ],
+)
+def test_static_sizes_that_could_mislead(name, batch):
+    data, model = tagger(batch, static=True)
+    expected, _ = rows_alone(LOSSES[name], data, model.kernel)
+    found = run(tso.per_example_losses(LOSSES[name](model)), data.feed)
+    assert_close(found[: len(expected)], expected, 1e-5, name)
+
+
+@STATIC
+@pytest.mark.parametrize("batch", [0, 1])
+def test_the_smallest_batches(batch, static):
+    data, model = tagger(batch, static)
+    found = run([tso.per_example_losses(tf.reduce_mean(model.losses)), model.losses], data.feed)
+    assert_close(found[0], found[1].sum(1) / STEPS, 1e-5, "losses")
+
+
+@pytest.mark.parametrize("fed", [False, True])
+def test_examples_on_another_axis_keep_their_dropout_masks(fed):
+    values = np.float32(np.random.rand(4, 4, 2)), np.float32(np.random.rand(4, 4) < 0.8)
+    x, mask = (
+        tf.placeholder_with_default(each, [None, None, 2][: each.ndim])
+        if fed
+        else tf.constant(each)
+        for each in values
+    )
+    terms = tf.reduce_sum(tf.nn.dropout(x, rate=0.5), 2) * mask
+    losses = tso.per_example_losses(tf.reduce_sum(terms) / tf.reduce_sum(mask), x, axis=1)
+    found, terms = run([losses, terms])
+    np.testing.assert_allclose(found, terms.sum(0) / values[1].sum(0), 1e-5)
+
+
+@STATIC
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda m: tf.reduce_mean(tf.square(m.logits - tf.reduce_mean(m.logits, 0))),
+        lambda m: tf.reduce_sum(m.losses * m.mask / tf.reduce_mean(m.mask)),
+        lambda m: tf.reduce_mean(tf.matmul(m.logits[:, 0], m.logits[:, 1], transpose_b=True)),
+        lambda m: tf.reduce_mean(tf.nn.softmax(m.losses, 0) * m.losses),
+        lambda m: tf.reduce_mean(tf.cumsum(m.losses)),
+    ],
+)
+def test_a_loss_that_mixes_is_refused(loss_of, static):
+    with pytest.raises(tso.ExamplesMixError, match="per_example_losses needs"):
+        tso.per_example_losses(loss_of(tagger(static=static)[1]))
+
+
+@STATIC
+def test_what_it_cannot_rebuild_is_refused(static):
+    _, m = tagger(static=static)
+    flag = tf.placeholder(tf.bool, [])
+    for loss, message in [
+        (tf.reduce_mean(tf.nn.softmax(m.logits * size_of(m))[..., 0]), "size of the batch"),
+        (tf.reduce_mean(m.losses[:, 0] * tf.range(size_of(m))), "position|size of the batch"),
+        (tf.cond(flag, lambda: tf.reduce_mean(m.losses), lambda: 0.0), "has no rule"),
+    ]:
+        with pytest.raises(tso.UnsupportedGraphError, match=message):
+            tso.per_example_losses(loss)
+
+
+def test_a_static_size_that_may_be_another_tensors_is_refused():
+    data = Data(3, static=True)
+    x = data.floats(3)
+    total = tf.reduce_sum(x @ data.weight(3, 3))
+    for count in (tf.size(x), tf.reduce_sum(tf.ones_like(data.ids(2, 7)))):
+        with pytest.raises(tso.UnsupportedGraphError, match="Leave the batch size None"):
+            tso.per_example_losses(total / tf.cast(count, x.dtype))
+
+
+def test_bad_input():
+    _, m = tagger()
+    loss, fixed = tf.reduce_mean(m.losses), [tf.placeholder(tf.float32, [n]) for n in (2, 3)]
+    for arguments, message in [
+        ((m.losses,), "not a scalar"),
+        ((1.0,), "of type float"),
+        ((tf.reduce_sum(m.labels),), "of type int32"),
+        ((tf.reduce_sum(m.kernel),), "no fed or iterated input"),
+        ((sum(map(tf.reduce_sum, fixed)),), "unclear which is the batch"),
+        ((loss, m.lengths), "not among"),
+        ((loss, None, 1), "examples is a NoneType"),
+        ((loss, m.x, 3), "axis is 3"),
+    ]:
+        with pytest.raises(tso.InvalidArgumentError, match=message):
+            tso.per_example_losses(*arguments)
+    with pytest.raises(tso.InvalidArgumentError, match="tso.per_example_losses"):
+        tso.per_example_gradients(loss, m.kernel)
+
+
+@needs_tf2
+@pytest.mark.eager
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_the_compiled_loss_of_a_keras_model(jit_compile):
+    layers = tensorflow.keras.layers
+    dense = layers.Dense(4, kernel_regularizer="l2")
+    model = tensorflow.keras.Sequential([tensorflow.keras.Input([3]), dense, layers.Softmax()])
+    model.compile(loss="sparse_categorical_crossentropy")
+    x, y = np.float32(np.random.rand(4, 3)), np.array([0, 3, 1, 1])
+
+    def loss(x, y):
+        return model.compute_loss(x, y, model(x))
+
+    alone = [loss(tf.constant(x[i : i + 1]), tf.constant(y[i : i + 1])) for i in range(4)]
+    with pytest.raises(tso.InvalidArgumentError, match="inside a tf.function"):
+        tso.per_example_losses(alone[0])
+    for batch in (4, None):
+        specs = [tf.TensorSpec([batch, 3]), tf.TensorSpec([batch], tf.int64)]
+        losses = tensorflow.function(
+            lambda x, y: tso.per_example_losses(loss(x, y)), specs, jit_compile=jit_compile
+        )
+        np.testing.assert_allclose(losses(x, y), alone, 1e-5)

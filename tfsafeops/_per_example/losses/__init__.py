@@ -1,0 +1,1 @@
+"""Taking a scalar loss apart into one loss for each example."""

@@ -1,0 +1,237 @@
+"""The last ops of a scalar loss, built again as if each example were a batch of its own."""
+
+import enum
+import functools
+from typing import Dict, List, NamedTuple, Optional, Set
+
+from tfsafeops._per_example.forms.examples import Examples
+from tfsafeops._per_example.forms.shapes import sizes_of
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import Node, axes, tensor_of
+from tfsafeops._per_example.graph.ordering import sources_first
+from tfsafeops._per_example.graph.signature import UnknownAxes
+from tfsafeops._per_example.losses.folded import folded_sizes, readers_of_the_size
+from tfsafeops._per_example.losses.locating import Locator
+from tfsafeops._per_example.ops.elementwise import ADD_N
+from tfsafeops._per_example.ops.indexing import masked_by
+from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
+from tfsafeops._per_example.ops.reshapes import PACK
+from tfsafeops._per_example.proof.sources import may_hold_batch
+from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._tf import tf
+from tfsafeops.errors import ExamplesMixError, UnsupportedGraphError
+
+BY_HAND = "Pass the losses before they are reduced, with the examples on axis 0."
+_ENTRY_BY_ENTRY = Trait.ELEMENTWISE | Trait.IDENTITY | Trait.SELECTS
+
+
+class _Kind(enum.IntEnum):
+    SHARED = enum.auto()  # it is the same for each example, as weights and sizes are
+    ROWS = enum.auto()  # the original has a part for each example
+    STATISTIC = enum.auto()  # the original is reduced across the examples
+
+
+class _Part(NamedTuple):
+    """Unless it is shared, `tensor` has the examples on one more axis, in front."""
+
+    tensor: tf.Tensor
+    kind: _Kind
+
+
+def refusal(reason: str) -> ExamplesMixError:
+    return ExamplesMixError(
+        "per_example_losses needs a loss that joins the examples only in its last reductions, and "
+        f"that is not proved: {reason}. If the examples are not on axis 0 of the inputs, pass "
+        "examples and axis."
+    )
+
+
+class Alone:
+    def __init__(self, graph: ForwardGraph, locator: Locator) -> None:
+        self._graph, self._locator = graph, locator
+        fed = [node for node in graph.nodes if may_hold_batch(node, locator.batch)]
+        self._of_batch = self._reached([*locator.inputs, *(n for n in fed if n.dims != ())])
+        # Labels and masks that are constants are known as such only once the losses are located.
+        for node in reversed(graph.nodes):
+            if has(node, Trait.REDUCES) and node not in locator.layouts and self._is_last(node):
+                for operand in self._operands(node):
+                    if operand in self._of_batch:
+                        locator.locate(operand)
+        batch = locator.batch
+        self._folded = folded_sizes(graph, locator.layouts, batch) if isinstance(batch, int) else {}
+        self._of_batch |= self._reached([*locator.layouts, *self._folded])
+        self.size_readers = readers_of_the_size(graph, self._folded)
+        self._scaled = self._scaled_rows()
+        leader = locator.leader
+        if leader not in locator.layouts:
+            leader = next((each for each in locator.inputs if each in locator.layouts), leader)
+        self.count = batch if isinstance(batch, int) else tf.shape(leader.tensor)[locator.axis]
+        self._examples = Examples(batch, self.count)
+        self._parts: Dict[Node, _Part] = {}
+
+    def losses(self) -> tf.Tensor:
+        def edges(node: Node) -> list:
+            operands = self._operands(node) if self._is_rebuilt(node) else []
+            return [(operand, False) for operand in operands]
+
+        for node in sources_first([self._graph.root], edges):
+            try:
+                self._parts[node] = self._part(node)
+            except UnknownAxes:
+                raise UnsupportedGraphError(
+                    f"per_example_losses cannot take {node} apart, since a rank or an axis is "
+                    f"unknown until run time; set_shape may help. {BY_HAND}"
+                ) from None
+        return self._stack(self._parts[self._graph.root])
+
+    def _reached(self, sources: List[Node]) -> Set[Node]:
+        def follows(node: Node, index: int) -> bool:
+            is_rank = has(node, Trait.STATIC) and not has(node, Trait.READS_SHAPE)
+            return not is_rank
+
+        return self._graph.descendants(sources, follows)
+
+    def _is_last(self, node: Node) -> bool:
+        return node in self._of_batch and self._graph.is_top_level(node)
+
+    def _scaled_rows(self) -> Set[Node]:
+        """Return the rows that a number from the batch has scaled, such as its size."""
+        found: Set[Node] = set()
+        for node in self._graph.nodes:
+            if has(node, _ENTRY_BY_ENTRY) and self._is_last(node):
+                numbers = [each for each in node.inputs if each.rank == 0]
+                if found.intersection(node.inputs) or self._of_batch.intersection(numbers):
+                    found.update([node] if node.rank else [])
+        return found
+
+    def _is_rebuilt(self, node: Node) -> bool:
+        """Say whether the part of `node` is made of those of its operands."""
+        if node not in self._of_batch or node in self._folded:
+            return False
+        found = self._locator.locate(node)
+        if isinstance(found, Layout):
+            return node in self._scaled
+        is_pure = not (node.op.op_def.is_stateful or has(node, Trait.FED | Trait.JOIN))
+        if node.signature and is_pure and self._graph.is_top_level(node):
+            is_plain = has(node, _ENTRY_BY_ENTRY | Trait.REDUCES) or is_a(node, PACK)
+            if found is None or is_plain or _is_reshape(node):
+                return True
+        raise refusal(found) if found else _no_rule(node)
+
+    def _operands(self, node: Node) -> List[Node]:
+        masked = record_of(node).of_chosen and masked_by(node.inputs[0])
+        return list(masked or node.inputs)
+
+    def _part(self, node: Node) -> _Part:
+        if node not in self._of_batch:
+            return _Part(node.tensor, _Kind.SHARED)
+        if node in self._folded:
+            return self._folded_size(node)
+        if not self._is_rebuilt(node):
+            unfolding = self._examples.unfolding(node, self._locator.layouts[node])
+            if node.dims is None:
+                raise UnknownAxes
+            return _Part(self._examples.each_alone(tensor_of(node), unfolding), _Kind.ROWS)
+        parts = [self._parts[operand] for operand in self._operands(node)]
+        kinds = {part.kind for part in parts}
+        if has(node, Trait.READS_SHAPE) and len(parts) == 1 and kinds != {_Kind.SHARED}:
+            sizes = tf.constant([], tf.int32)
+            sizes = tf.stack(sizes_of(parts[0].tensor, [0, *_shape(parts[0])])[1:] or sizes)
+            sizes = sizes if node.rank else tf.reduce_prod(sizes, 0)
+            return _Part(tf.cast(sizes, node.tensor.dtype), _Kind.SHARED)
+        if kinds == {_Kind.SHARED} and self._operands(node) == node.inputs:
+            return _Part(_copy(node, [part.tensor for part in parts]), _Kind.SHARED)
+        if kinds >= {_Kind.ROWS, _Kind.STATISTIC}:
+            raise refusal(f"{node} hands a statistic of the whole batch to each example")
+        if has(node, Trait.REDUCES):
+            return _Part(self._reduced(node, parts), _Kind.STATISTIC)
+        return _Part(self._combined(node, parts), max(kinds))
+
+    def _folded_size(self, node: Node) -> _Part:
+        sizes, is_filled, is_clear = self._folded[node]
+        if not is_clear:
+            raise UnsupportedGraphError(
+                f"per_example_losses cannot tell whether {node} is a size of the batch or of "
+                "another tensor, since static sizes become constants. Leave the batch size None, "
+                "or use tf.reduce_mean."
+            )
+        if is_filled:
+            return _Part(tf.fill(sizes, tf.reshape(node.tensor, [-1])[0]), _Kind.SHARED)
+        return _Part(tf.constant(sizes, node.tensor.dtype), _Kind.SHARED)
+
+    def _reduced(self, node: Node, parts: List[_Part]) -> tf.Tensor:
+        stack, record = self._stack(parts[0]), record_of(node)
+        rank = len(_shape(parts[0]))
+        if record.of_chosen and masked_by(node.inputs[0]):
+            flags = self._stack(parts[1])
+            if node.rank or flags.shape.ndims != 2:
+                raise _no_rule(node)
+            flags = flags[(..., *[None] * (rank - 1))]
+            chosen = tf.where_v2(flags, stack, tf.zeros([], stack.dtype))
+            terms = tf.cast(flags, stack.dtype) + tf.zeros_like(stack)
+            over = list(range(1, rank + 1))
+            return record.of_chosen(tf.reduce_sum(chosen, over), tf.reduce_sum(terms, over))
+        if len(parts) == 1:  # half the sum of squares
+            return tf.reduce_sum(tf.square(stack), list(range(1, rank + 1))) / 2
+        shifted = [axis + 1 for axis in axes(node.inputs[1], rank)]
+        return _copy(node, [stack, tf.constant(shifted, node.inputs[1].tensor.dtype)])
+
+    def _combined(self, node: Node, parts: List[_Part]) -> tf.Tensor:
+        if is_a(node, PACK):
+            axis = node.attr("axis")
+            return tf.stack(list(map(self._stack, parts)), axis + (axis >= 0))
+        if _is_reshape(node) and parts[0].kind is _Kind.STATISTIC:
+            return tf.reshape(parts[0].tensor, [self.count, *node.static_shape])
+        if has(node, Trait.FILLS) and len(parts) == 1:
+            return _copy(node, [parts[0].tensor])
+        if not has(node, _ENTRY_BY_ENTRY) or len(node.op.inputs) != len(parts):
+            raise _no_rule(node)
+        rank = max(len(_shape(part)) for part in parts)
+        operands = [
+            part.tensor
+            if part.kind is _Kind.SHARED
+            else part.tensor[(slice(None), *[None] * (rank - len(_shape(part))))]
+            for part in parts
+        ]
+        if is_a(node, ADD_N):
+            return functools.reduce(tf.add, operands)
+        if not has(node, Trait.SELECTS):
+            return _copy(node, operands)
+        if not has(node, Trait.ELEMENTWISE) and len(_shape(parts[0])) not in (0, rank):
+            raise _no_rule(node)
+        return tf.where_v2(*operands)
+
+    def _stack(self, part: _Part) -> tf.Tensor:
+        if part.kind is not _Kind.SHARED:
+            return part.tensor
+        if part.tensor.shape.ndims is None:
+            raise UnknownAxes
+        return tf.broadcast_to(part.tensor, [self.count, *sizes_of(part.tensor)])
+
+
+def _shape(part: _Part) -> List[Optional[int]]:
+    """Return the static shape for one example."""
+    if part.tensor.shape.ndims is None:
+        raise UnknownAxes
+    return part.tensor.shape.as_list()[part.kind is not _Kind.SHARED :]
+
+
+def _is_reshape(node: Node) -> bool:
+    shapes = [each.tensor.shape for each in (node, *node.inputs[:1])]
+    only_moves = has(node, Trait.KEEPS_ORDER) and not has(node, _ENTRY_BY_ENTRY)
+    sizes = [shape.num_elements() for shape in shapes]
+    return only_moves and sizes[0] is not None and sizes[0] == sizes[1]
+
+
+def _copy(node: Node, inputs: List[tf.Tensor]) -> tf.Tensor:
+    op = node.op
+    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+    dtypes = [output.dtype for output in op.outputs]
+    copy = tf.get_default_graph().create_op(op.type, inputs, dtypes, attrs=attrs)
+    return copy.outputs[node.tensor.value_index]
+
+
+def _no_rule(node: Node) -> UnsupportedGraphError:
+    return UnsupportedGraphError(
+        f"per_example_losses has no rule for {node}, which works on the batch as a whole. {BY_HAND}"
+    )

@@ -1,0 +1,100 @@
+"""The sizes of a static batch, which TensorFlow turns into constants with no edge to the batch.
+
+Only its name tells such a size from a number that the user wrote.
+"""
+
+import contextlib
+import copy
+import re
+from typing import Dict, List, Mapping, NamedTuple
+
+import numpy as np
+
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.graph.signature import UnknownAxes
+from tfsafeops._per_example.ops import values
+from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
+from tfsafeops._per_example.ops.reductions import PRODUCT
+from tfsafeops._per_example.ops.sources import CONSTANT, VARIABLE
+from tfsafeops._per_example.proof.sources import carries_values, is_source
+from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._tf import tensors
+
+_SIZES = re.compile(r"(^|/)(Shape|Size|num_elements)(_\d+)?$")
+_COUNTS_LOSSES = re.compile(r"(^|/)num_(elements|present)(_\d+)?($|/)")
+
+
+class Folded(NamedTuple):
+    """A constant that holds `sizes` for one example, or that `is_filled` to them."""
+
+    sizes: np.ndarray
+    is_filled: bool
+    is_clear: bool  # they cannot be another tensor's
+
+
+def folded_sizes(
+    graph: ForwardGraph, layouts: Mapping[Node, Layout], batch: int
+) -> Dict[Node, Folded]:
+    found = {}
+    rows = [node for node in layouts if node.dims and None not in node.static_shape]
+    reduced = [node for node in rows if _reductions(graph, node)]
+    weights = [node for node in graph.nodes if is_a(node, VARIABLE) and node.dims is not None]
+    for node in graph.nodes:
+        is_constant = is_a(node, CONSTANT)
+        if node in layouts or node.dims is None or not (is_constant or has(node, Trait.FILLS)):
+            continue
+        is_sizes = is_constant and node.tensor.dtype.is_integer
+        # Keras 3 multiplies the entries of a shape that it holds as Python numbers.
+        is_multiplied = is_sizes and any(is_a(each, PRODUCT) for each in _reductions(graph, node))
+        is_filled = not (is_multiplied or (is_sizes and _SIZES.search(node.op.name)))
+        if is_filled and (not node.rank or is_source(node)):
+            continue
+        is_sure = is_multiplied or bool(_COUNTS_LOSSES.search(node.op.name))
+        sizes = np.array(node.static_shape) if is_filled else tensors.constant(node.op)
+        matches = [each for each in (reduced if is_sure else rows) if _measures(sizes, each)]
+        options = [_for_one(sizes, layouts[each].axis, batch) for each in matches]
+        fits_a_weight = any(_measures(sizes, weight) for weight in weights)
+        if options:
+            agree = all(np.array_equal(option, options[0]) for option in options)
+            found[node] = Folded(options[0], is_filled, is_sure or (agree and not fits_a_weight))
+        elif sizes.size and sizes.flat[0] == batch and not fits_a_weight:
+            # It may measure a part of the batch that the loss does not read.
+            found[node] = Folded(_for_one(sizes, 0, batch), is_filled, False)
+    return found
+
+
+def readers_of_the_size(graph: ForwardGraph, folded: Mapping[Node, Folded]) -> List[Node]:
+    """Return the nodes that make a real number of a size that one example would not have."""
+    changed: Dict[Node, Node] = {}
+    readers = []
+    for node in graph.nodes:
+        read = [index for index, operand in enumerate(node.inputs) if operand in changed]
+        twin = copy.copy(node) if read or node in folded else node
+        if node in folded and not folded[node].is_filled:
+            twin.value = values.array(folded[node].sizes.ravel().tolist(), node.static_shape)
+        elif read and node.is_known:
+            twin.inputs = [changed.get(operand, operand) for operand in node.inputs]
+            with contextlib.suppress(UnknownAxes):
+                twin.value = (record_of(node).value or (lambda _: None))(twin)
+        elif any(carries_values(node, index) for index in read):
+            readers.append(node)
+        if twin.value is not node.value and not np.array_equal(twin.value, node.value):
+            changed[node] = twin
+    return [node for node in readers if node.tensor.dtype.is_floating]
+
+
+def _reductions(graph: ForwardGraph, node: Node) -> List[Node]:
+    readers = graph.readers(node)
+    return [each for each in readers if has(each, Trait.REDUCES) and each.inputs[0] is node]
+
+
+def _measures(sizes: np.ndarray, node: Node) -> bool:
+    shape = node.static_shape
+    return None not in shape and np.array_equal(sizes, shape if sizes.ndim else np.prod(shape))
+
+
+def _for_one(sizes: np.ndarray, axis: int, batch: int) -> np.ndarray:
+    entries = np.array(sizes).ravel()
+    entries[axis if sizes.ndim else 0] //= batch
+    return entries.reshape(sizes.shape)

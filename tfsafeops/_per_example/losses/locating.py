@@ -1,0 +1,122 @@
+"""Finding where the examples lie in the tensors that a scalar loss reduces."""
+
+from typing import Dict, Iterator, List, Optional, Union
+
+from tfsafeops._per_example.declarations import declaration_of
+from tfsafeops._per_example.graph.layout import Layout, unified
+from tfsafeops._per_example.graph.node import Node, dims
+from tfsafeops._per_example.graph.size import Size, likely, of_symbol, symbols
+from tfsafeops._per_example.proof.separation import Values
+from tfsafeops._per_example.proof.sources import brings_data
+from tfsafeops._per_example.proof.trace import Shared, Start, State, Unproved, mixing
+from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops.errors import InvalidArgumentError
+
+NAME_THE_EXAMPLES = "Pass as examples a tensor whose axis runs over the examples."
+
+
+class Locator:
+    """`layouts` holds all that was located so far, and what that is computed from."""
+
+    def __init__(self, graph: ForwardGraph, examples: Optional[Node], axis: int) -> None:
+        self._graph, self._is_named = graph, examples is not None
+        self.layouts: Dict[Node, Layout] = {}
+        fed = [
+            node
+            for node in graph.nodes
+            if brings_data(node) and node.dims != () and not declaration_of(node.op, None)
+        ]
+        self.leader, self.axis = examples or _leading_input(fed), axis
+        self.batch: Size = dims(self.leader)[axis]
+        alike = [node for node in fed if axis == 0 and _may_lead(node, self.batch)]
+        self.inputs = {**dict.fromkeys(alike, Layout(0)), self.leader: Layout(axis)}
+        self._failures: Dict[Node, Optional[str]] = {}
+
+    def locate(self, node: Node) -> Union[Layout, str, None]:
+        """Return the layout of `node`, or why it has none. None says that no example reaches it."""
+        if node in self.layouts:
+            return self.layouts[node]
+        if node not in self._failures:
+            reasons = []
+            for layout in _candidates(node, self.batch):
+                trace = _Attempt(self._graph, Start(node, layout, self.batch), self.layouts)
+                reasons.append(self._flaw(trace.states))
+                if reasons[-1] is None and self._is_anchored(trace.states):
+                    found = trace.states.items()
+                    self.layouts.update({n: s for n, s in found if isinstance(s, Layout)})
+                    return layout
+            self._failures[node] = next(filter(None, reasons), None)
+        return self._failures[node]
+
+    def _expected(self, node: Node) -> Optional[Layout]:
+        return self.layouts.get(node) or self.inputs.get(node)
+
+    def _is_anchored(self, states: Dict[Node, State]) -> bool:
+        return any(_agree(state, self._expected(node)) for node, state in states.items())
+
+    def _flaw(self, states: Dict[Node, State]) -> Optional[str]:
+        for node, state in states.items():
+            expected = self._expected(node)
+            is_guess = self._is_named and node is not self.leader and node not in self.layouts
+            if expected is None or is_guess or _agree(state, expected):
+                continue
+            if isinstance(state, Unproved):
+                return state.reason
+            if not isinstance(state, Shared):
+                return f"the loss does not keep {node} apart along axis {expected.axis}"
+            if not self._is_anchored(states):
+                return mixing(state).reason
+        return None
+
+
+class _Attempt(Values):
+    """A trace that stops where an earlier one has found the same layout."""
+
+    def __init__(self, graph: ForwardGraph, start: Start, known: Dict[Node, Layout]) -> None:
+        self._known = known
+        super().__init__(graph, start)
+
+    def visit(self, node: Node) -> None:
+        if not _agree(self.states[node], self._known.get(node)):
+            super().visit(node)
+
+
+def _agree(state: State, expected: Optional[Layout]) -> bool:
+    return isinstance(state, Layout) and expected is not None and bool(unified(state, expected))
+
+
+def _may_lead(node: Node, batch: Size) -> bool:
+    return not node.dims or node.dims[0] == batch or bool(symbols(node.dims[0]))
+
+
+def _leading_input(fed: List[Node]) -> Node:
+    ranked = sorted((node for node in fed if node.dims), key=lambda node: -len(dims(node)))
+    unknown = [node for node in ranked if symbols(dims(node)[0])]
+    if not ranked:
+        raise InvalidArgumentError(
+            f"The loss reads no fed or iterated input of a known rank. {NAME_THE_EXAMPLES}"
+        )
+    other = next((node for node in ranked if dims(node)[0] != dims(ranked[0])[0]), None)
+    if other and not unknown:
+        raise InvalidArgumentError(
+            f"The inputs {ranked[0]} and {other} differ in size along axis 0, so it is unclear "
+            f"which is the batch. {NAME_THE_EXAMPLES}"
+        )
+    return (unknown or ranked)[0]
+
+
+def _candidates(node: Node, batch: Size) -> Iterator[Layout]:
+    """Yield the likeliest first, since a wrong one leaves wrong guesses about sizes behind."""
+    wanted = symbols(likely(batch)).keys()
+
+    def unlikeness(axis: int) -> tuple:
+        size = likely(dims(node)[axis])
+        return size != likely(batch), not wanted & symbols(size).keys()
+
+    for axis in sorted(range(node.rank or 0), key=unlikeness):
+        size = dims(node)[axis]
+        layouts = [Layout(axis, 1, None), Layout(axis, None, 1)]
+        is_plain = likely(size) in [batch, *map(of_symbol, symbols(likely(size)))]
+        for layout in [Layout(axis), *layouts] if is_plain else layouts:
+            if layout.may_fit(size, batch):
+                yield layout
