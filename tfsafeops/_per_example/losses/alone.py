@@ -232,6 +232,7 @@ def _copy(node: Node, inputs: List[tf.Tensor]) -> tf.Tensor:
 
 
 def _no_rule(node: Node) -> UnsupportedGraphError:
+    why = "works on the batch as a whole" if node.dims is not None else "needs a static rank"
     return UnsupportedGraphError(
-        f"per_example_losses has no rule for {node}, which works on the batch as a whole. {BY_HAND}"
+        f"per_example_losses has no rule for {node}, which {why}. {BY_HAND}"
     )

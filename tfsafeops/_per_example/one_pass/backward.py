@@ -75,7 +75,10 @@ class BackwardPass:
                 is_outside = paths.graph.is_top_level(node)
                 # An assertion of sizes that comes first is sure to fail before the form does.
                 is_first = is_outside and conditions is None and node.tensor.shape.ndims is not None
-                if not (is_first or self._checks.fits_always(node, state)):
+                # XLA cannot pass a size into a v1 branch, so a misfit there fails to compile.
+                around = contexts.lineage(contexts.context_of(node.tensor))
+                is_fixed = xla.is_compiling() and any(map(contexts.is_cond, around))
+                if not (is_first or is_fixed or self._checks.fits_always(node, state)):
                     self.examples.doubtful.add(node)
                 if is_outside:
                     early.append(self._checks.guess(node, state, node.tensor, meets=meets))
