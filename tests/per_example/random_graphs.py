@@ -25,13 +25,13 @@ from tensorflow.python.util import deprecation
 import tfsafeops as tso
 from tests.per_example.checker import assert_close, draws_masks, unoptimised
 from tests.per_example.compiling import Replayed, compiled
-from tests.per_example.samples import KINDS, RETIRED, Batched, results_of
+from tests.per_example.samples import KINDS, NOT_RUN, Batched, results_of
 from tests.support import control_flow
 from tfsafeops._per_example.ops.record import RECORDS
 
 WIDTH, STEPS, CLIP_NORM, TOLERANCE = 6, 3, 0.05, 2e-3
 FAMILIES = collections.defaultdict(list)
-for _kind in sorted(set(KINDS) - RETIRED):
+for _kind in sorted(set(KINDS) - NOT_RUN):
     FAMILIES[RECORDS[_kind].types].append(_kind)
 
 

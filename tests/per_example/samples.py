@@ -16,7 +16,8 @@ from tfsafeops._tf import op_gradients
 # The op types that this TensorFlow has, and the kinds of node that are no op.
 KINDS = sorted(kind for kind in RECORDS if kind.startswith("<") or hasattr(tf.raw_ops, kind))
 # TensorFlow no longer writes these, but old graphs hold them. Each shares a newer op's record.
-RETIRED = {
+NOT_RUN = {
+    "CTCLossV2",  # which has no kernel for a CPU
     "Variable",
     "PlaceholderV2",
     "DynamicStitch",

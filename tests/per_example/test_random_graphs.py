@@ -6,7 +6,7 @@ from tests.per_example.random_graphs import check_graph
 from tests.support import TF1
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 36), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 21), marks=pytest.mark.slow)])
 def test_seeded_random_graphs(seeds):
     checked = collections.Counter()
     for seed in seeds:

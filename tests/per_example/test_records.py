@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.per_example.checker import Data, check, definition, per_example, unoptimised
-from tests.per_example.samples import KINDS, RETIRED, AmongWeights, Batched, losses_of, results_of
+from tests.per_example.samples import KINDS, NOT_RUN, AmongWeights, Batched, losses_of, results_of
 from tests.support import needs_contrib, session
 from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.graph.layout import Layout
@@ -138,12 +138,12 @@ def _changed(value, axis):
 
 def _marked(kind):
     """The quick set takes one type of each record."""
-    quick = next(each for each in RECORDS[kind].types if each in set(KINDS) - RETIRED)
+    quick = next(each for each in RECORDS[kind].types if each in set(KINDS) - NOT_RUN)
     marks = [pytest.mark.slow] * (kind != quick)
     return pytest.param(kind, marks=marks)
 
 
-@pytest.mark.parametrize("kind", [_marked(kind) for kind in KINDS if kind not in RETIRED])
+@pytest.mark.parametrize("kind", [_marked(kind) for kind in KINDS if kind not in NOT_RUN])
 def test_a_record(kind, scopes):
     check_record(kind, scopes)
 
