@@ -22,6 +22,7 @@ from tfsafeops._rnn.recurrence.sequence import Plan, choose_engine, run_sequence
 from tfsafeops._tf import tf, xla
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops._tf.keras import KERAS_3, keras, require_tensorflow_backend, sequence_and_state
+from tfsafeops._tf.tensors import is_eager
 from tfsafeops.errors import InvalidArgumentError
 
 Masks = Optional[Mapping[str, Any]]
@@ -146,6 +147,15 @@ class _Recurrent(_Stock):
         settings = Settings(cell, activation, gate, bool(self.return_sequences), time_major)
         return list(run_sequence(self._plan(operands, settings), operands))
 
+    def _quick_zeros(self, sequence: tf.Tensor) -> Optional[List[tf.Tensor]]:
+        """Return an eager call's state of zeros, which takes Keras a millisecond to make."""
+        is_stock = type(self).get_initial_state is keras.layers.RNN.get_initial_state
+        if not (tf.executing_eagerly() and is_stock and sequence.shape.rank == 3) or self.stateful:
+            return None
+        batch = int(sequence.shape[int(getattr(self, "time_major", False))])
+        zeros = tf.zeros([batch, self.units], sequence.dtype)
+        return [zeros] * len(self._equations().state_names)
+
     def _plan(self, operands: Operands, settings: Settings) -> Plan:
         use_cudnn = getattr(self, "use_cudnn", "auto")
         engine = None if self.unroll else choose_engine(operands, settings, bool(use_cudnn))
@@ -177,10 +187,8 @@ class _Keras2Recurrent(_Recurrent):
             lengths = sequence.row_lengths()
             sequence, mask = sequence.to_tensor(), tf.sequence_mask(lengths)
         sequence = tf.convert_to_tensor(sequence)
-        if initial_state is None and not rest and self._starts_from_zeros(sequence):
-            zeros = tf.zeros([sequence.shape[int(self.time_major)], self.units], sequence.dtype)
-            state = [zeros] * len(self._equations().state_names)
-        else:
+        state = self._quick_zeros(sequence) if initial_state is None and not rest else None
+        if state is None:
             given = [sequence, *rest] if rest else sequence
             sequence, state = sequence_and_state(self, given, initial_state)
         if training is None and (self.dropout or self.recurrent_dropout or self.weight_dropout):
@@ -195,13 +203,6 @@ class _Keras2Recurrent(_Recurrent):
             kept = ~tf.sequence_mask(padding, tf.shape(output)[1]) if self.go_backwards else mask
             output = tf.ragged.boolean_mask(output, kept)
         return [output, *state] if self.return_state else output
-
-    def _starts_from_zeros(self, sequence: tf.Tensor) -> bool:
-        """Keras takes a millisecond to find that out, which only an eager call would notice."""
-        is_stock = type(self).get_initial_state is keras.layers.RNN.get_initial_state
-        return (
-            tf.executing_eagerly() and is_stock and not self.stateful and sequence.shape.rank == 3
-        )
 
     def build_from_config(self, config: Dict[str, Any]) -> None:
         # JSON has made a list of the shape, which Keras 2.15 takes for a list of inputs.
@@ -239,7 +240,9 @@ class _Keras3Recurrent(_Recurrent):
         if initial_state is None and self.stateful:
             initial_state = self.states
         elif initial_state is None:
-            initial_state = self.get_initial_state(keras.ops.shape(sequences)[0])
+            initial_state = self._quick_zeros(sequences) or self.get_initial_state(
+                keras.ops.shape(sequences)[0]
+            )
         state = list(initial_state) if isinstance(initial_state, (list, tuple)) else [initial_state]
         training = False if training is None else training
         output, *state = self._run(sequences, mask, training, state, dropout_masks)
@@ -280,7 +283,7 @@ class _Keras3Recurrent(_Recurrent):
 
 
 def _as(dtype: tf.DType, value: Any) -> tf.Tensor:
-    tensor = tf.convert_to_tensor(value)
+    tensor = value if is_eager(value) else tf.convert_to_tensor(value)
     return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
 

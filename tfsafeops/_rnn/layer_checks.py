@@ -49,8 +49,9 @@ def check_state(
             f"Layer '{layer}' got a state of the shapes {', '.join(map(str, shapes))}. Pass "
             f"[{', '.join(names)}], each with a row for each sequence: [{batch}, {units}]."
         )
-    for each in state:
-        each.set_shape([None, units])
+    for each, shape in zip(state, shapes):
+        if not shape.is_fully_defined():
+            each.set_shape([None, units])
 
 
 def checked_padding(mask: Any, inputs: tf.Tensor) -> tf.Tensor:
