@@ -328,3 +328,11 @@ def test_labels_of_unknown_rank_that_broadcast_over_the_batch():
         assert np.isfinite(opened.run(total, {x: np.ones([3, 2]), labels: np.ones([3, 1])})).all()
         with pytest.raises(tf.errors.InvalidArgumentError, match="each example reads them all"):
             opened.run(total, {x: np.ones([3, 2]), labels: np.ones(3)})
+
+
+def test_a_shared_input_of_the_size_that_another_input_fixes_is_doubted():
+    x, table = tf.placeholder(tf.float32, [3, 2]), tf.placeholder(tf.float32, [3, 2])
+    scale = tf.Variable(1.0)
+    ys = tf.matmul(tf.placeholder_with_default(x, [None, 2]) * scale, table, transpose_b=True)
+    with pytest.warns(tso.SafetyWarning, match="lets every example read all"):
+        tso.clipped_gradient_sum(ys, scale, 1.0)

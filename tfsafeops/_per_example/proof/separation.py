@@ -14,7 +14,7 @@ from tfsafeops._per_example.ops import loops
 from tfsafeops._per_example.ops.control_flow import LOOP_COND, SWITCH
 from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
 from tfsafeops._per_example.ops.slices import SLICE, STRIDED_SLICE
-from tfsafeops._per_example.ops.sources import IDENTITY, RANGE
+from tfsafeops._per_example.ops.sources import CONSTANT, IDENTITY, RANGE
 from tfsafeops._per_example.proof import lengths
 from tfsafeops._per_example.proof.doubts import Doubts
 from tfsafeops._per_example.proof.exposure import Exposure
@@ -118,6 +118,14 @@ class Separation(Values):
                 self.assign(node, Shared(Use.SIZE, reader, reader))
             self.settle()
         self._fed_sizes = fed_sizes(self.states)
+        # A batch of unknown size may still pass through tensors that fix it.
+        self._batch_sizes = {self.batch} | {
+            node.dims[state.axis]
+            for node, state in self.states.items()
+            if isinstance(state, Layout) and state[1:] == (1, 1)
+            if node.dims and state.axis < len(node.dims) and node.dims[state.axis] != 1
+            if isinstance(node.dims[state.axis], int) and not is_a(node, CONSTANT)
+        }
         self.mixing = next(filter(None, map(self._verdict, reversed(graph.nodes))), None)
 
     def _verdict(self, node: Node) -> Optional[str]:
@@ -154,14 +162,14 @@ class Separation(Values):
         return None
 
     def _of_shared(self, node: Node, state: Shared) -> Optional[str]:
-        may_be_batch = may_hold_batch(node, self.batch)
+        may_be_batch = any(may_hold_batch(node, size) for size in self._batch_sizes)
         is_reduced = state.use is Use.STATISTIC and may_be_batch and has(node, Trait.FED)
         if is_reduced or node in self.graph.batch_sources:
             return (
                 f"{mixing(state).reason}; if {node} holds no example's data, say so with "
                 "tso.declare_separable"
             )
-        has_batch_axis = any(size == self.batch or symbols(size) for size in node.dims or ())
+        has_batch_axis = any(size in self._batch_sizes or symbols(size) for size in node.dims or ())
         if node in self._fed_sizes:
             self.doubts.of_batch_size(state.entry)
         elif (may_be_batch and has_batch_axis) or (brings_data(node) and state.use is Use.SIZE):
