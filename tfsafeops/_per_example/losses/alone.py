@@ -5,7 +5,7 @@ import functools
 from typing import Dict, List, NamedTuple, Optional, Set
 
 from tfsafeops._per_example.forms.examples import Examples
-from tfsafeops._per_example.forms.shapes import sizes_of
+from tfsafeops._per_example.forms.shapes import row_sums, sizes_of
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import Node, axes, tensor_of
 from tfsafeops._per_example.graph.ordering import sources_first
@@ -98,10 +98,10 @@ class Alone:
         """Return the rows that a number from the batch has scaled, such as its size."""
         found: Set[Node] = set()
         for node in self._graph.nodes:
-            if has(node, _ENTRY_BY_ENTRY) and self._is_last(node):
+            if node.rank and has(node, _ENTRY_BY_ENTRY) and self._is_last(node):
                 numbers = [each for each in node.inputs if each.rank == 0]
                 if found.intersection(node.inputs) or self._of_batch.intersection(numbers):
-                    found.update([node] if node.rank else [])
+                    found.add(node)
         return found
 
     def _is_rebuilt(self, node: Node) -> bool:
@@ -135,8 +135,8 @@ class Alone:
         parts = [self._parts[operand] for operand in self._operands(node)]
         kinds = {part.kind for part in parts}
         if has(node, Trait.READS_SHAPE) and len(parts) == 1 and kinds != {_Kind.SHARED}:
-            sizes = tf.constant([], tf.int32)
-            sizes = tf.stack(sizes_of(parts[0].tensor, [0, *_shape(parts[0])])[1:] or sizes)
+            own = sizes_of(parts[0].tensor, [0, *_shape(parts[0])])[1:]
+            sizes = tf.convert_to_tensor(own, tf.int32)
             sizes = sizes if node.rank else tf.reduce_prod(sizes, 0)
             return _Part(tf.cast(sizes, node.tensor.dtype), _Kind.SHARED)
         if kinds == {_Kind.SHARED} and self._operands(node) == node.inputs:
@@ -169,10 +169,9 @@ class Alone:
             flags = flags[(..., *[None] * (rank - 1))]
             chosen = tf.where_v2(flags, stack, tf.zeros([], stack.dtype))
             terms = tf.cast(flags, stack.dtype) + tf.zeros_like(stack)
-            over = list(range(1, rank + 1))
-            return record.of_chosen(tf.reduce_sum(chosen, over), tf.reduce_sum(terms, over))
+            return record.of_chosen(row_sums(chosen), row_sums(terms))
         if len(parts) == 1:  # half the sum of squares
-            return tf.reduce_sum(tf.square(stack), list(range(1, rank + 1))) / 2
+            return row_sums(tf.square(stack)) / 2
         shifted = [axis + 1 for axis in axes(node.inputs[1], rank)]
         return _copy(node, [stack, tf.constant(shifted, node.inputs[1].tensor.dtype)])
 
@@ -204,9 +203,7 @@ class Alone:
     def _stack(self, part: _Part) -> tf.Tensor:
         if part.kind is not _Kind.SHARED:
             return part.tensor
-        if part.tensor.shape.ndims is None:
-            raise UnknownAxes
-        return tf.broadcast_to(part.tensor, [self.count, *sizes_of(part.tensor)])
+        return tf.broadcast_to(part.tensor, [self.count, *sizes_of(part.tensor, _shape(part))])
 
 
 def _shape(part: _Part) -> List[Optional[int]]:

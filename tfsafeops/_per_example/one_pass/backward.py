@@ -58,7 +58,8 @@ class BackwardPass:
         self._checked_late: Dict[tf.Operation, List[Node]] = {}
         # By forward and backward context, unless they are asserted there.
         self._late: Optional[Dict[Any, List[tf.Tensor]]] = None
-        if conditions is not None or xla.is_compiling():
+        is_compiling = xla.is_compiling()
+        if conditions is not None or is_compiling:
             self._late = {}
 
         early, watched, wanted, inside = [], {}, set(targets), []
@@ -77,7 +78,7 @@ class BackwardPass:
                 is_first = is_outside and conditions is None and node.tensor.shape.ndims is not None
                 # XLA cannot pass a size into a v1 branch, so a misfit there fails to compile.
                 around = contexts.lineage(contexts.context_of(node.tensor))
-                is_fixed = xla.is_compiling() and any(map(contexts.is_cond, around))
+                is_fixed = is_compiling and any(map(contexts.is_cond, around))
                 if not (is_first or is_fixed or self._checks.fits_always(node, state)):
                     self.examples.doubtful.add(node)
                 if is_outside:
