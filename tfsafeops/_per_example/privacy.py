@@ -66,7 +66,7 @@ def confirm_separation(proof: Separation, count: Any, advice: str = _ALLOW) -> L
         if not isinstance(state, Layout):
             continue
         found += _confirm_not_spread(proof.graph, node, state, count, advice)
-        regrouped = record_of(node).regroup or (is_source(node) and state[1:] != (1, 1))
+        regrouped = record_of(node).regroup or (is_source(node) and not state.is_plain)
         is_guess = regrouped or node.assumed_rank or own_rows(node, proof.batch)
         # What is broadcast from one row holds no example's data.
         if is_guess and proof.graph.is_top_level(node):

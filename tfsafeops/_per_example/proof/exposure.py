@@ -140,7 +140,9 @@ class Exposure:
         """Return each axis of unknown size, and whether the examples are one factor of it."""
         state = self._states.get(node)
         layout = state if isinstance(state, Layout) else None
-        is_exact = layout is not None and all(isinstance(factor, int) for factor in layout[1:])
+        is_exact = layout is not None and all(
+            isinstance(f, int) for f in (layout.outer, layout.inner)
+        )
         examples = layout and layout.axis
         return [
             (axis, size, axis == examples)

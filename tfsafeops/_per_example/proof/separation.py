@@ -122,7 +122,7 @@ class Separation(Values):
         self._batch_sizes = {self.batch} | {
             node.dims[state.axis]
             for node, state in self.states.items()
-            if isinstance(state, Layout) and state[1:] == (1, 1)
+            if isinstance(state, Layout) and state.is_plain
             if node.dims and state.axis < len(node.dims) and node.dims[state.axis] != 1
             if isinstance(node.dims[state.axis], int) and not is_a(node, CONSTANT)
         }
@@ -181,9 +181,9 @@ class Separation(Values):
             return True
         if not (record_of(node).regroup and node.dims and node.label_of(layout.axis) is None):
             return False
-        factors = (factor and likely(factor) for factor in layout[1:])
-        return not Layout(layout.axis, *factors).follows_from(
-            likely(node.dims[layout.axis]), likely(self.batch)
+        outer, inner = (factor and likely(factor) for factor in (layout.outer, layout.inner))
+        return not Layout(layout.axis, outer, inner).follows_from(
+            likely(node.dims[layout.axis]), likely(layout.units(self.batch))
         )
 
     def _is_read_by_row(self, node: Node) -> bool:

@@ -102,9 +102,9 @@ class Trace:
 
     def assign(self, node: Node, state: State) -> None:
         before = self.states.get(node)
-        if isinstance(state, Layout) and state[1:] == (1, 1):
+        if isinstance(state, Layout) and (state.outer, state.inner) == (1, 1):
             for size in (node.dims or ())[state.axis : state.axis + 1]:
-                expect_equal(size, self.batch)
+                expect_equal(size, state.units(self.batch))
         after = state if before is None else _combined(node, before, state)
         if after is not before:
             self.states[node] = after
