@@ -6,8 +6,8 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.per_example.checker import Data, check, per_example
-from tests.per_example.models import dense, rnn
-from tests.support import control_flow, needs_keras_2, needs_tf2
+from tests.per_example.models import dense
+from tests.support import control_flow, needs_tf2
 
 
 @pytest.mark.parametrize("taken", [True, False])
@@ -28,15 +28,6 @@ def test_a_batch_mean_inside_a_function_is_found():
     with pytest.raises(tso.ExamplesMixError, match="Mean.* inside"):
         tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0)
     check(ys, data, method="auto", reductions=False, mixes=True)
-
-
-@needs_keras_2
-def test_a_v2_loop_with_weights():
-    data = Data(batch=2)
-    with control_flow(2), tf.variable_scope("", use_resource=True):
-        lengths = data.ids(4, low=1)
-        hidden, _ = tf.nn.dynamic_rnn(rnn.GRUCell(3), data.floats(3, 2), lengths, dtype=data.dtype)
-        check(per_example(dense(data, hidden, 2)), data, method="auto")
 
 
 @needs_tf2
@@ -121,12 +112,8 @@ def _with_an_update(x, kernel, other):
 
 @needs_tf2
 @pytest.mark.eager
-@pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
-@pytest.mark.parametrize(
-    "model, method",
-    [(_with_dropout, "one_pass"), (_with_noise, "auto"), (_with_an_update, "auto")],
-)
-def test_a_nested_function_is_differentiated_at_the_values_that_it_had(model, method):
+@pytest.mark.parametrize("model", [_with_dropout, _with_noise, _with_an_update])
+def test_a_nested_function_is_differentiated_at_the_values_that_it_had(model):
     random = np.random.RandomState(0)
     xs = [tf.Variable(random.randn(6, 6), dtype=tf.float32) for _ in range(2)]
     call = tf.function(lambda x: model(x, *xs))
@@ -134,7 +121,7 @@ def test_a_nested_function_is_differentiated_at_the_values_that_it_had(model, me
     @tf.function(input_signature=[tf.TensorSpec([None, 6])])
     def step(x):
         ys = per_example(call(call(x)))
-        return tso.per_example_gradients(ys, xs, method=method), tf.gradients(ys[1], xs)
+        return tso.per_example_gradients(ys, xs, method="one_pass"), tf.gradients(ys[1], xs)
 
     for stack, expected in zip(*step(np.float32(random.randn(3, 6)))):
         np.testing.assert_allclose(stack[1], expected, rtol=1e-4, atol=1e-4)

@@ -41,10 +41,17 @@ class Plan:
         self.ys, self._method = ys, method
         self._can_fall_back: Optional[bool] = None
         self._prove(targets, method, copies={})
-        if method != "loop" and self.paths.meets_in_function:
+        if method != "loop":
+            # A copy keeps every form as it is, but would have to run a loop or a cond again.
+            holders = {node.caller for node in self.paths.in_functions}
+            holders -= {
+                node.caller
+                for node in self.paths.in_functions
+                if not all(body.is_call for body in node.bodies)
+            }
             last_read: Dict[tf.Operation, int] = {}
             for node in self.paths.states:
-                if node.caller is node.op and node.op.type in calls.TYPES:
+                if node.op in holders and node.op.type in calls.TYPES:
                     last_read[node.op] = max(node.tensor.value_index, last_read.get(node.op, 0))
             copies = {op: inlined(op, index) for op, index in last_read.items()}
             if any(copies.values()):

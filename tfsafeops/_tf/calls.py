@@ -1,8 +1,6 @@
 """The ops that call a `tf.function`."""
 
-import collections
-import re
-from typing import Any, Callable, Dict, List, Sequence, Tuple
+from typing import Any, Sequence
 
 from tfsafeops._tf import op_gradients, tf
 
@@ -20,35 +18,21 @@ def only_reads(op: tf.Operation, handle: tf.Tensor) -> bool:
     return all(index in read for index, tensor in enumerate(op.inputs) if tensor is handle)
 
 
+def is_differentiated(call: tf.Operation) -> bool:
+    return call.get_attr("f").name.startswith(_DIFFERENTIATED)
+
+
 def expose_intermediates(call: tf.Operation) -> None:
     """Have `call` also return what its backward pass reads, as differentiating it does."""
-    if call.get_attr("f").name.startswith(_DIFFERENTIATED):
+    if is_differentiated(call):
         return
     zeros = [tf.zeros_like(t) if t.dtype.is_floating else None for t in call.outputs]
     op_gradients.input_gradients(call, *zeros)
 
 
-def originals(caller: tf.Operation) -> Callable[[tf.Operation], List[tf.Operation]]:
-    """Return what finds, for an op of a `function_body`, those that a gradient of `caller` meets.
-
-    It finds none in a call, whose gradient is built once for all its callers, or if in doubt.
-    """
-    by_name: Dict[Tuple[str, str], List[tf.Operation]] = collections.defaultdict(list)
-    pending = [caller]
-    while pending:
-        holder = pending.pop()
-        for body in (getattr(holder, name) for name in _BODIES if hasattr(holder, name)):
-            for op in body.get_operations():
-                by_name[body.name, op.name].append(op)
-                pending.append(op)
-
-    def find(copy: tf.Operation) -> List[tf.Operation]:
-        # A definition adds "_0" to the name of an op if one of its arguments has that name.
-        names = {copy.name, re.sub("_0$", "", copy.name)}
-        found = [by_name[copy.graph.name, name] for name in names]
-        return [] if sum(map(bool, found)) > 1 else [op for ops in found for op in ops]
-
-    return find
+def is_traced_body(op: tf.Operation, graph: tf.Graph) -> bool:
+    """Say whether TensorFlow's gradient of the loop or cond `op` reads `graph`, and no copy."""
+    return any(getattr(op, name, None) is graph for name in _BODIES)
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[Any]) -> tf.Operation:

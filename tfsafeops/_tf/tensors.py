@@ -76,13 +76,20 @@ def differentiated_as(x: Any) -> tf.Tensor:
 
 def function_body(op: tf.Operation, attribute: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
     """Return a private copy of a function that `op` calls, with `inputs` and `outputs`."""
-    name = op.get_attr(attribute).name
-    functions = (graph._get_function(name) for graph in enclosing_graphs(op.graph))
-    function = next(found for found in functions if found is not None)
-    definition = getattr(function, "cached_definition", None) or function.definition
+    definition = definition_of(functions_named(op.graph, op.get_attr(attribute).name)[0])
     shapes = [argument.shape for argument in arguments]
     with op.graph.as_default():
         return _function_def_to_graph(definition, input_shapes=shapes)
+
+
+def functions_named(graph: tf.Graph, name: str) -> List[Any]:
+    """Return a function as `graph` and those around it hold it. An importer keeps only its text."""
+    functions = (each._get_function(name) for each in enclosing_graphs(graph))
+    return [found for found in functions if found is not None]
+
+
+def definition_of(function: Any) -> Any:
+    return getattr(function, "cached_definition", None) or function.definition
 
 
 def pending_control_inputs(graph: tf.Graph) -> Tuple[tf.Operation, ...]:

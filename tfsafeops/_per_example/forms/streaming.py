@@ -9,18 +9,12 @@ from tfsafeops._per_example.forms import precision
 from tfsafeops._per_example.forms.chunks import Chunk, Chunks
 from tfsafeops._per_example.forms.factored import Heads, Rows
 from tfsafeops._per_example.forms.form import Dense, Derived, Form
-from tfsafeops._per_example.forms.placed import Structure
+from tfsafeops._per_example.forms.transforms import terms_of
 from tfsafeops._tf import tf
 
 
 def is_best_streamed(form: Form) -> bool:
-    terms, pending = [], [form]
-    while pending:
-        term = pending.pop()
-        if isinstance(term, Structure):
-            pending += term.children
-        else:
-            terms.append(term)
+    terms = terms_of(form)
     if None in form.shape or any(isinstance(term, Rows) for term in terms):
         return False
     return any(isinstance(term, (Derived, Heads)) for term in terms)

@@ -1,7 +1,7 @@
 """Changes that apply to every term of a form and keep its structure."""
 
 import contextlib
-from typing import Any, Callable, ContextManager, Optional
+from typing import Any, Callable, ContextManager, List, Optional
 
 from tfsafeops._per_example.forms.factored import Factored, Rows
 from tfsafeops._per_example.forms.form import Dense, Derived, Form, Scaled
@@ -21,6 +21,12 @@ def map_terms(
     children = [map_terms(child, function, scope) for child in form.children]
     with scope():
         return form.with_children(children)
+
+
+def terms_of(form: Form) -> List[Form]:
+    if not isinstance(form, Structure):
+        return [form]
+    return [term for child in form.children for term in terms_of(child)]
 
 
 def cast(form: Form, dtype: tf.DType) -> Form:

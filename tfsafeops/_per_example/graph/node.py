@@ -5,15 +5,32 @@ from typing import Any, Hashable, List, Optional, Tuple
 from tfsafeops._per_example.forms.shapes import sizes_of
 from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes
 from tfsafeops._per_example.graph.size import Size
-from tfsafeops._tf import tf
+from tfsafeops._tf import bodies, calls, tf
 
 Dims = Optional[Tuple[Size, ...]]
 
 
+class Body:
+    """A function as one op runs it: a call, a v2 loop or a v2 cond. That op is in `outer`."""
+
+    def __init__(
+        self,
+        op: tf.Operation,
+        functions: bodies.Functions,
+        graph: tf.Graph,
+        outer: Optional["Body"],
+    ) -> None:
+        self.op, self.functions, self.graph, self.outer = op, functions, graph, outer
+        self.is_call, self.is_loop = op.type in calls.TYPES, op.type in bodies.LOOPS
+        self.lineage: List[Body] = [self, *(outer.lineage if outer else ())]
+
+
 class Node:
-    def __init__(self, tensor: tf.Tensor, caller: Optional[tf.Operation]) -> None:
-        self.tensor, self.op = tensor, tensor.op
-        self.caller = caller  # the outermost op that calls the function this tensor is in
+    def __init__(self, tensor: tf.Tensor, body: Optional[Body]) -> None:
+        self.tensor, self.op, self.body = tensor, tensor.op, body
+        self.bodies = body.lineage if body else []  # innermost first
+        # The outermost op that runs the function which this tensor is in, or is a result of.
+        self.caller: Optional[tf.Operation] = self.bodies[-1].op if body else None
         self.kind: str = self.op.type  # names its record
         self.inputs: List[Node] = []
         self.choosers = 0  # how many of a join's last inputs only decide among the others

@@ -24,8 +24,8 @@ from tfsafeops._tf import tensors, tf
 class Symbol:
     """The size of one axis of one tensor."""
 
-    def __init__(self, tensor: tf.Tensor, axis: int, top_level: bool) -> None:
-        self.tensor, self.axis = tensor, axis
+    def __init__(self, tensor: tf.Tensor, axis: int, top_level: bool, body: Any = None) -> None:
+        self.tensor, self.axis, self.body = tensor, axis, body
         self.top_level = top_level  # outside the model's loops, conds and functions
         self.broadcast_of: FrozenSet[Any] = frozenset()
         self.alike: Optional[Product] = None  # of earlier symbols, which it likely equals

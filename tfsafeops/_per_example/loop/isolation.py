@@ -14,7 +14,7 @@ from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._per_example.forms.form import total
 from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.graph.node import Body, Node
 from tfsafeops._per_example.graph.size import Size, as_fraction
 from tfsafeops._per_example.ops.elementwise import BATCH_NORM
 from tfsafeops._per_example.ops.record import Trait, has, is_a, type_has
@@ -42,7 +42,6 @@ class Isolation:
     def __init__(self, proof: Separation, xs: Sequence[tf.Tensor]) -> None:
         self._proof = proof
         self._meetings: Dict[tf.Operation, _Meeting] = {}
-        self._originals = functools.lru_cache(maxsize=None)(calls.originals)
         graph = proof.graph
         shared = graph.descendants(
             [node for x in xs for node in graph.standing_for(x) if not self._has_examples(node)],
@@ -77,8 +76,8 @@ class Isolation:
     def _carries(self, node: Node, index: int) -> bool:
         return op_gradients.can_carry(node.tensor) and not node.chooses(index)
 
-    def _place_of(self, tensor: tf.Tensor) -> Optional[_Place]:
-        node = self._proof.graph.find(tensor)
+    def _place_of(self, tensor: tf.Tensor, body: Optional[Body] = None) -> Optional[_Place]:
+        node = self._proof.graph.find(tensor, body)
         state = None if node is None else self._proof.states.get(node)
         if node is None or node.rank is None or not isinstance(state, Layout):
             return None
@@ -93,17 +92,18 @@ class Isolation:
             each.rank is None for each in (node, *node.inputs) if self._has_examples(each)
         ):
             return False
-        inputs, outputs = (list(map(self._place_of, ends)) for ends in (op.inputs, op.outputs))
+        inputs, outputs = (
+            [self._place_of(each, node.body) for each in ends] for ends in (op.inputs, op.outputs)
+        )
         meeting = _Meeting(inputs, outputs, node.override)
         if node.override not in FUSED_OPS:
             # A custom gradient reads its closure, and an output without a layout may hold a NaN.
             unplaced = None in meeting.outputs and not is_a(node, BATCH_NORM)
             if node.override is not None or unplaced:
                 return False
-        # The proof read a copy of each body.
-        ops = [op] if node.caller is None else self._originals(node.caller)(op)
-        self._meetings.update(dict.fromkeys(ops, meeting))
-        return bool(ops)
+        self._meetings[op] = meeting
+        # A called function's gradient is built once for all its callers.
+        return all(calls.is_traced_body(each.op, each.graph) for each in node.bodies)
 
 
 class _Own:

@@ -1,7 +1,8 @@
 """One backward pass that notes the cotangents wherever the examples meet something shared."""
 
+import collections
 import functools
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
@@ -9,10 +10,12 @@ from tfsafeops._per_example.assertions import assertion, collecting
 from tfsafeops._per_example.forms.examples import Examples
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import (
+    Body,
     Node,
 )
 from tfsafeops._per_example.one_pass.checks import Checks
 from tfsafeops._per_example.one_pass.exits import never_fails
+from tfsafeops._per_example.one_pass.handover import Handover
 from tfsafeops._per_example.ops.control_flow import (
     ENTER,
 )
@@ -24,9 +27,18 @@ from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.inlining import Copy
 from tfsafeops._per_example.proof.picking import own_rows
 from tfsafeops._per_example.proof.trace import Shared, State
-from tfsafeops._tf import contexts, op_gradients, tf, xla
+from tfsafeops._tf import contexts, op_gradients, opened, tf, xla
 
 _ADVICE = 'Pass method="loop", which assumes nothing.'
+
+
+Site = Tuple[tf.Operation, Optional[Body]]
+# Runs at the end of a body's backward function. What it returns runs after the op that calls that.
+Collect = Callable[[Body, Handover], Callable[[], None]]
+
+
+def site_of(node: Node) -> Site:
+    return node.op, node.body
 
 
 class Record(NamedTuple):
@@ -37,7 +49,7 @@ class Record(NamedTuple):
 
 
 class BackwardPass:
-    """Differentiates the loss for `targets`.
+    """Differentiates the loss for `targets`, when it is `run`.
 
     What the proof guessed is asserted first. Given a list of `conditions`, it goes there instead,
     and where it does not hold the results are void.
@@ -52,26 +64,29 @@ class BackwardPass:
     ) -> None:
         self.states: Dict[Node, State] = paths.leading_to(targets)
         self.examples = Examples(paths.batch, count)
-        self.records: Dict[tf.Operation, Record] = {}
-        self.meetings: Dict[tf.Operation, List[Node]] = {}
+        self.records: Dict[Site, Record] = {}
+        self.meetings: Dict[Site, List[Node]] = {}
+        self._graph, self._targets, self._conditions = paths.graph, targets, conditions
         self._checks = Checks(self.examples)
-        self._checked_late: Dict[tf.Operation, List[Node]] = {}
-        # By forward and backward context, unless they are asserted there.
-        self._late: Optional[Dict[Any, List[tf.Tensor]]] = None
+        self._checked_late: Dict[Site, List[Node]] = {}
+        self._watched: Dict[Optional[Body], Dict[tf.Operation, Optional[Node]]]
+        self._watched = collections.defaultdict(dict)
+        # By body, forward context and backward context, unless they are asserted there.
+        self._late: Optional[Dict[Optional[Body], Dict[Any, List[tf.Tensor]]]] = None
         is_compiling = xla.is_compiling()
         if conditions is not None or is_compiling:
-            self._late = {}
+            self._late = collections.defaultdict(dict)
 
-        early, watched, wanted, inside = [], {}, set(targets), []
+        early, wanted, inside = [], set(targets), []
         for node, state in self.states.items():
             if isinstance(state, Shared) and is_a(node, ENTER):
-                watched[node.op] = node
+                self._watch(node)
             if not isinstance(state, Layout):
                 continue
             meets = any(node.inputs[i] in self.states for i in paths.shared_operands(node))
             if meets:
-                self.meetings.setdefault(node.op, []).append(node)
-                watched[node.op] = node
+                self.meetings.setdefault(site_of(node), []).append(node)
+                self._watch(node)
             if meets or node in wanted or paths.is_assumed(node, state):
                 is_outside = paths.graph.is_top_level(node)
                 # An assertion of sizes that comes first is sure to fail before the form does.
@@ -85,11 +100,10 @@ class BackwardPass:
                     early.append(self._checks.guess(node, state, node.tensor, meets=meets))
                 else:
                     inside.append((node, state))
-                    self._checked_late.setdefault(node.op, []).append(node)
-                    watched[node.op] = node
+                    self._checked_late.setdefault(site_of(node), []).append(node)
+                    self._watch(node)
 
-        ys = paths.graph.root.tensor
-        guesses = [guess for guess in early if guess is not None]
+        self._guesses = guesses = [guess for guess in early if guess is not None]
         checks = [guess.asserted(_ADVICE) for guess in guesses if conditions is None]
         if self.examples.doubtful and not any(paths.is_assumed(*pair) for pair in inside):
             # Which rows were picked says nothing of sizes, and XLA must know these.
@@ -98,48 +112,110 @@ class BackwardPass:
             self.examples.rows = tf.where_v2(fits, count, 1)
         self.examples.unfold_after(checks)
         with tf.control_dependencies(checks):
-            ones = tf.ones_like(ys)
-        replacements = {
-            op: functools.partial(self._differentiate, op_gradients.gradient_function(op), node)
-            for op, node in watched.items()
-        }
-        for op, copy in paths.graph.copies.items():
+            self._ones = tf.ones_like(paths.graph.root.tensor)
+
+    def run(self, collect: Collect) -> Dict[Node, Any]:
+        """Return the ordinary gradients. That of a weight is void, unless it is None."""
+        ys, replacements = self._graph.root.tensor, self._replacements(None, collect)
+        for op, copy in self._graph.copies.items():
             replacements[op] = functools.partial(_through_copy, copy)
         with op_gradients.replaced_gradients(replacements):
-            found = gradients(ys, [node.tensor for node in targets], ones)
-        self.gradients = dict(zip(targets, found))
+            found = gradients(ys, [node.tensor for node in self._targets], self._ones)
         late = [
             never_fails(held, forward, backward, contexts.context_of(ys))
-            for (forward, backward), held in (self._late or {}).items()
+            for (forward, backward), held in (self._late or {}).get(None, {}).items()
         ]
-        if conditions is not None:
-            conditions += [*(guess.holds for guess in guesses), *late]
+        if self._conditions is not None:
+            self._conditions += [*(guess.holds for guess in self._guesses), *late]
         else:
             for holds in late:  # under XLA, which makes the results NaN
                 assertion(holds, f"A loop or a cond did not keep the examples apart. {_ADVICE}")
+        return dict(zip(self._targets, found))
 
-    def _differentiate(self, stock: Any, node: Node, op: tf.Operation, *given: Any) -> List[Any]:
-        cotangents = list(given)
-        for late in self._checked_late.get(op, ()):
+    def _watch(self, node: Node) -> None:
+        self._watched[node.body][node.op] = node
+        for body in node.bodies:
+            self._watched[body.outer].setdefault(body.op, None)
+
+    def _replacements(self, body: Optional[Body], collect: Collect) -> Dict[tf.Operation, Any]:
+        found = {}
+        for op, node in self._watched[body].items():
+            inner = self._graph.bodies.get((op, body), [])
+            if any(self._watched[each] for each in inner):
+                stock: Any = functools.partial(self._through_bodies, inner, collect)
+            else:
+                stock = op_gradients.gradient_function(op)
+            found[op] = functools.partial(self._differentiate, stock, node, body)
+        return found
+
+    def _through_bodies(
+        self, bodies: List[Body], collect: Collect, op: tf.Operation, *cotangents: Any
+    ) -> List[Any]:
+        """Differentiate a call, a v2 loop or a v2 cond, and bring out what was noted inside."""
+        outer, afterwards, conditions = bodies[0].outer, [], []
+
+        def inside(graph: tf.Graph, differentiate: Callable[[], List[Any]]) -> Any:
+            (body,) = (each for each in bodies if each.graph is graph)
+            with op_gradients.replaced_gradients(self._replacements(body, collect)):
+                found = differentiate()
+            handover = Handover(body, self.examples.count)
+            afterwards.append(collect(body, handover))
+            held = [t for each in (self._late or {}).get(body, {}).values() for t in each]
+            if held:
+                conditions.append(handover.always(functools.reduce(tf.logical_and, held)))
+            return found, handover.extras
+
+        def state_of(tensor: tf.Tensor, body: Optional[Body]) -> Optional[State]:
+            node = self._graph.find(tensor, body)
+            return None if node is None else self.states.get(node)
+
+        states = [state_of(argument, bodies[0]) for argument in bodies[0].graph.inputs]
+        results = [state_of(output, outer) for output in op.outputs]
+        found = opened.gradients(
+            op,
+            bodies[0].functions,
+            [
+                each if state or not bodies[0].is_call else None
+                for each, state in zip(cotangents, results)
+            ],
+            inside,
+            unused={at for at, pair in enumerate(zip(states, results)) if pair == (None, None)},
+            zeros={at for at, state in enumerate(states) if isinstance(state, Shared)},
+        )
+        for finish in afterwards:
+            finish()
+        for holds in conditions:
+            self._note(holds(), op.outputs[0], outer)
+        return found
+
+    def _note(self, holds: tf.Tensor, forward: tf.Tensor, body: Optional[Body]) -> None:
+        assert self._late is not None
+        place = contexts.context_of(forward), contexts.current_context(forward.graph)
+        self._late[body].setdefault(place, []).append(holds)
+
+    def _differentiate(
+        self, stock: Any, node: Optional[Node], body: Optional[Body], op: tf.Operation, *given: Any
+    ) -> List[Any]:
+        cotangents, site = list(given), (op, body)
+        for late in self._checked_late.get(site, ()):
             index, layout = late.tensor.value_index, self.states[late]
             if cotangents[index] is not None and isinstance(layout, Layout):
                 cotangent = tf.convert_to_tensor(cotangents[index])
-                guess = self._checks.guess(late, layout, cotangent, meets=op in self.meetings)
+                guess = self._checks.guess(late, layout, cotangent, meets=site in self.meetings)
                 if guess is not None and self._late is not None:
-                    place = contexts.context_of(late.tensor), contexts.current_context(op.graph)
-                    self._late.setdefault(place, []).append(guess.holds)
+                    self._note(guess.holds, late.tensor, body)
                 elif guess is not None:
                     with collecting():  # it may be dead or in another frame, so it guards nothing
                         check = guess.asserted(_ADVICE)
                     with tf.control_dependencies([check]):
                         cotangents[index] = tf.identity(cotangent)
         factors = None
-        if is_a(node, FUSED):
+        if node is not None and is_a(node, FUSED):
             found, factors = FUSED_OPS[str(node.override)].backward(op, cotangents)
         else:
             found = stock(op, *cotangents)
         found = op_gradients.as_list(found)
-        self.records[op] = Record(contexts.current_context(op.graph), cotangents, found, factors)
+        self.records[site] = Record(contexts.current_context(op.graph), cotangents, found, factors)
         return found
 
 

@@ -62,7 +62,7 @@ class Checks:
         size = node.dims[layout.axis] if node.dims and layout.axis < len(node.dims) else None
         if size is None or not layout.follows_from(size, self._examples.size):
             # A cotangent exists only where its branch runs, so its check covers nothing outside.
-            place = None if like is node.tensor else contexts.context_of(node.tensor)
+            place = None if like is node.tensor else (node.body, contexts.context_of(node.tensor))
             key = (size or node, layout.outer, layout.inner, may_be_one)
             if not self._done & {(key, None), (key, place)}:
                 conditions.append(self._fits(like, layout, may_be_one))

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from typing import Any, ContextManager, Dict, List, Optional, Sequence
+from typing import Any, Callable, ContextManager, Dict, List, Optional, Sequence
 
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._per_example.forms.form import Form, Scaled
@@ -11,12 +11,14 @@ from tfsafeops._per_example.forms.shapes import widened
 from tfsafeops._per_example.forms.sums import merge
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import (
+    Body,
     Node,
     shaped_like,
 )
 from tfsafeops._per_example.one_pass import rules
-from tfsafeops._per_example.one_pass.backward import BackwardPass
+from tfsafeops._per_example.one_pass.backward import BackwardPass, site_of
 from tfsafeops._per_example.one_pass.exits import BranchExit, LoopExit
+from tfsafeops._per_example.one_pass.handover import Handover
 from tfsafeops._per_example.ops.control_flow import (
     ENTER,
     SWITCH,
@@ -37,9 +39,11 @@ def forms_of(
 ) -> Dict[Node, Optional[Form]]:
     """Return the form of each of `targets`, or None where TensorFlow gives no gradient."""
     backward = BackwardPass(paths, targets, count, conditions)
+    collector = _Collector(paths, backward)
+    gradients = backward.run(collector.in_body)
     with safe_sums(tf.get_default_graph()):
-        collector = _Collector(paths, backward)
-        return {target: collector.form_of(target) for target in targets}
+        collector.collect(None)
+        return {target: collector.form_of(target, gradients[target]) for target in targets}
 
 
 class _Collector:
@@ -49,21 +53,45 @@ class _Collector:
         self._terms: Dict[Node, List[Form]] = collections.defaultdict(list)
         self._forms: Dict[Node, Form] = {}
         self._routes = Routes()
-        self._backward_loops = {
-            self._loop_of(contexts.context_of(op)): record.context
-            for op, record in backward.records.items()
-        }
-        for op, outputs in backward.meetings.items():
-            if op in backward.records:
+        self._backward_loops: Dict[contexts.Context, contexts.Context] = {}
+        self._nodes: Dict[Optional[Body], List[Node]] = collections.defaultdict(list)
+        for node in reversed(list(backward.states)):
+            self._nodes[node.body].append(node)
+
+    def collect(self, body: Optional[Body]) -> None:
+        """Find the forms of the shared tensors of `body`, whose backward pass is complete."""
+        backward = self._backward
+        if body is None:
+            for (op, inner), record in backward.records.items():
+                if inner is None:
+                    self._backward_loops[self._loop_of(contexts.context_of(op))] = record.context
+        for site, outputs in backward.meetings.items():
+            if site[1] is body and site in backward.records:
                 with self._beside(outputs[0]):
                     self._split(outputs)
-        for node in reversed(list(backward.states)):
+        for node in self._nodes[body]:
             if node in self._terms:
                 with self._beside(node):
                     self._pass_on(node)
 
-    def form_of(self, target: Node) -> Optional[Form]:
-        gradient, state = self._backward.gradients[target], self._backward.states.get(target)
+    def in_body(self, body: Body, handover: Handover) -> Callable[[], None]:
+        self.collect(body)
+        arguments = [self._paths.graph.find(each, body) for each in body.graph.inputs]
+        leaving = {
+            node: handover.form(node.inputs[0], self._forms[node])
+            for node in arguments
+            if node is not None and node in self._forms
+        }
+
+        def arrive() -> None:
+            for node, form in leaving.items():
+                self._terms[node.inputs[0]].append(form())
+                self._routes.extend(node, node.inputs[0])
+
+        return arrive
+
+    def form_of(self, target: Node, gradient: Any) -> Optional[Form]:
+        state = self._backward.states.get(target)
         if gradient is None:
             return None
         if target in self._forms:
@@ -77,7 +105,7 @@ class _Collector:
     def _split(self, nodes: List[Node]) -> None:
         """Add the terms that an op gives to its shared inputs. The examples read `nodes` of it."""
         node = nodes[0]
-        record, outputs = self._backward.records[node.op], {}
+        record, outputs = self._backward.records[site_of(node)], {}
         for each in nodes:
             index, layout = each.tensor.value_index, self._backward.states[each]
             assert isinstance(layout, Layout)
@@ -103,14 +131,16 @@ class _Collector:
     def _pass_on(self, node: Node) -> None:
         form = self._forms[node] = self._routes.bounded(node, merge(self._terms.pop(node)))
         for index in self._shared_inputs(node):
+            if node.inputs[index].body is not node.body:
+                continue  # it is handed over
             if not is_a(node, ENTER, SWITCH):
                 pulled = rules.pull(node, index, form)
             elif self._paths.graph.is_top_level(node):
                 pulled = form  # the caller is in this loop or branch too
             elif is_a(node, SWITCH):
                 pulled = BranchExit(node, self._examples.count).leave(form)
-            elif node.op in self._backward.records:
-                loop = self._backward.records[node.op].context
+            elif site_of(node) in self._backward.records:
+                loop = self._backward.records[site_of(node)].context
                 pulled = LoopExit(node, self._examples.count, loop).leave(form)
             else:
                 continue
@@ -125,7 +155,7 @@ class _Collector:
     def _beside(self, node: Node) -> ContextManager[Any]:
         """Enter the context in which `node`'s cotangent lives."""
         loop = self._loop_of(contexts.context_of(node.tensor))
-        if self._paths.graph.is_top_level(node) or loop not in self._backward_loops:
+        if node.body or self._paths.graph.is_top_level(node) or loop not in self._backward_loops:
             return contextlib.ExitStack()
         context = self._backward_loops[loop]
         if context is contexts.current_context(self._graph):

@@ -17,6 +17,12 @@ from tfsafeops._tf import contexts, tf, xla
 Sizes = Callable[[], List[Any]]
 
 
+def is_worth_stacking(term: Factored) -> bool:
+    """Say whether `term` should leave a loop or a branch as its factors."""
+    is_sized = term.terms is not None or not xla.is_compiling()
+    return term.is_stackable and is_sized and not term.is_compact_when_formed(term.terms or 1)
+
+
 class Exit:
     """Joins what the loop or branch behind `node` gave each time that it ran, perhaps never."""
 
@@ -31,12 +37,7 @@ class Exit:
         return transforms.map_terms(form, self._of_term, self._outside)
 
     def _of_term(self, term: Form) -> Form:
-        if (
-            isinstance(term, Factored)
-            and term.is_stackable
-            and not (term.terms is None and xla.is_compiling())
-            and not term.is_compact_when_formed(term.terms or 1)
-        ):
+        if isinstance(term, Factored) and is_worth_stacking(term):
             return term.with_parts(*map(self._stacked, term.parts))
         return Dense(self._summed(term.dense(), lambda: list(term.shape)))
 

@@ -48,10 +48,17 @@ def _blocks_merge(node: Node, index: int) -> Optional[str]:
     return f"the branches of {node} give weights whose shapes may differ" if differ else None
 
 
+def _blocks_join(node: Node, index: int) -> Optional[str]:
+    inner = node.inputs[index].body
+    if len(node.inputs) > 1 and (inner is None or inner.is_loop or not node.choosers):
+        return _loop_state(node, index)
+    return f"{node} makes weights in a function" if inner and inner.outer is node.body else None
+
+
 def _scanning(version: int) -> Example:
     def example(s: Sample, op: Any) -> tf.Tensor:
         steps, state, flag = tf.transpose(s.floats(2, 3), [1, 0, 2]), s.floats(3), s.flag()
-        kernel = s.weight(3, 3) if version == 1 else tf.eye(3)
+        kernel = s.weight(3, 3)
 
         def step(h: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
             return tf.tanh(x + tf.cond(flag, lambda: h @ kernel, lambda: -h))
@@ -87,6 +94,7 @@ JOIN = define(
     keeps_zero=all,
     value=_argument,
     pull=same_form,
+    blocks=_blocks_join,
 )
 # What a function sees of a tensor of an outer graph.
 CAPTURE = define_identity(

@@ -34,13 +34,11 @@ def variable_of(node: Node) -> Optional[LoopVariable]:
         node = node.inputs[0].inputs[0]
     elif is_a(node, JOIN) and node.choosers and node.op.type.endswith("While"):
         node = node.inputs[0]
-        if len(node.inputs) == 1:
-            return LoopVariable(node, node.inputs[0], node, None)
     if not is_a(node, MERGE, JOIN) or node.choosers or len(node.inputs) != 2:
         return None
     if is_a(node, MERGE) and not is_a(node.inputs[1], NEXT_ITERATION):
         return None
-    frame = node.tensor.graph, contexts.innermost_loop(contexts.context_of(node.op))
+    frame = node.body, node.tensor.graph, contexts.innermost_loop(contexts.context_of(node.op))
     return LoopVariable(node, node.inputs[0], node.inputs[1], frame)
 
 

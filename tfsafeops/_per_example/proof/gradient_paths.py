@@ -44,7 +44,7 @@ class GradientPaths(Trace):
     def __init__(self, graph: ForwardGraph, targets: Sequence[Node], obstacle: Obstacle) -> None:
         self.on_path = graph.descendants(targets, is_differentiable)
         self._obstacle = obstacle
-        self.meets_in_function = False
+        self.in_functions: List[Node] = []  # those that one pass has to reach there
         super().__init__(graph)
 
     def follows(self, node: Node, index: int) -> bool:
@@ -61,8 +61,9 @@ class GradientPaths(Trace):
         if isinstance(found, Shared):
             return self._vetted(node, index, state, found)
         if node.caller is not None and isinstance(state, Layout) and self.is_assumed(node, state):
-            self.meets_in_function = True
-            return Unproved(f"the shapes at {node} cannot be checked inside a function")
+            self.in_functions.append(node)
+            if not _can_reach(node):
+                return Unproved(f"the shapes at {node} cannot be checked inside its function")
         return found
 
     def is_assumed(self, node: Node, layout: Layout) -> bool:
@@ -98,8 +99,9 @@ class GradientPaths(Trace):
     def _vetted(self, node: Node, index: int, state: State, found: Shared) -> State:
         operand = node.inputs[index]
         if node.caller is not None:
-            self.meets_in_function = True
-            return Unproved(f"{node} uses weights inside a function, which one pass cannot open")
+            self.in_functions.append(node)
+            if not _can_reach(node):
+                return Unproved(f"{node} uses weights inside a function that one pass cannot open")
         if operand.tensor.dtype.base_dtype.is_complex:
             return Unproved(f"{node} takes complex weights")
         if operand.dims is None or found.use is Use.UNALIGNED:
@@ -108,6 +110,10 @@ class GradientPaths(Trace):
             return mixing(found._replace(reader=_reduction_behind(operand) or node))
         obstacle = self._obstacle(node, index, isinstance(state, Layout))
         return found if obstacle is None else Unproved(obstacle)
+
+
+def _can_reach(node: Node) -> bool:
+    return all(body.functions.can_open for body in node.bodies)
 
 
 def _reduction_behind(node: Node) -> Optional[Node]:

@@ -156,7 +156,7 @@ class _Sizes:
         expect_equal(size, other)
 
     def _fresh(self, node: Node, axis: int, like: Sequence[Size] = ()) -> Product:
-        symbol = Symbol(node.tensor, axis, self._graph.is_top_level(node))
+        symbol = Symbol(node.tensor, axis, self._graph.is_top_level(node), node.body)
         size = of_symbol(symbol)
         for guess in map(likely, like[:1]):
             if isinstance(guess, Product) and (len(guess.powers) > 1 or guess.coefficient != 1):

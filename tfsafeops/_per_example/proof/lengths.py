@@ -31,7 +31,7 @@ def serves_loop(graph: ForwardGraph, join: Node) -> bool:
 
 def _is_in_loop(graph: ForwardGraph, node: Node) -> bool:
     if node.caller is not None:
-        return node.caller.type.endswith("While")
+        return node.caller.type.endswith("While") or any(each.is_loop for each in node.bodies)
     around = contexts.lineage(contexts.context_of(node.op))
     return not graph.is_top_level(node) and any(map(contexts.is_loop, around))
 

@@ -77,7 +77,7 @@ class SizeOrigins:
             if not sight.past_examples:
                 self._doubts.of_batch_size(sight.reader)
             return []
-        origin = self._graph.find(symbol.tensor)
+        origin = self._graph.find(symbol.tensor, symbol.body)
         return [] if origin is None else [(Axis(origin, symbol.axis), sight)]
 
     def _behind_axis(self, node: Node, axis: Optional[int], sight: Sight) -> List[_Step]:

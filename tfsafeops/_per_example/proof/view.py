@@ -5,6 +5,7 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
 from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._per_example.graph.node import (
+    Body,
     Node,
 )
 from tfsafeops._per_example.graph.ordering import sources_first
@@ -22,10 +23,10 @@ from tfsafeops._per_example.ops.record import (
     strange_attribute,
 )
 from tfsafeops._per_example.ops.vouched import FUSED
-from tfsafeops._tf import calls, contexts, op_gradients, tensors, tf
+from tfsafeops._tf import bodies, contexts, op_gradients, tensors, tf
 
-_BRANCHES = frozenset({"If", "StatelessIf"})
-_LOOPS = frozenset({"While", "StatelessWhile"})
+_Place = Tuple[tf.Tensor, Optional[Body]]  # a function that two ops call has two sets of nodes
+_Key = Tuple[int, Optional[Body]]  # by identity: TensorFlow 2 cannot hash tensors
 
 
 class ForwardGraph:
@@ -36,9 +37,9 @@ class ForwardGraph:
 
     def __init__(self, ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> None:
         self.copies = copies
-        self._nodes: Dict[int, Node] = {}  # by identity: TensorFlow 2 cannot hash tensors
-        self._joins: Dict[int, Tuple[List[tf.Tensor], int]] = {}
-        self._callers: Dict[tf.Graph, tf.Operation] = {}
+        self._nodes: Dict[_Key, Node] = {}
+        self._joins: Dict[_Key, Tuple[List[_Place], int]] = {}
+        self.bodies: Dict[Tuple[tf.Operation, Optional[Body]], List[Body]] = {}
         self._captured: Dict[int, tf.Tensor] = {}
         self._eager_captures: Dict[int, List[tf.Tensor]] = {}
         for graph in tensors.enclosing_graphs(ys.graph):
@@ -47,19 +48,19 @@ class ForwardGraph:
                     self._eager_captures.setdefault(id(outer), []).append(placeholder)
                 else:
                     self._captured[id(placeholder)] = outer
-        self._loop_arguments: Set[int] = set()
+        self._loop_arguments: Set[_Key] = set()
         self._around_loss = [None, *contexts.lineage(contexts.context_of(ys))]
         self._consumers: Dict[Node, List[Tuple[Node, int]]] = {}
         self.batch_sources: Set[Node] = set()
-        self.root = self._node(ys)
+        self.root = self._node(ys, None)
         self.nodes = sources_first([self.root], self._edges)
-        read_outputs = collections.Counter(node.op for node in self.nodes)
+        read_outputs = collections.Counter((node.op, node.body) for node in self.nodes)
         for position, node in enumerate(self.nodes):
             node.position = position
-            node.has_siblings = read_outputs[node.op] > 1
+            node.has_siblings = read_outputs[node.op, node.body] > 1
 
-    def find(self, tensor: tf.Tensor) -> Optional[Node]:
-        return self._nodes.get(id(tensor))
+    def find(self, tensor: tf.Tensor, body: Optional[Body] = None) -> Optional[Node]:
+        return self._nodes.get((id(tensor), body))
 
     def standing_for(self, tensor: tf.Tensor) -> List[Node]:
         """Return the node of `tensor`, or those of the placeholders for an eager one."""
@@ -88,74 +89,81 @@ class ForwardGraph:
                     pending.append(node)
         return reached
 
-    def _node(self, tensor: tf.Tensor) -> Node:
-        if id(tensor) not in self._nodes:
-            self._nodes[id(tensor)] = Node(tensor, self._callers.get(tensor.graph))
-        return self._nodes[id(tensor)]
+    def _node(self, tensor: tf.Tensor, body: Optional[Body]) -> Node:
+        if (id(tensor), body) not in self._nodes:
+            self._nodes[id(tensor), body] = Node(tensor, body)
+        return self._nodes[id(tensor), body]
 
     def _edges(self, node: Node) -> List[Tuple[Node, bool]]:
         self._connect(node)
         return [(each, self._is_back_edge(node, index)) for index, each in enumerate(node.inputs)]
 
     def _is_back_edge(self, node: Node, index: int) -> bool:
-        if id(node.tensor) in self._loop_arguments:
+        if (id(node.tensor), node.body) in self._loop_arguments:
             return index > 0
         return node.inputs[index].op.type in NEXT_ITERATION.types
 
     def _connect(self, node: Node) -> None:
-        op, key = node.op, id(node.tensor)
+        op, key = node.op, (id(node.tensor), node.body)
         results = self.copies[op].results[node.tensor.value_index :] if op in self.copies else []
-        if results:
-            inputs, node.kind = results[:1], JOIN.types[0]
-        elif key in self._joins or op.type in calls.TYPES | _BRANCHES | _LOOPS:
+        if not results and (key in self._joins or op.type in bodies.TYPES):
             if key not in self._joins:
-                self._open(op, node.caller or op)
-            inputs, node.choosers = self._joins[key]
+                self._open(op, node.body)
+            places, node.choosers = self._joins[key]
             node.kind, node.caller = JOIN.types[0], node.caller or op
-        elif key in self._captured:
-            inputs, node.kind = [self._captured[key]], CAPTURE.types[0]
         else:
-            node.override = op_gradients.gradient_override(op)
-            node.kind, inputs = _kind_and_inputs(node)
-            if is_a(node, MERGE) and inputs[0].op.type not in ENTER.types:
-                # A branch may reach its predicate by control edges alone.
-                branch = contexts.context_of(inputs[0])
-                if contexts.is_cond(branch):
-                    inputs, node.choosers = [*inputs, contexts.cond_branch(branch)[0]], 1
-        node.inputs = [self._node(tensor) for tensor in inputs]
+            places = [(tensor, node.body) for tensor in self._inputs(node, results[:1])]
+        node.inputs = [self._node(*place) for place in places]
         for index, operand in enumerate(node.inputs):
             self._consumers.setdefault(operand, []).append((node, index))
 
-    def _open(self, op: tf.Operation, caller: tf.Operation) -> None:
-        """Join the tensors of the functions that `op` calls to its inputs and outputs."""
-        inputs = list(op.inputs)
-        if op.type in _LOOPS:
-            body, test = (self._body(op, name, op.outputs, caller) for name in ("body", "cond"))
-            for index, argument in enumerate(body.inputs):
-                following = body.outputs[index]
-                changes = [] if following is argument else [following]
-                self._joins[id(argument)] = ([inputs[index], *changes], 0)
-                self._joins[id(test.inputs[index])] = ([argument], 0)
-                self._joins[id(op.outputs[index])] = ([argument, test.outputs[0]], 1)
-                self._loop_arguments.add(id(argument))
-            return
-        choosers = inputs[:1] if op.type in _BRANCHES else []
-        arguments = inputs[len(choosers) :]
-        names = ("then_branch", "else_branch") if choosers else ("f",)
-        bodies = [self._body(op, name, arguments, caller) for name in names]
-        for body in bodies:
-            for parameter, argument in zip(body.inputs, arguments):
-                self._joins[id(parameter)] = ([argument], 0)
-        for index, output in enumerate(op.outputs):
-            results = [body.outputs[index] for body in bodies]
-            self._joins[id(output)] = (results + choosers, len(choosers))
+    def _inputs(self, node: Node, copied: List[tf.Tensor]) -> List[tf.Tensor]:
+        if copied:
+            node.kind = JOIN.types[0]
+            return copied
+        if id(node.tensor) in self._captured:
+            node.kind = CAPTURE.types[0]
+            return [self._captured[id(node.tensor)]]
+        node.override = op_gradients.gradient_override(node.op)
+        node.kind, inputs = _kind_and_inputs(node)
+        if is_a(node, MERGE) and inputs[0].op.type not in ENTER.types:
+            # A branch may reach its predicate by control edges alone.
+            branch = contexts.context_of(inputs[0])
+            if contexts.is_cond(branch):
+                inputs, node.choosers = [*inputs, contexts.cond_branch(branch)[0]], 1
+        return inputs
 
-    def _body(
-        self, op: tf.Operation, name: str, arguments: Sequence[tf.Tensor], caller: tf.Operation
-    ) -> tf.Graph:
-        body = tensors.function_body(op, name, arguments)
-        self._callers[body] = caller
-        return body
+    def _open(self, op: tf.Operation, outer: Optional[Body]) -> None:
+        """Join the tensors of the functions that `op` runs to its inputs and outputs."""
+        functions = bodies.functions_of(op)
+        opened = self.bodies[op, outer] = [Body(op, functions, g, outer) for g in functions.graphs]
+        inputs: List[_Place] = [(tensor, outer) for tensor in op.inputs]
+        if op.type in bodies.LOOPS:
+            return self._open_loop(inputs, *opened)
+        choosers = inputs[:1] if op.type in bodies.BRANCHES else []
+        for body in opened:
+            for parameter, argument in zip(body.graph.inputs, inputs[len(choosers) :]):
+                self._joins[id(parameter), body] = ([argument], 0)
+        for index, output in enumerate(op.outputs):
+            results: List[_Place] = [(body.graph.outputs[index], body) for body in opened]
+            self._joins[id(output), outer] = (results + choosers, len(choosers))
+
+    def _open_loop(self, inputs: List[_Place], body: Body, test: Body) -> None:
+        for index, (initial, argument) in enumerate(zip(inputs, body.graph.inputs)):
+            following, result = body.graph.outputs[index], (id(body.op.outputs[index]), body.outer)
+            self._joins[id(test.graph.inputs[index]), test] = ([(argument, body)], 0)
+            if _handed_on(following) is argument:
+                self._joins[id(argument), body] = self._joins[result] = ([initial], 0)
+            else:
+                self._joins[id(argument), body] = ([initial, (following, body)], 0)
+                self._joins[result] = ([(argument, body), (test.graph.outputs[0], test)], 1)
+                self._loop_arguments.add((id(argument), body))
+
+
+def _handed_on(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity" and op_gradients.gradient_override(tensor.op) is None:
+        tensor = tensor.op.inputs[0]
+    return tensor
 
 
 def ancestors_of(nodes: Sequence[Node]) -> List[Node]:

@@ -1,0 +1,119 @@
+"""Carrying forms and conditions out of the gradient of a call, a v2 loop or a v2 cond."""
+
+from typing import Any, Callable, Dict, List, Optional
+
+from tfsafeops._per_example.forms import transforms
+from tfsafeops._per_example.forms.factored import Factored
+from tfsafeops._per_example.forms.form import Dense, Form
+from tfsafeops._per_example.forms.shapes import static_shape, transposed
+from tfsafeops._per_example.graph.node import Body, Node, sizes_for
+from tfsafeops._per_example.one_pass.exits import is_worth_stacking
+from tfsafeops._tf import tf, xla
+from tfsafeops._tf.opened import Extra
+
+
+class Handover:
+    """Collects `extras` in the backward function of `body`, which may run any number of times.
+
+    Each method is called there. What it returns gives the outcome once the caller has its op.
+    """
+
+    def __init__(self, body: Body, batch: Any) -> None:
+        self._body, self._batch = body, batch
+        self.extras: List[Extra] = []
+
+    def always(self, holds: tf.Tensor) -> Callable[[], tf.Tensor]:
+        return self._extra(holds, lambda: tf.constant(True), lambda so_far: so_far & holds)
+
+    def form(self, operand: Node, form: Form) -> Callable[[], Form]:
+        """Hand over the `form` of the argument that stands for `operand`."""
+        if None in (*operand.static_shape, *form.shape):
+            return self._formed(form, lambda: sizes_for(operand))
+        terms = {term: self._term(term) for term in transforms.terms_of(form)}
+        return lambda: transforms.map_terms(form, lambda term: terms[term]())
+
+    def _term(self, term: Form) -> Callable[[], Form]:
+        if not (isinstance(term, Factored) and self._keeps_factors(term)):
+            return self._formed(term, lambda: list(term.shape))
+        parts = list(map(self._listed if self._body.is_loop else self._or_no_terms, term.parts))
+        with_parts = term.with_parts
+        return lambda: with_parts(*(part() for part in parts))
+
+    def _keeps_factors(self, term: Factored) -> bool:
+        if self._body.is_call:
+            return term.is_stackable
+        if self._body.is_loop and xla.is_compiling() and self._most_steps() is None:
+            return False
+        return is_worth_stacking(term)
+
+    def _formed(self, form: Form, sizes: Callable[[], List[Any]]) -> Callable[[], Form]:
+        stack = form.dense()
+        total = self._rows(
+            stack, lambda: self._zeros(sizes(), stack.dtype), lambda so_far: so_far + stack
+        )
+        return lambda: Dense(total())
+
+    def _or_no_terms(self, part: tf.Tensor) -> Callable[[], tf.Tensor]:
+        terms, *rest = part.shape.as_list()[1:]
+        # XLA wants one shape from all branches.
+        sizes = [terms if xla.is_compiling() else 0, *rest]
+        return self._rows(part, lambda: self._zeros(sizes, part.dtype))
+
+    def _listed(self, part: tf.Tensor) -> Callable[[], tf.Tensor]:
+        """Concatenate the steps' parts along the axis of the terms."""
+        terms, *rest = part.shape.as_list()[1:]
+        swap = [1, 0, *range(2, 2 + len(rest))]
+        piece = part if terms else transposed(part, swap)
+        listed = self._extra(
+            piece,
+            lambda: tf.raw_ops.EmptyTensorList(
+                element_shape=[size or -1 for size in piece.shape.as_list()],
+                max_num_elements=self._most_steps(),
+                element_dtype=part.dtype,
+            ),
+            lambda so_far: tf.raw_ops.TensorListPushBack(input_handle=so_far, tensor=piece),
+        )
+
+        def joined() -> tf.Tensor:
+            options: Dict[str, Any] = {"input_handle": listed(), "element_dtype": part.dtype}
+            if not terms:
+                whole, _ = tf.raw_ops.TensorListConcatV2(
+                    element_shape=[-1, self._batch, *rest],
+                    leading_dims=tf.zeros([0], tf.int64),
+                    **options,
+                )
+                whole.set_shape([None, *static_shape([self._batch]), *rest])
+                return transposed(whole, swap)
+            steps = tf.raw_ops.TensorListStack(element_shape=[self._batch, terms, *rest], **options)
+            steps.set_shape([None, *static_shape([self._batch]), terms, *rest])
+            count = tf.shape(steps)[0] * terms
+            return tf.reshape(transposed(steps, [*swap, len(swap)]), [self._batch, count, *rest])
+
+        return joined
+
+    def _most_steps(self) -> Optional[Any]:
+        """XLA needs this limit, and loses its value on the way into another backward function."""
+        limit = self._body.op.inputs[1]
+        known = tf.get_static_value(limit)
+        if known is not None:
+            return None if known < 0 and xla.is_compiling() else int(known)
+        if all(each.is_call for each in self._body.lineage[1:]):
+            return limit
+        return None if xla.is_compiling() else -1
+
+    def _zeros(self, sizes: List[Any], dtype: tf.DType) -> tf.Tensor:
+        zeros = tf.zeros([self._batch, *sizes], dtype)
+        zeros.set_shape(static_shape([self._batch, *sizes]))
+        return zeros
+
+    def _rows(self, *fields: Any) -> Callable[[], tf.Tensor]:
+        """XLA takes an unknown size that has passed a cond for one that changes from run to run."""
+        result, body = self._extra(*fields), self._body
+        if body.is_call or body.is_loop or not xla.is_compiling() or isinstance(self._batch, int):
+            return result
+        return lambda: tf.gather(result(), tf.range(self._batch))
+
+    def _extra(self, *fields: Any) -> Callable[[], tf.Tensor]:
+        extra = Extra(*fields)
+        self.extras.append(extra)
+        return lambda: extra.result
