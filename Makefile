@@ -71,4 +71,5 @@ test-gpu-kernels:
 test-tf21:
 	@scripts/environment .venv-tf21 1 tensorflow==2.1.4 'protobuf<3.21' 'h5py<3' \
 		charset-normalizer importlib-metadata tqdm wrapt $(TEST_TOOLS)
+	@scripts/environment .venv-tf21 1 --no-deps -e .
 	.venv-tf21/$(PYTEST) -m regression $(LIBRARY_ONLY) $(ARGS)

@@ -1,12 +1,14 @@
 """Helpers that all tests share."""
 
 import contextlib
+import os
 
 import pytest
 import tensorflow
 import tensorflow.compat.v1 as tf
 
 from benchmarks import graphs
+from tfsafeops._rnn.kernel import library
 
 TF_VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 TF1 = TF_VERSION < (2, 0)
@@ -19,6 +21,10 @@ needs_tf_keras = pytest.mark.skipif(
 )
 needs_contrib = pytest.mark.skipif(not TF1, reason="tf.contrib exists only in TensorFlow 1")
 needs_tf2 = pytest.mark.skipif(TF1, reason="tests behaviour of TensorFlow 2")
+needs_kernel = pytest.mark.skipif(
+    library.load().functions is None and not os.environ.get("REQUIRE_KERNEL"),
+    reason="the compiled kernel was not built",
+)
 
 
 def weight(name, *shape, dtype=tf.float32, **options):

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.cells.zoo import UNOPTIMISED, contrib, rnn_cell
-from tests.support import control_flow, needs_contrib, session
+from tests.support import control_flow, needs_contrib, needs_kernel, session
 
 layers = tf.keras.layers
 UNITS = 3
@@ -196,6 +196,12 @@ MODELS = [
     ),
     case("gru", {"kind": "gru", **TWO}, lambda: chain(keras_gru(), keras_gru(tso.GRU))),
     case(
+        "compiled",
+        {"kind": "lstm"},
+        lambda: chain(tso.LSTM(UNITS, compiled=True, **SIGMOID)),
+        needs_kernel,
+    ),
+    case(
         "gru both ways",
         {"kind": "gru", **BOTH},
         lambda: chain(*(layers.Bidirectional(keras_gru()) for _ in "12")),
@@ -320,6 +326,12 @@ REFUSALS = [
         LSTM,
         lambda: chain(layers.LSTM(UNITS, recurrent_activation="hard_sigmoid")),
         'recurrent_activation="sigmoid"',
+    ),
+    refusal(
+        LSTM,
+        lambda: chain(tso.LSTM(UNITS, recurrent_activation="hard_sigmoid", compiled=True)),
+        "other activations",
+        needs_kernel,
     ),
     refusal(LSTM, lambda: chain(layers.LSTM(UNITS, use_bias=False)), "use_bias"),
     refusal(LSTM, lambda: dynamic(lstm(use_peepholes=True)), "peepholes"),

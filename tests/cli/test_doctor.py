@@ -7,6 +7,7 @@ from tests.cli.launch import ROOT, environment, tfsafeops
 from tfsafeops._cli import installation
 from tfsafeops._cli.doctor import diagnose
 from tfsafeops._cli.installation import Card, Installation
+from tfsafeops._rnn.kernel import library
 
 V100, A100 = Card("Tesla V100", (7, 0)), Card("A100", (8, 0))
 CPU_WHEEL = Installation([("tensorflow", "1.15.5"), ("protobuf", "3.20.3")], "1.15.5")
@@ -72,6 +73,11 @@ def test_each_fault_comes_with_its_fix(found, cause, fix, monkeypatch):
     assert cause in problem and fix in problem
 
 
+def test_a_missing_kernel_is_a_note_with_its_fix():
+    (note,) = diagnose(CPU_WHEEL._replace(kernel_failure="was not built"))
+    assert "was not built" in note.text and "compiler" in note.fix and not note.serious
+
+
 def test_tf_keras_is_needed_only_where_it_is_selected(monkeypatch):
     alone = CURRENT._replace(packages=[("tensorflow", "2.22.0")])
     monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
@@ -120,6 +126,7 @@ def test_doctor_describes_the_real_installation():
     report = " ".join(result.stdout.split())
     assert f"TensorFlow: {tf.__version__}" in report
     assert f"Built with CUDA: {'yes' if tf.test.is_built_with_cuda() else 'no'}" in report
+    assert f"Compiled kernel: {'in use' if library.load().functions else 'not in use'}" in report
     assert result.returncode == ("Problem:" in report)
     assert not result.stderr
 

@@ -18,20 +18,23 @@ OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--no-c
 def source(tmp_path):
     """A copy, so that building leaves nothing in the checkout."""
     copy = tmp_path / "source"
+    built = shutil.ignore_patterns("__pycache__", "*.so")
     for folder in ("tfsafeops", "tests", "benchmarks"):
-        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, copy)
+        shutil.copytree(ROOT / folder, copy / folder, ignore=built)
+    for path in (path for path in ROOT.iterdir() if path.is_file() and path.name != ".git"):
+        shutil.copy(path, copy)
     return copy
 
 
-def pip(*arguments):
-    result = python("-m", "pip", *arguments, *OFFLINE, env=environment(""))
+def pip(*arguments, **variables):
+    result = python("-m", "pip", *arguments, *OFFLINE, env=environment("", **variables))
     assert result.returncode == 0, result.stderr
 
 
 def as_wheel(source):
-    pip("wheel", "--wheel-dir", source / "dist", source)
+    """By way of the source distribution, which must hold all that the kernel is built from."""
+    assert python("setup.py", "sdist", cwd=source, env=environment("")).returncode == 0
+    pip("wheel", "--wheel-dir", source / "dist", next((source / "dist").glob("*.tar.gz")))
     return next((source / "dist").glob("tfsafeops-*.whl"))
 
 
@@ -49,8 +52,11 @@ once = pytest.mark.skipif(not TF1, reason="a URL gives the wheel's files, on any
 @pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=once)])
 def test_the_installed_demo_learns_and_finds_the_odd_passage(tmp_path, source, package):
     site, home = tmp_path / "site", tmp_path / "home"
-    pip("install", "--target", site, package(source))
+    # Only the wheel is built with a compiler at hand.
+    pip("install", "--target", site, package(source), CC="no-compiler", CXX="no-compiler")
     shutil.rmtree(source)
+    has_kernel = package is as_wheel and bool(shutil.which("g++"))
+    assert len(list(site.glob("tfsafeops/_rnn/kernel/native*.so"))) == has_kernel
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "tfsafeops"}
     assert (site / "tfsafeops" / "py.typed").exists()
     modules = [
@@ -63,13 +69,14 @@ def test_the_installed_demo_learns_and_finds_the_odd_passage(tmp_path, source, p
     odd = "Zqé7Xé9Kw#Jé4Vy%Qé2Zx&Wé8Kq@Xé5Jz!Vé3Qw?Yé6Zk+Ké"
     (home / "text.txt").write_bytes((usual * 100 + odd + usual * 100).encode("utf-16"))
     start = [site / "bin" / "tfsafeops"] if package is as_wheel else ["-m", "tfsafeops"]
-    # Exactly two steps on any machine, since the ranking changes as the model learns.
+    # The fewest steps, on any machine, since the ranking changes as the model learns.
     demo = ["demo", "--text", "text.txt", "--seconds", 0.0001]
     result = python(*start, *demo, cwd=home, env=environment(site, PYTHONIOENCODING="ascii"))
 
     assert result.returncode == 0, result.stderr
     assert all(line.startswith("Training") for line in result.stderr.splitlines() if line)
     assert "100%" in result.stderr
+    assert ("compiled kernel" in result.stdout) == has_kernel
     first, last = re.search(r"from (\S+) to (\S+) bits", result.stdout).groups()
     assert float(last) < float(first)
     assert "match tf.gradients" in result.stdout

@@ -6,6 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.support import KERAS_3, TF1, session
+from tfsafeops._rnn.recurrence.compiled import FORWARD_OP
 
 keras = tensorflow.keras
 BATCH, STEPS, FEATURES, UNITS = 4, 5, 3, 2
@@ -72,6 +73,13 @@ def quick_session():
 def load(opened, layer, values):
     feed = {w.initializer.inputs[1]: value for w, value in zip(layer.weights, values)}
     opened.run([w.initializer for w in layer.weights], feed)
+
+
+def uses_kernel(tensors):
+    """Whether computing `tensors` runs the compiled kernel."""
+    ops = [tensor.op for tensor in tf.nest.flatten(tensors)]
+    needed = tf.graph_util.extract_sub_graph(ops[0].graph.as_graph_def(), [op.name for op in ops])
+    return any(node.op == FORWARD_OP for node in needed.node)
 
 
 def weighted_sum(outputs):

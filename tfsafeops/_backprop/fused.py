@@ -22,11 +22,13 @@ class WeightFactors(NamedTuple):
 
     The block is `einsum("tbm,tbn->mn", left, right)` and starts at `column`. A bias has no
     `left`, and its block is `einsum("tbn->n", right)`. The last axes have static sizes.
+    With a `time_axis` of 1, each "tb" is "bt".
     """
 
     left: Optional[tf.Tensor]
     right: tf.Tensor
     column: int = 0
+    time_axis: int = 0
 
 
 Axes = Sequence[Union[int, Role]]

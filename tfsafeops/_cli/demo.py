@@ -10,10 +10,13 @@ from tqdm import tqdm
 
 import tfsafeops as tso
 from tfsafeops._cli.corpus import STEPS, Corpus
-from tfsafeops._tf import tf
+from tfsafeops._rnn.kernel import library
+from tfsafeops._rnn.recurrence.compiled import failure as kernel_failure
+from tfsafeops._tf import devices, tf
 from tfsafeops._tf.keras import KERAS_USABLE, keras
 
 _BATCH = 32
+_FEWEST_STEPS = 6  # before that, the ranking is chance
 _CHECKED = 3
 _TOLERANCE = 1e-3
 _MAX_RANKED = 2048
@@ -23,12 +26,12 @@ _SHOWN = 5
 class _Model:
     """An embedding, an LSTM with recurrent dropout, two GRU cells under Keras 2, and a softmax."""
 
-    def __init__(self, alphabet_size: int) -> None:
+    def __init__(self, alphabet_size: int, compiled: bool) -> None:
         self.ids = tf.placeholder(tf.int32, [None, STEPS + 1])
         self.training = tf.placeholder_with_default(False, [])
         embedding = tf.get_variable("embedding", [alphabet_size, 32])
         hidden = tf.gather(embedding, self.ids[:, :-1])
-        lstm = tso.lstm_layer(96, recurrent_dropout=0.1, return_sequences=True)
+        lstm = tso.lstm_layer(96, recurrent_dropout=0.1, return_sequences=True, compiled=compiled)
         hidden = lstm(hidden, training=self.training)
         if KERAS_USABLE:
             stack = tso.multi_rnn_cell(tf.nn.rnn_cell.GRUCell(32), num_layers=2)
@@ -53,7 +56,10 @@ def main(corpus: Corpus, seconds: float) -> int:
     tf.disable_v2_behavior()
     print(f"TensorFlow {tf.__version__}. {len(corpus.passages):,} passages of {corpus.source}.")
     tf.set_random_seed(0)
-    model = _Model(corpus.alphabet_size)
+    compiled = not kernel_failure() and not devices.has_gpu()
+    way = f"the compiled kernel ({library.load().instruction_set})" if compiled else "ordinary ops"
+    print(f"The LSTM runs in {way}.")
+    model = _Model(corpus.alphabet_size, compiled)
     with tf.Session() as session:
         session.run(tf.global_variables_initializer())
         _train(session, model, corpus, seconds)
@@ -84,7 +90,7 @@ def _train(session: tf.Session, model: _Model, corpus: Corpus, seconds: float) -
     layout = "Training {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
     redraw = 0.1 if sys.stderr.isatty() else 2.0
     with tqdm(total=seconds, bar_format=layout, mininterval=redraw) as bar:
-        while bar.n < seconds:
+        while bar.n < seconds or len(losses) < _FEWEST_STEPS:
             losses.append(step())
             bar.set_postfix_str(f"step {len(losses)}, loss {losses[-1]:.2f}", refresh=False)
             bar.n = min(time.monotonic() - start, seconds)

@@ -7,6 +7,7 @@ from typing import Iterator, List, NamedTuple, Optional, Tuple
 
 import tfsafeops
 from tfsafeops._cli.installation import Card, Installation, examine, numbers
+from tfsafeops._rnn.kernel import library
 
 _GPU_WHEELS = ("tensorflow-gpu", "nvidia-tensorflow", "tf-nightly-gpu")
 # Each of these writes the same `tensorflow` directory.
@@ -41,7 +42,7 @@ def main() -> int:
 
 
 def diagnose(found: Installation) -> List[Finding]:
-    return [*_packages(found), *_import(found), *_gpu(found)]
+    return [*_packages(found), *_import(found), *_gpu(found), *_kernel(found)]
 
 
 def _summary(found: Installation) -> Iterator[Tuple[str, str]]:
@@ -58,6 +59,7 @@ def _summary(found: Installation) -> Iterator[Tuple[str, str]]:
         yield "Built with CUDA", f"yes {found.cuda or ''}".strip() if found.cuda_build else "no"
     if not found.failure:
         yield "Training runs on", f"the GPU ({found.gpus} visible)" if found.gpus else "the CPU"
+    yield "Compiled kernel", "not in use" if found.kernel_failure else f"in use ({found.kernel})"
 
 
 def _wheels(found: Installation) -> List[Tuple[str, str]]:
@@ -120,6 +122,16 @@ def _import(found: Installation) -> Iterator[Finding]:
     else:
         fix = "pip install 'tensorflow==2.22.*'"
     yield Finding(f"TensorFlow cannot be imported: {found.failure}", fix)
+
+
+def _kernel(found: Installation) -> Iterator[Finding]:
+    if found.kernel_failure:
+        yield Finding(
+            f"The compiled kernel {found.kernel_failure}. The LSTM and GRU layers run in "
+            "TensorFlow's own ops, which gives the same results more slowly.",
+            library.REMEDY,
+            serious=False,
+        )
 
 
 def _gpu(found: Installation) -> Iterator[Finding]:

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
+from tfsafeops._rnn.kernel import library
+
 if sys.version_info >= (3, 8):
     from importlib import metadata
 else:
@@ -35,6 +37,8 @@ class Installation(NamedTuple):
     missing_libraries: Sequence[str] = ()
     gpus: int = 0
     cards: Sequence[Card] = ()
+    kernel: str = ""  # the instruction set that the compiled kernel uses
+    kernel_failure: str = ""
 
     def version_of(self, package: str) -> Optional[str]:
         return next((version for name, version in self.packages if name == package), None)
@@ -49,6 +53,8 @@ def examine() -> Installation:
     facts, log = _probe()
     missed = [*_MISSED_LIBRARY.findall(log), *facts.pop("missing_libraries", [])]
     missed = [name for name in dict.fromkeys(missed) if not name.startswith(_OPTIONAL_LIBRARIES)]
+    kernel = library.load()
+    facts = {"kernel": kernel.instruction_set, "kernel_failure": kernel.failure, **facts}
     return Installation(_packages(), missing_libraries=missed, cards=_cards(log), **facts)
 
 
@@ -60,7 +66,11 @@ def _packages() -> List[Tuple[str, str]]:
 
 def _probe() -> Tuple[Dict[str, Any], str]:
     # Not as a script, which would put the probe's neighbours first on the import path.
-    start = f"import runpy; runpy.run_path({str(_PROBE)!r}, run_name='__main__')"
+    start = (
+        f"import runpy; probe = runpy.run_path({str(_PROBE)!r}, run_name='__main__')\n"
+        "from tfsafeops._rnn.recurrence import compiled\n"
+        "probe['report'](kernel_failure=compiled.failure())"
+    )
     verbose = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "dso_loader=1"}
     try:
         result = _capture([sys.executable, "-c", start], _PROBE_SECONDS, verbose)

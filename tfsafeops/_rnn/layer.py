@@ -17,6 +17,7 @@ class LSTM(Recurrent, _StockLSTM):
 
     It takes the installed Keras' arguments, with their defaults, and has the same weights. `seed`
     makes the dropout masks repeatable, and `weight_dropout` drops entries of the recurrent kernel.
+    `compiled` says whether a CPU runs the compiled kernel; with None, it does in eager calls only.
     """
 
     def _equations(self) -> Cell:
@@ -32,17 +33,27 @@ class GRU(Recurrent, _StockGRU):
 
 
 def lstm_layer(
-    units: int, *args: Any, seed: Optional[int] = None, weight_dropout: float = 0.0, **kwargs: Any
+    units: int,
+    *args: Any,
+    seed: Optional[int] = None,
+    weight_dropout: float = 0.0,
+    compiled: Optional[bool] = None,
+    **kwargs: Any,
 ) -> LSTM:
     """Return a `tso.LSTM`, to use in place of `tf.keras.layers.LSTM(units, ...)`."""
-    return LSTM(units, *args, seed=seed, weight_dropout=weight_dropout, **kwargs)
+    return LSTM(units, *args, seed=seed, weight_dropout=weight_dropout, compiled=compiled, **kwargs)
 
 
 def gru_layer(
-    units: int, *args: Any, seed: Optional[int] = None, weight_dropout: float = 0.0, **kwargs: Any
+    units: int,
+    *args: Any,
+    seed: Optional[int] = None,
+    weight_dropout: float = 0.0,
+    compiled: Optional[bool] = None,
+    **kwargs: Any,
 ) -> GRU:
     """Return a `tso.GRU`, to use in place of `tf.keras.layers.GRU(units, ...)`."""
-    return GRU(units, *args, seed=seed, weight_dropout=weight_dropout, **kwargs)
+    return GRU(units, *args, seed=seed, weight_dropout=weight_dropout, compiled=compiled, **kwargs)
 
 
 def custom_objects() -> Dict[str, Any]:

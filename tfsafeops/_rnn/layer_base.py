@@ -31,6 +31,7 @@ _Stock: Any = object  # a layer names Keras' class after its base from here
 
 class _Recurrent(_Stock):
     weight_dropout = 0.0  # for old pickles
+    compiled: Optional[bool] = None
     _implementation_was_given = False
 
     def __init__(
@@ -39,6 +40,7 @@ class _Recurrent(_Stock):
         *args: Any,
         seed: Optional[int] = None,
         weight_dropout: float = 0.0,
+        compiled: Optional[bool] = None,
         **kwargs: Any,
     ) -> None:
         require_tensorflow_backend(f"tso.{type(self).__name__}")
@@ -52,6 +54,7 @@ class _Recurrent(_Stock):
         super().__init__(int(units), *args, **kwargs)
         self.seed: Optional[int] = checked_seed(given["seed"])
         self.weight_dropout = checked_rate("weight_dropout", weight_dropout)
+        self.compiled = checks.checked_compiled(compiled)
         self.cell.dropout, self.cell.recurrent_dropout = rates
         # Keras turns an explicit 2 into 1 under recurrent dropout. 0 is an old name for 1.
         self.cell.implementation = int(given.get("implementation", self.cell.implementation)) or 1
@@ -64,6 +67,8 @@ class _Recurrent(_Stock):
         config = {**super().get_config(), "seed": self.seed}
         if self.weight_dropout:
             config["weight_dropout"] = self.weight_dropout
+        if self.compiled is not None:
+            config["compiled"] = self.compiled
         if self._implementation_was_given:  # Keras 3 forgets it
             config["implementation"] = self.cell.implementation
         return config
@@ -158,7 +163,9 @@ class _Recurrent(_Stock):
 
     def _plan(self, operands: Operands, settings: Settings) -> Plan:
         use_cudnn = getattr(self, "use_cudnn", "auto")
-        engine = None if self.unroll else choose_engine(operands, settings, bool(use_cudnn))
+        engine = None
+        if not self.unroll:
+            engine = choose_engine(operands, settings, bool(use_cudnn), self.compiled)
         if use_cudnn is True and engine is not CUDNN:
             raise InvalidArgumentError(
                 f"Layer '{self.name}' has use_cudnn=True, but cuDNN cannot run it: that needs a "

@@ -3,6 +3,8 @@
 import numbers
 from typing import Any, Dict, Mapping, Optional, Sequence
 
+import numpy as np
+
 from tfsafeops._tf import tf
 from tfsafeops.errors import InvalidArgumentError
 
@@ -17,6 +19,15 @@ def check_construction(units: Any, implementation: Any) -> None:
             f"implementation={implementation!r} is unknown. Pass 1 for a dropout mask per gate, or "
             "2 for one mask."
         )
+
+
+def checked_compiled(compiled: Any) -> Optional[bool]:
+    if compiled is not None and not isinstance(compiled, (bool, np.bool_)):
+        raise InvalidArgumentError(
+            f"compiled={compiled!r} is unknown. Pass True to use the compiled kernel, False not "
+            "to, or None to use it in eager calls only."
+        )
+    return None if compiled is None else bool(compiled)
 
 
 def check_sequence(

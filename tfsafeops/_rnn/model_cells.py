@@ -10,6 +10,7 @@ from typing import Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence
 
 from tfsafeops._rnn import cell_weights
 from tfsafeops._rnn.cell_weights import GATES, GRU, JOINED, KERAS, LSTM, RNN, Cell
+from tfsafeops._rnn.recurrence import compiled
 from tfsafeops._tf import saving, tf
 from tfsafeops._tf.nodes import BACKWARD_NAME, FORWARDERS, Edge, Node, flattened, source_of
 
@@ -105,7 +106,7 @@ class ModelCells:
             return self._joined_lstm(list(filter(_is_an_lstms, ends)))
         reached = {end.node.op for end in ends if not end.added}
         needed = {rnn_activation} if cell.kind == RNN else {"Sigmoid", "Tanh"}
-        if needed <= reached or any(map(_FUSED.fullmatch, reached)):
+        if needed <= reached or any(_is_fused_like_cudnn(end.node) for end in ends):
             return Maths()
         arguments = f'activation="{rnn_activation.lower()}"'
         if cell.kind != RNN:
@@ -189,6 +190,12 @@ def keras_cell(name: str, shapes: Shapes) -> Optional[Cell]:
             layout = cell_weights.KERAS_CUDNN if bias == [2 * recurrent[1]] else KERAS
             return Cell(scope, kind, layout, names, (kernel[0], recurrent[0]))
     return None
+
+
+def _is_fused_like_cudnn(node: Node) -> bool:
+    if node.op == compiled.FORWARD_OP:
+        return compiled.has_default_activations(node.definition)
+    return bool(_FUSED.fullmatch(node.op))
 
 
 def _is_an_lstms(end: _End) -> bool:

@@ -18,7 +18,7 @@ _CUDA_10_LIBRARIES = {
 }
 
 
-def _report(**facts: Any) -> None:
+def report(**facts: Any) -> None:
     print("\nprobe:", json.dumps(facts), flush=True)
 
 
@@ -44,7 +44,7 @@ def _cuda_in_headers(include: str) -> Optional[str]:
 def _main() -> None:
     import tensorflow as tf
 
-    _report(version=tf.__version__, cuda_build=tf.test.is_built_with_cuda())
+    report(version=tf.__version__, cuda_build=tf.test.is_built_with_cuda())
 
     from tensorflow.python.platform import build_info
 
@@ -54,9 +54,9 @@ def _main() -> None:
         cuda = _cuda_in_headers(tf.sysconfig.get_include())
     cuda = "10.0" if cuda == "10" else cuda
     libraries = [*_CUDA_10_LIBRARIES[cuda], "cudnn.so.7"] if cuda in _CUDA_10_LIBRARIES else []
-    _report(cuda=cuda, missing_libraries=_unloadable(libraries))
+    report(cuda=cuda, missing_libraries=_unloadable(libraries))
 
-    _report(gpus=len(tf.config.experimental.list_physical_devices("GPU")))
+    report(gpus=len(tf.config.experimental.list_physical_devices("GPU")))
 
 
 if __name__ == "__main__":

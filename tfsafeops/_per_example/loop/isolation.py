@@ -160,7 +160,7 @@ class _WithTensors(wrapt.ObjectProxy):
 def _gradients(own: _Own, meeting: _Meeting, stock: Any, op: tf.Operation, *given: Any) -> Any:
     if meeting.override in FUSED_OPS:
         found, factors = FUSED_OPS[str(meeting.override)].backward(op, given)
-        layout = next(filter(None, meeting.outputs)).layout._replace(axis=1)
+        layout = next(filter(None, meeting.outputs)).layout
         return [
             _of_factors(own, layout, factors[index], each)
             if each is not None and index in factors
@@ -195,7 +195,8 @@ def _of_factors(
     own: _Own, layout: Layout, factors: List[WeightFactors], like: tf.Tensor
 ) -> tf.Tensor:
     blocks = []
-    for left, right, column in factors:
+    for left, right, column, time_axis in factors:
+        layout = layout._replace(axis=1 - time_axis)
         width = right.shape.as_list()[-1]
         block = own.cut(right, layout)
         if left is None:

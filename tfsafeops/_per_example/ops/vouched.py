@@ -42,11 +42,11 @@ def _is_causal(node: Node) -> bool:
 
 def _fused_weight(meeting: Meeting) -> Form:
     assert meeting.factors is not None
-    unfolding, examples = meeting.unfolding._replace(axis=1), meeting.examples
-    shape, blocks = sizes_for(meeting.operand), []
-    for left, right, column in meeting.factors[meeting.position]:
+    examples, shape, blocks = meeting.examples, sizes_for(meeting.operand), []
+    for left, right, column, time_axis in meeting.factors[meeting.position]:
+        unfolding = meeting.unfolding._replace(axis=1 - time_axis)
         if left is None:
-            form: Form = Dense(examples.summed(widened(right), unfolding, [0]))
+            form: Form = Dense(examples.summed(widened(right), unfolding, [time_axis]))
         else:
             form = Outer(*(examples.stacked(widened(t), unfolding, [[2]]) for t in (left, right)))
         box = (*((0, size) for size in shape[:-1]), (column, column + right.shape.as_list()[-1]))

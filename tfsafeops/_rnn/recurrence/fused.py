@@ -7,6 +7,7 @@ from typing import Any, List, Optional, Tuple
 from tfsafeops._backprop.fused import FUSED_OPS, Axes, FusedOp, Gradients, Role
 from tfsafeops._rnn.recurrence import cudnn, second_order
 from tfsafeops._rnn.recurrence.blocked import BLOCKED
+from tfsafeops._rnn.recurrence.compiled import COMPILED
 from tfsafeops._rnn.recurrence.equations import CELLS
 from tfsafeops._rnn.recurrence.gradient import Backward, Forward, backward
 from tfsafeops._rnn.recurrence.layout import (
@@ -29,9 +30,6 @@ from tfsafeops._rnn.recurrence.stacked import STACKED
 from tfsafeops._tf import fixed_gradients, tf
 from tfsafeops._tf.fixed_gradients import cut
 
-# A function's loop keeps its record even if nothing reads it, and TensorFlow Lite cannot convert
-# that. So this engine's loop has none, and its first gradient puts one that has in its place.
-DEFERRED = BLOCKED._replace(name="Deferred")
 # cuDNN gives the results and their plain gradient. The loops run only for per-example factors.
 CUDNN = STACKED._replace(name="Cudnn")
 
@@ -45,7 +43,7 @@ def fused(operands: Operands, settings: Settings, engine: Engine) -> Results:
         results = Results(layout.swapped(sequence), state)
     else:
         results, record = _run(
-            layout, operands, settings, differentiable and engine is not DEFERRED
+            layout, operands, settings, differentiable and not engine.is_deferred
         )
     if not differentiable:
         return results
@@ -76,9 +74,9 @@ def _run(
 
 
 def _for_the_loops(layout: Layout, operands: Operands) -> Operands:
-    """Put time first, and fail where a state or a mask of one row would spread over the batch."""
+    """Swap the axes, and fail where a state or a mask of one row would spread over the batch."""
     inputs = layout.swapped(operands.inputs)
-    batch = tf.shape(inputs)[1]
+    batch = tf.shape(inputs)[1 - layout.engine.time_axis]
 
     def exact(name: str, tensor: Optional[tf.Tensor]) -> Any:
         if tensor is None:
@@ -103,7 +101,7 @@ def _passed_on(layout: Layout, gradients: Gradients) -> List[Optional[tf.Tensor]
 def _backward_of_op(layout: Layout, op: tf.Operation, gradients: Gradients) -> Backward:
     sizes, record = layout.beside(op)
     note = fixed_gradients.note_of(op)
-    if record is None and layout.engine is DEFERRED:
+    if record is None and layout.engine.is_deferred:
         record = _start_recording(layout, op, sizes, note)
     return backward(Forward(layout, list(op.inputs), sizes, record, note), gradients, True)
 
@@ -146,5 +144,6 @@ def _register(layout: Layout) -> None:
     second_order.register(layout)
 
 
-for _parts in itertools.product((BLOCKED, DEFERRED, STACKED, CUDNN), CELLS, (False, True)):
+_ENGINES = (BLOCKED, BLOCKED.deferred(), COMPILED, COMPILED.deferred(), STACKED, CUDNN)
+for _parts in itertools.product(_ENGINES, CELLS, (False, True)):
     _register(Layout(*_parts))

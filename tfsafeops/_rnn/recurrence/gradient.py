@@ -1,5 +1,6 @@
 """The fused op's gradient: an engine's backward loop, and then one large matmul per weight."""
 
+import functools
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from tfsafeops._backprop.fused import Gradients, WeightFactors
@@ -52,10 +53,9 @@ def backward(forward: Forward, gradients: Gradients, of_masks: bool) -> Backward
     values = [found.values[cell.product_of(block)] for block in blocks]
     with safe_sums(tf.get_default_graph()):
         inputs = [found.inputs] * len(blocks)
-        x = _Product(inputs, operands.input_masks, operands.kernel, blocks, of_shares)
-        h = _Product(
-            values, operands.recurrent_masks, operands.recurrent_kernel, blocks, of_products
-        )
+        product_of = functools.partial(_Product, layout.engine.time_axis, blocks)
+        x = product_of(inputs, operands.input_masks, operands.kernel, of_shares)
+        h = product_of(values, operands.recurrent_masks, operands.recurrent_kernel, of_products)
         factors = {"kernel": x.factors, "recurrent_kernel": h.factors}
         for name, product in (("bias", x), ("recurrent_bias", h)):
             if getattr(operands, name) is not None:
@@ -110,18 +110,19 @@ class _Product:
 
     def __init__(
         self,
+        time_axis: int,
+        blocks: Blocks,
         values: Tensors,
         masks: Optional[tf.Tensor],
         weight: tf.Tensor,
-        blocks: Blocks,
         gradients: Tensors,
     ) -> None:
-        self._values, self._gradients = values, gradients
+        self._values, self._gradients, self._time_axis = values, gradients, time_axis
         self._weights = columns(weight, blocks)
-        self.masks = unpack(masks)
+        self.masks = unpack(masks, time_axis)
         units = int(weight.shape[1]) // blocks[-1].stop
         self.factors = [
-            WeightFactors(read, gradient, block.start * units)
+            WeightFactors(read, gradient, block.start * units, time_axis)
             for read, gradient, block in zip(masked(values, self.masks, blocks), gradients, blocks)
         ]
 
@@ -132,8 +133,8 @@ class _Product:
         ]
 
     def mask_gradient(self, read_gradients: Tensors) -> tf.Tensor:
-        pairs = zip(read_gradients, self._values)
-        blocks = tf.stack([tf.reduce_sum(gradient * value, 0) for gradient, value in pairs], 1)
+        products = map(tf.multiply, read_gradients, self._values)
+        blocks = tf.stack([tf.reduce_sum(each, self._time_axis) for each in products], 1)
         return tf.reduce_sum(blocks, 1, keepdims=True) if len(self.masks) == 1 else blocks
 
 
@@ -143,6 +144,6 @@ def _summed(factors: Sequence[WeightFactors]) -> tf.Tensor:
             tf.raw_ops.BiasAddGrad(out_backprop=as_rows(right))
             if left is None
             else tf.matmul(as_rows(left), as_rows(right), transpose_a=True)
-            for left, right, _ in factors
+            for left, right, *_ in factors
         ]
     )

@@ -47,8 +47,9 @@ class Layout(NamedTuple):
         return Results(flat[0], list(flat[1:count])), operands
 
     def swapped(self, sequence: Optional[tf.Tensor]) -> Any:
-        """Turn a sequence of the layer into one that starts with the time, or back."""
-        return sequence if self.time_major or sequence is None else self.engine.swap(sequence)
+        """Turn a sequence of the layer into one of the engine, or back."""
+        agree = self.time_major == (self.engine.time_axis == 0)
+        return sequence if agree or sequence is None else self.engine.swap(sequence)
 
     def settings(self, note: str, sequence: bool) -> Settings:
         activations = [labelled(name) for name in note.split()]

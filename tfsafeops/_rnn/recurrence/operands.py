@@ -69,6 +69,13 @@ class Engine(NamedTuple):
     forward: Callable[[Operands, Settings, bool], Tuple[Results, Optional[Record]]]
     backward: Callable[[Cell, Operands, Record, Results], SumGradients]
     swap: Callable[[tf.Tensor], tf.Tensor]  # exchanges a sequence's first two axes
+    time_axis: int = 0  # of its sequences and of the `Record`'s, but not of `present`
+    # A function's loop keeps its record even if nothing reads it, and TensorFlow Lite cannot
+    # convert that. A deferred loop has none, and its first gradient puts one that has in its place.
+    is_deferred: bool = False
+
+    def deferred(self) -> "Engine":
+        return self._replace(name=f"{self.name}Deferred", is_deferred=True)
 
 
 def map_given(function: Callable[[Any], Any], structure: Any) -> Any:
@@ -100,9 +107,11 @@ def joined(parts: Tensors) -> tf.Tensor:
     return parts[0] if len(parts) == 1 else tf.concat(parts, axis=parts[0].shape.rank - 1)
 
 
-def unpack(masks: Optional[tf.Tensor]) -> Tensors:
-    """Return no mask, one for all gates, or one for each."""
-    return [] if masks is None else tf.unstack(masks, axis=1)
+def unpack(masks: Optional[tf.Tensor], time_axis: int = 0) -> Tensors:
+    """Return no mask, one for all gates, or one for each. They broadcast along the time."""
+    if masks is None:
+        return []
+    return tf.split(masks, int(masks.shape[1]), 1) if time_axis else tf.unstack(masks, axis=1)
 
 
 def masked(values: Tensors, masks: Tensors, blocks: Blocks) -> List[tf.Tensor]:

@@ -18,6 +18,8 @@ from tfsafeops._rnn.recurrence.operands import (
     Results,
     Settings,
     SumGradients,
+    map_given,
+    transposed,
 )
 from tfsafeops._tf import fixed_gradients, tf
 from tfsafeops.errors import UnsupportedGraphError
@@ -72,12 +74,16 @@ def _found(layout: Layout, settings: Settings, given: Results, operands: Operand
         each.set_shape([None, operands.units])
     if given.sequence is not None:
         given.sequence.set_shape([None, None, operands.units])
-    operands = operands._replace(inputs=layout.swapped(operands.inputs))
-    given = given._replace(sequence=layout.swapped(given.sequence))
+    time_first = layout._replace(engine=layout.engine._replace(time_axis=0)).swapped
+    operands = operands._replace(inputs=time_first(operands.inputs))
+    given = given._replace(sequence=time_first(given.sequence))
     _, record = stacked.forward(operands, settings, record=True, differentiable=True)
     assert record is not None
     sums = stacked.backward(layout.cell, operands, record, given, differentiable=True)
-    return Found(sums, record.inputs, record.values)
+    sequences = (list(sums.blocks), record.inputs, list(record.values))
+    if layout.engine.time_axis:
+        sequences = map_given(transposed, sequences)
+    return Found(sums._replace(blocks=sequences[0]), *sequences[1:])
 
 
 def _refuse(*_: Any) -> NoReturn:

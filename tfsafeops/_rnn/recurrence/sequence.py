@@ -2,11 +2,11 @@
 
 from typing import NamedTuple, Optional
 
-from tfsafeops._rnn.recurrence import cudnn, eager, plain
+from tfsafeops._rnn.recurrence import compiled, cudnn, eager, plain
 from tfsafeops._rnn.recurrence.activations import is_elementwise, is_stock
 from tfsafeops._rnn.recurrence.blocked import BLOCKED
 from tfsafeops._rnn.recurrence.equations import Tensors
-from tfsafeops._rnn.recurrence.fused import CUDNN, DEFERRED, fused
+from tfsafeops._rnn.recurrence.fused import CUDNN, fused
 from tfsafeops._rnn.recurrence.operands import (
     Engine,
     Operands,
@@ -27,7 +27,9 @@ class Plan(NamedTuple):
     engine: Optional[Engine]  # None for ordinary ops
 
 
-def choose_engine(operands: Operands, settings: Settings, allow_cudnn: bool) -> Optional[Engine]:
+def choose_engine(
+    operands: Operands, settings: Settings, allow_cudnn: bool, use_kernel: Optional[bool]
+) -> Optional[Engine]:
     activations, dtype = (settings.activation, settings.gate), operands.kernel.dtype
     if fixed_gradients.tracing_for_saved_model() or not all(
         is_elementwise(each, operands.units, dtype) for each in activations
@@ -44,9 +46,8 @@ def choose_engine(operands: Operands, settings: Settings, allow_cudnn: bool) -> 
             if in_eager_program and allow_cudnn and cudnn.fits(operands, settings)
             else STACKED
         )
-    if not in_eager_program or fixed_gradients.is_taping():
-        return BLOCKED
-    return DEFERRED
+    engine = compiled.COMPILED if compiled.is_chosen(use_kernel, dtype, settings) else BLOCKED
+    return engine.deferred() if in_eager_program and not fixed_gradients.is_taping() else engine
 
 
 def run_sequence(plan: Plan, operands: Operands) -> Tensors:

@@ -1,0 +1,12 @@
+// The loops, in the compiler's generic vectors. A file includes this in a namespace of its own,
+// after standard.h and after it has defined kVectorBytes and kTileVectors.
+
+#include "vectors.h"
+#include "products.h"
+#include "shard.h"
+#include "forward.h"
+#include "backward.h"
+
+constexpr InstructionSet Named(const char* name) {
+  return {name, {RunForward<float>, RunBackward<float>}, {RunForward<double>, RunBackward<double>}};
+}
