@@ -56,6 +56,11 @@ def gradients(
     return _of_branches(op, functions.graphs, cotangents, inside)
 
 
+def steps_done() -> tf.Tensor:
+    """Return how often the backward loop whose body is being built has run before."""
+    return tf.get_default_graph().inputs[0]
+
+
 def _of_call(
     op: tf.Operation, functions: bodies.Functions, cotangents: Sequence[Any], inside: Inside
 ) -> Any:

@@ -1,6 +1,6 @@
 """Carrying forms and conditions out of the gradient of a call, a v2 loop or a v2 cond."""
 
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, List, Optional
 
 from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.forms.factored import Factored
@@ -8,7 +8,7 @@ from tfsafeops._per_example.forms.form import Dense, Form
 from tfsafeops._per_example.forms.shapes import static_shape, transposed
 from tfsafeops._per_example.graph.node import Body, Node, sizes_for
 from tfsafeops._per_example.one_pass.exits import is_worth_stacking
-from tfsafeops._tf import tf, xla
+from tfsafeops._tf import opened, tf, xla
 from tfsafeops._tf.opened import Extra
 
 
@@ -21,6 +21,7 @@ class Handover:
     def __init__(self, body: Body, batch: Any) -> None:
         self._body, self._batch = body, batch
         self.extras: List[Extra] = []
+        self._places: Optional[tf.Tensor] = None
 
     def always(self, holds: tf.Tensor) -> Callable[[], tf.Tensor]:
         return self._extra(holds, lambda: tf.constant(True), lambda so_far: so_far & holds)
@@ -35,14 +36,15 @@ class Handover:
     def _term(self, term: Form) -> Callable[[], Form]:
         if not (isinstance(term, Factored) and self._keeps_factors(term)):
             return self._formed(term, lambda: list(term.shape))
-        parts = list(map(self._listed if self._body.is_loop else self._or_no_terms, term.parts))
+        join = self._scattered if xla.is_compiling() else self._listed
+        parts = list(map(join if self._body.is_loop else self._or_no_terms, term.parts))
         with_parts = term.with_parts
         return lambda: with_parts(*(part() for part in parts))
 
     def _keeps_factors(self, term: Factored) -> bool:
         if self._body.is_call:
             return term.is_stackable
-        if self._body.is_loop and xla.is_compiling() and self._most_steps() is None:
+        if self._body.is_loop and xla.is_compiling() and self._room() is None:
             return False
         return is_worth_stacking(term)
 
@@ -59,47 +61,57 @@ class Handover:
         sizes = [terms if xla.is_compiling() else 0, *rest]
         return self._rows(part, lambda: self._zeros(sizes, part.dtype))
 
+    def _scattered(self, part: tf.Tensor) -> Callable[[], tf.Tensor]:
+        """Put each step's terms beside the example's others. Only XLA does this in place."""
+        (terms, *rest), steps = part.shape.as_list()[1:], self._room()
+        if self._places is None:
+            self._places = (tf.range(self._batch) * steps + opened.steps_done())[:, None]
+        places = self._places
+
+        def empty() -> tf.Tensor:
+            zeros = tf.zeros([self._batch * steps, terms, *rest], part.dtype)
+            zeros.set_shape([None, terms, *rest])
+            return zeros
+
+        whole = self._extra(
+            part, empty, lambda so_far: tf.tensor_scatter_update(so_far, places, part)
+        )
+        return lambda: tf.reshape(whole(), [self._batch, steps * terms, *rest])
+
     def _listed(self, part: tf.Tensor) -> Callable[[], tf.Tensor]:
-        """Concatenate the steps' parts along the axis of the terms."""
-        terms, *rest = part.shape.as_list()[1:]
+        """Concatenate the steps' terms, whose number may differ from step to step."""
+        rest, limit = part.shape.as_list()[2:], self._body.op.inputs[1]
         swap = [1, 0, *range(2, 2 + len(rest))]
-        piece = part if terms else transposed(part, swap)
+        piece = transposed(part, swap)
         listed = self._extra(
             piece,
             lambda: tf.raw_ops.EmptyTensorList(
                 element_shape=[size or -1 for size in piece.shape.as_list()],
-                max_num_elements=self._most_steps(),
+                max_num_elements=limit,
                 element_dtype=part.dtype,
             ),
             lambda so_far: tf.raw_ops.TensorListPushBack(input_handle=so_far, tensor=piece),
         )
 
         def joined() -> tf.Tensor:
-            options: Dict[str, Any] = {"input_handle": listed(), "element_dtype": part.dtype}
-            if not terms:
-                whole, _ = tf.raw_ops.TensorListConcatV2(
-                    element_shape=[-1, self._batch, *rest],
-                    leading_dims=tf.zeros([0], tf.int64),
-                    **options,
-                )
-                whole.set_shape([None, *static_shape([self._batch]), *rest])
-                return transposed(whole, swap)
-            steps = tf.raw_ops.TensorListStack(element_shape=[self._batch, terms, *rest], **options)
-            steps.set_shape([None, *static_shape([self._batch]), terms, *rest])
-            count = tf.shape(steps)[0] * terms
-            return tf.reshape(transposed(steps, [*swap, len(swap)]), [self._batch, count, *rest])
+            whole, _ = tf.raw_ops.TensorListConcatV2(
+                input_handle=listed(),
+                element_shape=[-1, self._batch, *rest],
+                leading_dims=tf.zeros([0], tf.int64),
+                element_dtype=part.dtype,
+            )
+            whole.set_shape([None, *static_shape([self._batch]), *rest])
+            return transposed(whole, swap)
 
         return joined
 
-    def _most_steps(self) -> Optional[Any]:
-        """XLA needs this limit, and loses its value on the way into another backward function."""
+    def _room(self) -> Any:
+        """Return the loop's limit of steps, unless XLA will not know it in the backward pass."""
         limit = self._body.op.inputs[1]
         known = tf.get_static_value(limit)
         if known is not None:
-            return None if known < 0 and xla.is_compiling() else int(known)
-        if all(each.is_call for each in self._body.lineage[1:]):
-            return limit
-        return None if xla.is_compiling() else -1
+            return int(known) if known >= 0 else None
+        return limit if all(each.is_call for each in self._body.lineage[1:]) else None
 
     def _zeros(self, sizes: List[Any], dtype: tf.DType) -> tf.Tensor:
         zeros = tf.zeros([self._batch, *sizes], dtype)
