@@ -14,16 +14,18 @@ from benchmarks.comparison import Failure
 from benchmarks.peers.client import Frameworks
 from benchmarks.startup import machine, positive, start_tensorflow
 
+_UNDER_XLA = ("per-example", "lstm")
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     option, sections, models = parser.add_argument, list(tables.SECTIONS), list(sizes.MODELS["cpu"])
     option("--device", choices=["cpu", "gpu", "second-cpu"], default="cpu")
     option("--json", metavar="FILE", type=Path, help="write the results there")
-    option("--sections", nargs="+", choices=sections, default=sections)
+    option("--sections", nargs="+", choices=sections)
     option("--models", nargs="+", choices=models, default=models)
     option("--peers", metavar="PYTHON", help="a Python with benchmarks/peers/requirements.txt")
-    option("--no-slow-peers", action="store_true", help="leave out those that loop over examples")
+    option("--xla", action="store_true", help="compile each candidate; needs TensorFlow 2")
     option("--seconds", type=positive, default=1.5, help="to time a candidate for (default: 1.5)")
     option("--tiny", action="store_true", help="only check that everything runs and agrees")
     return parser
@@ -51,7 +53,6 @@ def _measure(options: argparse.Namespace, frameworks: Any) -> Dict[str, Any]:
         device=options.device,
         sizes="tiny" if options.tiny else "gpu" if on_gpu else "cpu",
         seconds=1e-3 if options.tiny else options.seconds,
-        slow_peers=not options.no_slow_peers,
         models=options.models,
         frameworks=frameworks,
     )
@@ -60,7 +61,7 @@ def _measure(options: argparse.Namespace, frameworks: Any) -> Dict[str, Any]:
         about["hardware"] = f"{_gpu_name()}; {about['hardware']}"
     results = {"machine": about, "device": options.device, "sizes": setting.sizes, "tables": []}
     print(tables.heading(results), end="\n\n", flush=True)
-    for section in options.sections:
+    for section in options.sections or (_UNDER_XLA if options.xla else tables.SECTIONS):
         module = importlib.import_module(f"benchmarks.sections.{section.replace('-', '_')}")
         start = time.monotonic()
         for table in module.tables(setting):
@@ -78,7 +79,7 @@ def main() -> int:
     try:
         if options.json:
             options.json.parent.mkdir(parents=True, exist_ok=True)
-        start_tensorflow()
+        start_tensorflow(options.xla)
         with contextlib.ExitStack() as stack:
             frameworks = None
             if options.peers:
@@ -89,7 +90,7 @@ def main() -> int:
         hint = " `python -m tfsafeops doctor` checks the GPU." if options.device == "gpu" else ""
         print(f"Cannot run the benchmarks: {error}.{hint}", file=sys.stderr)
         return 2
-    print(tables.targets_table(results))
+    print("\n\n".join(filter(None, (tables.targets_table(s, [results]) for s in tables.SECTIONS))))
     rows = [row for table in results["tables"] for row in table["rows"]]
     return int(any("failure" in row and not row["peer"] for row in rows))
 

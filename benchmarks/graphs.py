@@ -13,6 +13,7 @@ from tensorflow.core.protobuf import config_pb2
 from benchmarks import problems
 from benchmarks.comparison import Candidate, Failure, Row
 from benchmarks.models import Stage
+from benchmarks.startup import compiles_with_xla
 
 DEVICES = {"cpu": "/device:CPU:0", "gpu": "/device:GPU:0", "second-cpu": "/device:CPU:1"}
 # Shapes and counters are smaller, and belong on the host.
@@ -30,7 +31,6 @@ class Setting(NamedTuple):
     device: str = "cpu"
     sizes: str = "cpu"
     seconds: float = 1.5
-    slow_peers: bool = True
     models: Sequence[str] = ()
     frameworks: Any = None  # the process that runs PyTorch and JAX, if there is one
 
@@ -47,6 +47,10 @@ def dense(gradients: Sequence[Any]) -> List[tf.Tensor]:
     return [tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
+def _under_xla(build: Build, stage: Stage) -> Sequence[tf.Tensor]:
+    return tf.function(lambda: list(build(stage)), jit_compile=True, autograph=False)()
+
+
 class GraphCandidate(Candidate):
     """A graph with a session of its own. With `stays`, it fails if work leaves the device."""
 
@@ -57,7 +61,7 @@ class GraphCandidate(Candidate):
         stage = Stage()
         with tf.Graph().as_default() as graph, tf.device(self._device):
             start = time.perf_counter()
-            outputs = build(stage)
+            outputs = _under_xla(build, stage) if compiles_with_xla() else build(stage)
             self._build_seconds = time.perf_counter() - start
             self._fetches = [_sampled(output).name for output in outputs]
         self._session = tf.Session(graph=graph, config=config or config_for(device))
@@ -82,6 +86,9 @@ class GraphCandidate(Candidate):
 
     def first_run(self) -> Row:
         row, trace = self.traced_run()
+        if compiles_with_xla():  # that run compiled it, and its trace shows a single op
+            row["build_seconds"] += row["seconds"]
+            return {**row, "seconds": min(self.run(), self.run())}
         for device, node in executed(trace) if self._stays else ():
             if not device.endswith(self._device) and max(output_sizes(node)) > LARGE_ELEMENTS:
                 raise Failure(f"runs {node.node_name} on {device}")

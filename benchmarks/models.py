@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from benchmarks import problems
+from benchmarks.startup import compiles_with_xla
 
 Variables = Dict[str, tf.Variable]
 KERAS_LSTM_WEIGHTS = ("lstm.kernel", "lstm.recurrent", "lstm.bias")
@@ -19,9 +20,9 @@ class Stage:
         self._values: List[Tuple[tf.Variable, np.ndarray]] = []
 
     def hold(self, array: np.ndarray) -> tf.Variable:
-        return self.adopt(
-            tf.Variable(tf.zeros(array.shape, array.dtype), use_resource=False), array
-        )
+        with tf.init_scope():
+            zeros = tf.zeros(array.shape, array.dtype)
+            return self.adopt(tf.Variable(zeros, use_resource=compiles_with_xla()), array)
 
     def adopt(self, variable: tf.Variable, array: np.ndarray) -> tf.Variable:
         self._values.append((variable, array))
@@ -29,7 +30,8 @@ class Stage:
 
     def adopt_keras_lstm(self, layer: Any, weights: problems.Weights) -> Variables:
         """Build `layer`, and give it the problem's weights."""
-        layer.build(tf.TensorShape([None, None, len(weights["lstm.kernel"])]))
+        with tf.init_scope():
+            layer.build(tf.TensorShape([None, None, len(weights["lstm.kernel"])]))
         pairs = zip(KERAS_LSTM_WEIGHTS, layer.weights)
         return {name: self.adopt(variable, weights[name]) for name, variable in pairs}
 
@@ -72,10 +74,12 @@ def _recurrence(name: str, weights: problems.Weights, stage: Stage) -> Tuple[Lis
         return [], {}
     units = len(weights["lstm.bias"]) // 4
     if name == "language_model":
-        layer = tso.lstm_layer(units, recurrent_activation="sigmoid", return_sequences=True)
+        options = {"recurrent_activation": "sigmoid", "return_sequences": True}
+        layer = tso.lstm_layer(units, compiled=True, **options)
         return [layer], stage.adopt_keras_lstm(layer, weights)
     cell = tf.nn.rnn_cell.LSTMCell(units, forget_bias=0.0, dtype=tf.float32)
-    cell.build(tf.TensorShape([None, units]))
+    with tf.init_scope():
+        cell.build(tf.TensorShape([None, units]))
     pairs = zip(("lstm.kernel", "lstm.bias"), cell.weights)
     return [cell], {key: stage.adopt(variable, weights[key]) for key, variable in pairs}
 

@@ -10,27 +10,20 @@ SQUARES = "tso.squared_gradient_sum"
 DOTS = "tso.per_example_gradient_dots"
 VECTORIZED = "tf.vectorized_map"
 OPACUS = "Opacus"
-OPACUS_CLIPPED = "Opacus, ghost clipping"
+OPACUS_CLIPPED = "Opacus, clipping"
+OPACUS_GHOST = "Opacus, ghost clipping"
 JAX = "JAX, vmap"
+JAX_CLIPPED = "JAX, vmap and clipping"
+CLIPPING_PEERS = (OPACUS_CLIPPED, OPACUS_GHOST, JAX_CLIPPED)
 
 LAYER = "tso.lstm_layer"
-LAYER_GATE_MASKS = "tso.lstm_layer, a mask per gate"
-LAYER_ONE_MASK = "tso.lstm_layer, one mask"
-KERAS_GATE_MASKS = "Keras, implementation=1"
-KERAS_ONE_MASK = "Keras, implementation=2"
-GRU_FORMS = {  # by `reset_after` and `implementation`
-    (False, 1): "reset before, a mask per gate",
-    (True, 1): "reset after, a mask per gate",
-    (True, 2): "reset after, one mask",
-}
-KERAS_GRU = "Keras' GRU, {}"
-GRU = "tso.gru_layer, {}"
+LSTM_ONE_MASK, LSTM_GATE_MASKS = "LSTM, one mask", "LSTM, a mask per gate"
+GRU_ONE_MASK, GRU_GATE_MASKS = "GRU, one mask", "GRU, a mask per gate"
+KERAS, PORTABLE, COMPILED = "Keras {}", "tso.{}, portable", "tso.{}, compiled"
 EAGER = "tso.lstm_layer, eager"
 IN_FUNCTION = "tso.lstm_layer, in tf.function"
-FUSED = "LSTMBlockFusedCell, no dropout"
-PYTORCH = "PyTorch, no dropout"
+PYTORCH = "PyTorch LSTM, no dropout"
 MATMULS = "three matmuls"
-STEPWISE = "their work, step by step"
 
 STOCK = "stock"
 SAFE = "tso"

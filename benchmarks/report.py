@@ -1,7 +1,7 @@
 """Writes the tables and the chart of docs/performance.md from the benchmarks' JSON files.
 
 Files of one TensorFlow and device are merged, and a later table replaces an earlier one. The
-first such group gets the chart and every table, and the others get their targets.
+chart shows the first such group.
 """
 
 import argparse
@@ -59,27 +59,24 @@ def draw_chart(results: Results, path: Path) -> bool:
         return False
     rows = -(-len(charted) // 2)
     figure = Figure(figsize=(10, 2.7 * rows + 0.3), constrained_layout=True)
-    figure.suptitle("Milliseconds, forward and backward. Very long bars are cut off.", size=11)
+    version = results["machine"]["TensorFlow"]
+    title = f"Milliseconds, forward and backward, on TensorFlow {version}. Long bars are cut off."
+    figure.suptitle(title, size=11)
     for index, table in enumerate(charted, 1):
         _draw(figure.add_subplot(rows, 2, index), table)
     figure.savefig(path, dpi=100)
     return True
 
 
-def _title(results: Results) -> str:
-    return f"TensorFlow {results['machine']['TensorFlow']} on the {results['device'].upper()}"
-
-
 def _parts(files: Sequence[Results], chart: Path) -> Iterator[str]:
-    for index, results in enumerate(merge([each for each in files if "tables" in each])):
-        yield from (f"## {_title(results)}", tables.heading(results), tables.targets_table(results))
-        if index > 0:
-            continue
-        if draw_chart(results, chart):
+    runs = merge([each for each in files if "tables" in each])
+    if runs:
+        yield "\n".join(f"- {tables.heading(run)}" for run in runs)
+        if draw_chart(runs[0], chart):
             yield f"![The median time of each candidate]({chart.name})"
-        for section, title in tables.SECTIONS.items():
-            found = [table for table in results["tables"] if table["section"] == section]
-            yield from [f"### {title}", *map(tables.case_table, found)] if found else []
+    for section, title in tables.SECTIONS.items():
+        found = tables.targets_table(section, runs)
+        yield from [f"## {title}", found] if found else []
     for results in (each for each in files if "dp_sgd" in each):
         run = results["dp_sgd"]
         yield from ("## DP-SGD on Fashion-MNIST", tables.heading(results))

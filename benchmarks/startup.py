@@ -11,9 +11,12 @@ import warnings
 from pathlib import Path
 from typing import Dict
 
+_xla = False
 
-def start_tensorflow() -> None:
+
+def start_tensorflow(xla: bool = False) -> None:
     """Load TensorFlow quietly, and have every version build TensorFlow 1 graphs."""
+    global _xla
     # Recent cards would round to 10 bits in some kernels, and the candidates would disagree.
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -24,8 +27,16 @@ def start_tensorflow() -> None:
 
     tf.logging.set_verbosity(tf.logging.ERROR)
     tf.disable_v2_behavior()
+    _xla = xla
+    if xla:  # each candidate is then a tf.function
+        tf.enable_resource_variables()
+        tf.enable_control_flow_v2()
     # Unless it is told, pfor reads our command line. This lets it loop where it has no converter.
     tf.flags.FLAGS(["benchmarks", "--op_conversion_fallback_to_while_loop"], known_only=True)
+
+
+def compiles_with_xla() -> bool:
+    return _xla
 
 
 def allow_tensorflow_privacy() -> None:
@@ -38,6 +49,7 @@ def machine() -> Dict[str, str]:
     import tensorflow
 
     import tfsafeops
+    from tfsafeops._rnn.kernel import library
 
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
@@ -45,9 +57,9 @@ def machine() -> Dict[str, str]:
     return {
         "hardware": f"{named[1] if named else platform.machine()}, {cores} cores",
         "Python": platform.python_version(),
-        "TensorFlow": tensorflow.__version__,
+        "TensorFlow": tensorflow.__version__ + " with XLA" * _xla,
         "NumPy": numpy.__version__,
-        "tfsafeops": tfsafeops.__version__,
+        "tfsafeops": f"{tfsafeops.__version__} ({library.load().instruction_set or 'no kernel'})",
     }
 
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from benchmarks import sizes
 from benchmarks.comparison import Row
-from benchmarks.targets import TARGETS, Results, Target, ratios, verdict
+from benchmarks.targets import TARGETS, Results, Target, ratios
 
 SECTIONS = {
     "per-example": "Per-example work",
     "lstm": "The LSTM and GRU layers",
+    "eager": "Eager calls",
     "growth": "Growth",
     "drop-in": "Ordinary use",
     "building": "Building the graph",
@@ -64,19 +65,26 @@ def case_table(table: Dict[str, Any]) -> str:
     return "\n\n".join(parts + (["\n".join(failures)] if failures else []))
 
 
-def _bound(target: Target, bound: Optional[float]) -> str:
-    return "" if bound is None else f"{'>=' if target.at_least else '<='} {bound:g}"
+def _ratio(target: Target, case: str, ratio: Optional[float]) -> str:
+    if ratio is None:
+        return ""
+    text = "failed" if np.isnan(ratio) else f"{ratio:.2f}"
+    return f"**{text}**" if target.is_missed(case, ratio) else text
 
 
-def targets_table(results: Results) -> str:
-    sections = {table["section"] for table in results["tables"]}
-    rows = []
-    for target in (target for target in TARGETS if target.section in sections):
-        measured = ratios(target, results)
-        figures = ", ".join(
-            f"{case} {'failed' if np.isnan(ratio) else format(ratio, '.2f')}"
-            for case, ratio in measured.items()
-        )
-        bounds = _bound(target, target.limit), _bound(target, target.aim)
-        rows.append([target.label, *bounds, verdict(target, measured), figures])
-    return _markdown(["Ratio", "Target", "Aim", "Result", "Measured"], rows) if rows else ""
+def targets_table(section: str, runs: Sequence[Results]) -> str:
+    """A column for each case, and a row for each target and run. What misses is in bold."""
+    measured = [
+        (target, run["machine"]["TensorFlow"], ratios(target, run))
+        for target in TARGETS
+        for run in runs
+        if target.section == section and ratios(target, run)
+    ]
+    cases = list(dict.fromkeys(case for *_, found in measured for case in found))
+    rows, previous = [], None
+    for target, version, found in measured:
+        bound = f"{'>=' if target.at_least else '<='} {target.limit:g}"
+        heads = ["", ""] if target is previous else [target.label, bound]
+        rows.append([*heads, version, *(_ratio(target, case, found.get(case)) for case in cases)])
+        previous = target
+    return _markdown(["Ratio", "Target", "TensorFlow", *cases], rows) if rows else ""

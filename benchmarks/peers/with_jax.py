@@ -83,10 +83,15 @@ class _Peer:
             logits = _dense(weights, "output", _FEATURES[case](weights, x))
             return -jnp.take_along_axis(jax.nn.log_softmax(logits), label[..., None], -1).mean()
 
-        work = jax.vmap(jax.grad(loss), (None, 0, 0))
+        def work(*arguments: Any) -> Weights:
+            return self._reduced(jax.vmap(jax.grad(loss), (None, 0, 0))(*arguments))
+
         self._names = list(problem.weights)
         self._arguments = jax.device_put(tuple(problem), jax.devices(device)[0])
         self._compiled = jax.jit(work).lower(*self._arguments).compile()
+
+    def _reduced(self, rows: Weights) -> Weights:
+        return rows
 
     def run(self) -> Weights:
         return jax.block_until_ready(self._compiled(*self._arguments))
@@ -95,5 +100,12 @@ class _Peer:
         return [problems.sample(np.asarray(result[name])) for name in self._names]
 
 
+class _Clipping(_Peer):
+    def _reduced(self, rows: Weights) -> Weights:
+        squares = sum(jnp.square(each).reshape(len(each), -1).sum(1) for each in rows.values())
+        scales = jnp.minimum(1, problems.CLIP_NORM * jax.lax.rsqrt(squares))
+        return {name: jnp.tensordot(scales, each, 1) for name, each in rows.items()}
+
+
 VERSIONS = {"JAX": jax.__version__}
-PEERS = {names.JAX: _Peer}
+PEERS = {names.JAX: _Peer, names.JAX_CLIPPED: _Clipping}

@@ -140,6 +140,15 @@ class _PerExample:
         return samples
 
 
+class _Clipping(_PerExample):
+    def _gradients(self) -> Dict[nn.Parameter, torch.Tensor]:
+        # What Opacus' optimizer does with them, before it adds the noise.
+        rows = super()._gradients()
+        norms = torch.stack([each.flatten(1).norm(dim=1) for each in rows.values()]).norm(dim=0)
+        scales = (problems.CLIP_NORM / norms).clamp(max=1)
+        return {key: torch.tensordot(scales, each, 1)[None] for key, each in rows.items()}
+
+
 class _GhostClipping(_PerExample):
     def _wrap(self, network: nn.Module) -> Any:
         return GradSampleModuleFastGradientClipping(
@@ -183,4 +192,9 @@ class _Layer:
 
 
 VERSIONS = {"PyTorch": torch.__version__, "Opacus": opacus.__version__}
-PEERS = {names.OPACUS: _PerExample, names.OPACUS_CLIPPED: _GhostClipping, names.PYTORCH: _Layer}
+PEERS = {
+    names.OPACUS: _PerExample,
+    names.OPACUS_CLIPPED: _Clipping,
+    names.OPACUS_GHOST: _GhostClipping,
+    names.PYTORCH: _Layer,
+}

@@ -51,7 +51,7 @@ def tables(setting: Setting) -> Iterator[Table]:
         if case in setting.models:
             size = sizes.MODELS[setting.sizes][case]
             rows = _both(functools.partial(gradients, case=case, size=size), setting)
-            yield table(f"gradients of {case}", size, rows)
+            yield table(case, size, rows)
     for case in ("map_fn", "scan"):
         size = sizes.LOOPS[setting.sizes]
         yield table(case, size, _both(functools.partial(_loop, case=case, size=size), setting))

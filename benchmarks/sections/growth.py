@@ -12,7 +12,7 @@ from benchmarks.sections import Table, lstm, per_example, table
 
 def _entry(case: str, name: str, size: sizes.Size, device: str) -> Entry:
     if case == names.LAYER:
-        layer = lstm.with_dropout(tso.lstm_layer, 2, lstm.RATE)
+        layer = lstm.with_dropout(functools.partial(tso.LSTM, compiled=True), 2, lstm.RATE)
         problem = problems.lstm_layer(inputs=size["units"], **size)
         both_ways = functools.partial(lstm.forward_and_backward, layer, problem)
         return Entry(name, functools.partial(GraphCandidate, both_ways, device), peer=False)

@@ -5,7 +5,6 @@ from typing import Any, Callable, Dict, Iterator, List, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tensorflow.python.ops.parallel_for.gradients import jacobian
 
 import tfsafeops as tso
 from benchmarks import names, problems, sizes
@@ -13,10 +12,11 @@ from benchmarks.comparison import Entry, compare
 from benchmarks.graphs import DEVICES, GraphCandidate, Setting, config_for, dense
 from benchmarks.models import Model, Stage
 from benchmarks.sections import Table, table
-from benchmarks.startup import allow_tensorflow_privacy
 
 Method = Callable[[Model], Sequence[tf.Tensor]]
 Expected = Dict[str, List[np.ndarray]]
+
+_IN_PEERS = ("mlp", "cnn", "lstm", "language_model", "transformer")
 
 
 def plain(model: Model) -> List[tf.Tensor]:
@@ -63,30 +63,6 @@ def _vectorized_map(model: Model) -> List[tf.Tensor]:
         return dense(tf.gradients(loss, model.weights))
 
     return tf.vectorized_map(one, (model.inputs, model.labels))
-
-
-def _gather_in_a_loop(model: Model) -> List[tf.Tensor]:
-    losses = model.losses()
-    return tf.map_fn(
-        lambda index: dense(tf.gradients(tf.gather(losses, index), model.weights)),
-        tf.range(model.batch),
-        [tf.float32] * len(model.weights),
-    )
-
-
-def _jacobian(model: Model) -> List[tf.Tensor]:
-    return jacobian(model.losses(), model.weights)
-
-
-def _tensorflow_privacy(model: Model) -> List[tf.Tensor]:
-    allow_tensorflow_privacy()
-    from tensorflow_privacy.privacy.optimizers import dp_optimizer
-
-    optimizer = dp_optimizer.DPGradientDescentGaussianOptimizer(
-        problems.CLIP_NORM, noise_multiplier=0.0, num_microbatches=model.batch, learning_rate=1.0
-    )
-    pairs = optimizer.compute_gradients(model.losses(), model.weights)
-    return [mean * model.batch for mean, _ in pairs]
 
 
 OURS: Dict[str, Method] = {
@@ -149,17 +125,13 @@ def _entries(case: str, size: sizes.Size, setting: Setting) -> Iterator[Entry]:
         yield Entry(name, on_device(method), expected[name], share, peer=False)
 
     rows, clipped = expected[names.PER_EXAMPLE], expected[names.CLIPPED]
-    yield Entry(names.VECTORIZED, on_device(_vectorized_map, stays=False), rows)
-    if setting.frameworks:
-        wanted = {names.OPACUS: rows, names.JAX: rows, names.OPACUS_CLIPPED: clipped}
+    yield Entry(names.VECTORIZED, on_device(_vectorized_map, stays=False), rows, 0.3)
+    if setting.frameworks and case in _IN_PEERS:
+        wanted = dict.fromkeys([names.OPACUS, names.JAX], rows)
+        wanted.update(dict.fromkeys(names.CLIPPING_PEERS, clipped))
         for name, values in wanted.items():
             build = functools.partial(setting.frameworks.candidate, name, case, size)
-            yield Entry(name, build, values, 1.0 if values is rows else 0.3)
-    if setting.slow_peers:
-        yield Entry("a gather in a while_loop", on_device(_gather_in_a_loop, stays=False), rows)
-        yield Entry("pfor's jacobian", on_device(_jacobian, stays=False), rows)
-        privacy = on_device(_tensorflow_privacy, stays=False)
-        yield Entry("TensorFlow Privacy 0.2.2, clipping", privacy, clipped)
+            yield Entry(name, build, values, 1.0 if "JAX" in name else 0.3)
 
 
 def tables(setting: Setting) -> Iterator[Table]:

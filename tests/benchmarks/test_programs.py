@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from benchmarks import dp_sgd, names, report, tables
+from benchmarks import dp_sgd, report, tables
 from tests.cli.launch import environment, python
+from tests.support import needs_kernel
 
 
 @pytest.mark.slow
+@needs_kernel
 def test_the_suite_runs_agrees_and_makes_its_page(tmp_path):
     path, page = tmp_path / "new" / "results.json", tmp_path / "page.md"
     options = ["--tiny", "--device", "second-cpu", "--models", "mlp", "--json", path]
@@ -25,7 +27,9 @@ def test_the_suite_runs_agrees_and_makes_its_page(tmp_path):
     report.main([str(path), str(path), "--page", str(page)])
     text = page.read_text()
     assert text.startswith("Method\n") and text.endswith("\nMore\n") and "stale" not in text
-    assert text.count("**mlp**") == 1 and names.LAYER_ONE_MASK in text and "(page.png)" in text
+    assert (
+        text.count("Clipped sum / plain") == 1 and "three matmuls" in text and "(page.png)" in text
+    )
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 

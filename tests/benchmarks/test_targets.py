@@ -3,41 +3,39 @@ import pytest
 from benchmarks import names, tables
 
 
-def results(section, *cases):
+def cells(section, label, **cases):
     def row(name, seconds):
         outcome = {"seconds": seconds} if seconds else {"failure": "raises"}
-        return {"name": name, "peer": not name.startswith("tso"), "peak_bytes": 1, **outcome}
+        return {"name": name, "peer": not name.startswith("tso"), **outcome}
 
     found = [
         {"section": section, "case": case, "rows": [row(*each) for each in rows.items()]}
-        for case, rows in cases
+        for case, rows in cases.items()
     ]
-    return {"tables": found}
-
-
-def line(found, label):
-    row = next(row for row in tables.targets_table(found).splitlines() if label in row)
-    return [cell.strip() for cell in row.strip("|").split("|")][-2:]
+    table = tables.targets_table(section, [{"tables": found, "machine": {"TensorFlow": "1"}}])
+    lines = [line.strip("|").split("|")[3:] for line in table.splitlines() if label in line]
+    return [cell.strip() for line in lines for cell in line]
 
 
 @pytest.mark.parametrize(
     "seconds, expected",
-    [
-        ([1, 1, 50], ["aim reached", "mlp 1.00, cnn 1.00"]),
-        ([1.15], ["met", "mlp 1.00, cnn 1.15"]),
-        ([1.21], ["**missed**", "mlp 1.00, cnn 1.21"]),
-        (None, ["**missed**", "mlp 1.00, cnn failed"]),
-    ],
+    [([1, 1, 50], "1.00"), ([1.15], "1.15"), ([1.16], "**1.16**"), (None, "**failed**")],
 )
-def test_a_target_is_met_only_if_every_case_meets_it(seconds, expected):
+def test_each_case_that_misses_is_marked(seconds, expected):
     mlp, cnn = ({names.PLAIN: [1], names.CLIPPED: each} for each in ([1], seconds))
-    assert line(results("per-example", ("mlp", mlp), ("cnn", cnn)), "clipped") == expected
+    assert cells("per-example", "Clipped sum / plain", mlp=mlp, cnn=cnn) == ["1.00", expected]
 
 
-def test_lstm_ratios_are_geometric_means_and_a_peer_that_raises_proves_nothing():
-    cases = [
-        (size, {names.KERAS_GATE_MASKS: [keras], names.LAYER_GATE_MASKS: [1], names.FUSED: None})
-        for size, keras in (("small", 1), ("large", 6.25))
-    ]
-    assert line(results("lstm", *cases), "a mask per gate") == ["met", "geometric mean 2.50"]
-    assert line(results("lstm", *cases), "Fused") == ["not measured", ""]
+def test_the_fastest_peer_that_runs_counts():
+    rows = {names.CLIPPED: [1], **dict(zip(names.CLIPPING_PEERS, [None, [4], [8]]))}
+    assert cells("per-example", "the fastest", mlp=rows) == ["0.25"]
+
+
+def test_a_layer_is_held_to_the_geometric_mean_and_a_peer_that_raises_proves_nothing():
+    keras, ours = (name.format(names.LSTM_ONE_MASK) for name in (names.KERAS, names.COMPILED))
+    cases = {
+        size: {keras: [seconds], ours: [1], names.PYTORCH: None}
+        for size, seconds in (("small", 1), ("large", 6.25))
+    }
+    assert cells("lstm", "Keras / compiled", **cases) == ["1.00", "6.25", "**2.50**"]
+    assert cells("lstm", "PyTorch", **cases) == []
