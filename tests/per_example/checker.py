@@ -63,7 +63,8 @@ def draws_masks(graph):
     graph_def = graph.as_graph_def()
     nodes = [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
     return any(
-        node.op.endswith(("Uniform", "UniformInt", "Normal")) and "Initializer" not in node.name
+        node.op.endswith(("Uniform", "UniformInt", "Normal", "Sampler"))
+        and "Initializer" not in node.name
         for node in nodes
     )
 
@@ -76,11 +77,18 @@ def assert_close(actual, expected, tolerance, what):
 
 
 def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, optimised=False):
-    """Compare the five functions with the definition. Unless it `mixes`, clipping is allowed."""
+    """Compare the five functions with the definition. Unless it `mixes`, clipping is allowed.
+
+    Return what clipping warns of.
+    """
     xs = tf.trainable_variables() if xs is None else xs
-    if not mixes and not reductions:
-        with pytest.warns(tso.SafetyWarning):  # with no x to reach, this builds only the proof
+    doubts = []
+    if not mixes:
+        with pytest.warns(
+            tso.SafetyWarning
+        ) as warned:  # with no x to reach, this builds only the proof
             tso.clipped_gradient_sum(ys, tf.constant(0.0), 1.0)
+        doubts = [str(each.message) for each in warned if "allow_mixing" in str(each.message)]
     options = {"method": method, "unconnected_gradients": "zero"}
     # One backward graph serves all examples, unless each run draws other masks.
     example = None if draws_masks(ys.graph) else tf.placeholder(tf.int32, [])
@@ -120,6 +128,7 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, op
         assert_close(actual, stack, tolerance, f"gradients of {x.name}")
     if reductions:
         _check_reductions(found, stacks, tolerance)
+    return " ".join(doubts)
 
 
 def _check_reductions(found, stacks, tolerance):

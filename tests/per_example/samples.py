@@ -22,7 +22,7 @@ NOT_RUN = {
     "PlaceholderV2",
     "DynamicStitch",
     "BiasAddV1",
-    *([] if TF1 else ["ParseExample"]),
+    *([] if TF1 else ["ParseExample", "<padded-rows>"]),
 }
 
 

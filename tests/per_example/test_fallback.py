@@ -42,7 +42,7 @@ MIXERS = {
     "attention_across_the_batch": lambda x: tf.nn.softmax(x @ tf.transpose(x)) @ x,
     "custom_gradient": normalise_gradient,
     "overridden_gradient": straight_through,
-    "unknown_op": lambda x: tf.unsorted_segment_sum(x, [1, 0, 0], tf.shape(x)[0]),
+    "unknown_op": lambda x: tf.dynamic_stitch([[1, 2, 0]], [x]),
 }
 
 

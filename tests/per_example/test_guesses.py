@@ -214,8 +214,8 @@ def test_an_index_that_gather_nd_ignores():
 
 def test_a_declaration_does_not_make_rows_of_a_sparse_ops_inputs():
     data = Data(static=True)
-    items = data.floats(2) * data.weight(2)
-    sums = tf.sparse_segment_sum(items, [2, 0, 1], [0, 0, 2], num_segments=3)
+    items = tf.reduce_sum(data.floats(2) * data.weight(2), 1)
+    sums = tf.sparse.add(tf.SparseTensor([[2], [0], [1]], items, [3]), data.floats())
     ys = per_example(tso.declare_separable(sums))
     assert "by index" in tso.explain(ys, tf.trainable_variables())[0].reason
     check(ys, data, method="auto", reductions=False, mixes=True)

@@ -6,11 +6,12 @@ from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.forms.examples import Examples
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import Node
+from tfsafeops._per_example.graph.size import is_top_level
 from tfsafeops._per_example.one_pass.checks import Checks
 from tfsafeops._per_example.ops.loops import plain
-from tfsafeops._per_example.ops.record import Trait, has, record_of
+from tfsafeops._per_example.ops.record import Placing, Trait, has, record_of
 from tfsafeops._per_example.plan import Plan
-from tfsafeops._per_example.proof.picking import own_rows
+from tfsafeops._per_example.proof.picking import is_checkable, own_rows, placing_of
 from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._per_example.proof.sources import is_source
 from tfsafeops._per_example.proof.view import ForwardGraph
@@ -66,11 +67,13 @@ def confirm_separation(proof: Separation, count: Any, advice: str = _ALLOW) -> L
         if not isinstance(state, Layout):
             continue
         found += _confirm_not_spread(proof.graph, node, state, count, advice)
-        regrouped = record_of(node).regroup or (is_source(node) and not state.is_plain)
-        is_guess = regrouped or node.assumed_rank or own_rows(node, proof.batch)
-        # What is broadcast from one row holds no example's data.
-        if is_guess and proof.graph.is_top_level(node):
-            guess = checks.guess(node, state, node.tensor, may_be_one=True)
+        placing = placing_of(node, state, proof.batch)
+        regrouped = record_of(node).regroup or (is_source(node) and state[1:3] != (1, 1))
+        is_guess = regrouped or node.assumed_rank or own_rows(node, proof.batch) or placing
+        is_outside = is_checkable(proof.graph, node, placing or Placing({}))
+        if is_guess and is_outside and all(map(is_top_level, [*state.stated, state.units(1)])):
+            # What is broadcast from one row holds no example's data, unless items were sent there.
+            guess = checks.guess(node, state, node.tensor, may_be_one=not placing)
             if guess is not None:
                 found.append(guess._replace(holds=guess.holds | (count <= 1)).asserted(advice))
     return found

@@ -62,15 +62,24 @@ def gradient_override(op: tf.Operation) -> Optional[str]:
 
 def has_stock_elementwise_gradient(op: tf.Operation) -> bool:
     """Say whether `op` is a `tf.custom_gradient` that TensorFlow itself puts on an activation."""
+    return _author_of_custom_gradient(op) in _ELEMENTWISE_CUSTOM_GRADIENTS
+
+
+def is_dense_ctc_loss(op: tf.Operation) -> bool:
+    return _author_of_custom_gradient(op) == ("tensorflow.python.ops.ctc_ops", "ctc_loss_dense")
+
+
+def _author_of_custom_gradient(op: tf.Operation) -> Any:
+    """Return the module and the outermost function in which the gradient is written."""
     if op.type != "IdentityN" or not has_gradient(op):
-        return False
+        return None
     function = _lookup(op)
     for name in ("tape_grad_fn", "grad_fn"):
         if not inspect.isfunction(function) or name not in function.__code__.co_freevars:
-            return False
+            return None
         function = inspect.getclosurevars(function).nonlocals[name]
     owner = getattr(function, "__qualname__", "").partition(".")[0]
-    return (getattr(function, "__module__", None), owner) in _ELEMENTWISE_CUSTOM_GRADIENTS
+    return getattr(function, "__module__", None), owner
 
 
 def input_gradients(op: tf.Operation, *output_gradients: Any) -> List[Any]:

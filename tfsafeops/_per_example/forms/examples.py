@@ -2,8 +2,9 @@
 
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
+from tfsafeops._per_example.forms.owners import Slots, owners, slots
 from tfsafeops._per_example.forms.shapes import reshaped, sizes_of, static_shape, times, transposed
-from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.layout import Items, Layout
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.size import Size, as_fraction
 from tfsafeops._tf import contexts, tf
@@ -17,6 +18,7 @@ class Unfolding(NamedTuple):
     inner: Any
     may_not_fit: bool = False  # then any result will do, but no op may fail
     is_ranked: bool = False  # its rank is no guess
+    layout: Layout = Layout(0)
 
 
 class Examples:
@@ -30,6 +32,7 @@ class Examples:
         self.rows: Any = None
         self._graph = tf.get_default_graph()
         self._context = contexts.current_context(self._graph)
+        self._slots: Dict[Items, Slots] = {}
         self._fractions: Dict[Size, Tuple[Any, Any]] = {}
 
     def unfold_after(self, checks: List[tf.Operation]) -> None:
@@ -50,6 +53,14 @@ class Examples:
                 self._fractions[size] = top // bottom, top % bottom
         return self._fractions[size]
 
+    def units(self, layout: Layout) -> Any:
+        """Return how many examples or items an axis unfolds to."""
+        return self.count if layout.items is None else self.fraction(layout.units(self.size))[0]
+
+    def owners(self, places: tf.Tensor, within: Layout) -> tf.Tensor:
+        """Return the example at each of `places`, or the number of examples for none."""
+        return owners(places, within, self.count, self.fraction)
+
     def unfolding(self, node: Node, layout: Layout) -> Unfolding:
         rest = layout.remainder(node.dims[layout.axis], self.size) if node.dims else None
         outer, inner = (
@@ -57,7 +68,7 @@ class Examples:
             for factor in (layout.outer, layout.inner)
         )
         is_ranked = node.tensor.shape.ndims is not None
-        return Unfolding(layout.axis, outer, inner, node in self.doubtful, is_ranked)
+        return Unfolding(layout.axis, outer, inner, node in self.doubtful, is_ranked, layout)
 
     def stacked(
         self,
@@ -70,7 +81,7 @@ class Examples:
 
         The terms are the other axes, in the order of `folded`.
         """
-        tensor = self._fitted(tensor, unfolding)
+        tensor, unfolding = self._regular(tensor, unfolding)
         grouped = [axis for group in groups for axis in group]
         if folded is None:
             folded = [axis for axis in range(tensor.shape.ndims) if axis not in grouped]
@@ -98,13 +109,32 @@ class Examples:
 
     def summed(self, tensor: tf.Tensor, unfolding: Unfolding, axes: Sequence[int]) -> tf.Tensor:
         """Sum each example's entries along `axes`, and return `[examples, *other axes]`."""
-        tensor, examples, places = self._unfolded(self._fitted(tensor, unfolding), unfolding)
+        tensor, unfolding = self._regular(tensor, unfolding)
+        tensor, examples, places = self._unfolded(tensor, unfolding)
         gone = sorted({place for axis in (*axes, unfolding.axis) for place in places[axis]})
         if gone:
             tensor = tf.reduce_sum(tensor, gone)
         examples -= sum(place < examples for place in gone)
         others = [axis for axis in range(tensor.shape.ndims) if axis != examples]
         return transposed(tensor, [examples, *others])
+
+    def _regular(self, tensor: tf.Tensor, unfolding: Unfolding) -> Tuple[tf.Tensor, Unfolding]:
+        """Give each example as many entries as any other. Its items are padded with zeros."""
+        axis, items = unfolding.axis, unfolding.layout.items
+        if items is None:
+            return self._fitted(tensor, unfolding), unfolding
+        if items not in self._slots:
+            with contexts.inside(self._graph, self._context):
+                owned_by = self.owners(items.listing.places(), items.within)
+                self._slots[items] = slots(owned_by, self.count)
+        numbers, width = self._slots[items]
+        each = Examples(items.listing.count, tf.size(numbers))
+        alone = each.each_alone(tensor, unfolding._replace(layout=Layout(axis)))
+        padded = tf.unsorted_segment_sum(alone, numbers, self.count * width)
+        _, *sizes = sizes_of(padded, [0, *alone.shape.as_list()[1:]])
+        order = [*range(1, axis + 1), 0, *range(axis + 1, 1 + len(sizes))]
+        inner, sizes[axis] = width * sizes[axis], self.count * width * sizes[axis]
+        return tf.reshape(transposed(padded, order), sizes), Unfolding(axis, 1, inner)
 
     def _fitted(self, tensor: tf.Tensor, unfolding: Unfolding) -> tf.Tensor:
         """Cut or pad `tensor` until it unfolds. These kernels copy nothing if it does already."""

@@ -18,6 +18,7 @@ from tfsafeops._per_example.forms.form import (
     total,
 )
 from tfsafeops._per_example.forms.placed import Blocks, Box, Placed, Structure
+from tfsafeops._per_example.forms.scattered import Scattered
 from tfsafeops._per_example.forms.trust import is_trusted, quick_or_careful
 from tfsafeops._tf import tf
 
@@ -43,6 +44,8 @@ class Sum(Structure):
             cross = last.multiples * first.dots(last.base)
         elif isinstance(last, Rows) and isinstance(first, Outer):
             cross = last.inner_products(first)
+        elif isinstance(last, Rows) and isinstance(first, Scattered):
+            cross = first.inner_products(last)
         else:
             return super().squared_norms()
         squared, magnitude = added([first.squared_norms(), last.squared_norms()])

@@ -1,6 +1,6 @@
 """One tensor of the forward graph, and what the proof knows about it."""
 
-from typing import Any, Hashable, List, Optional, Tuple
+from typing import Any, Dict, Hashable, List, Optional, Tuple
 
 from tfsafeops._per_example.forms.shapes import sizes_of
 from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes
@@ -43,6 +43,8 @@ class Node:
         self.has_siblings = False  # the loss reads other outputs of its op too
         self.reads_feeds = False
         self.holds_batch_data = False
+        self.key: Optional[str] = None  # of its value, once that is asked for
+        self.placings: Dict[Any, Any] = {}  # by layout and batch, so that a guess is made once
         self.value: Any = None  # of a small integer tensor: an array of sizes and Nones
 
     @property
@@ -65,6 +67,14 @@ class Node:
         except ValueError:
             return default
         return value.decode() if isinstance(value, bytes) else value
+
+    @property
+    def is_its_op(self) -> bool:
+        """A node that stands for several ops has other inputs than its last one."""
+        given = list(self.op.inputs)
+        return len(given) == len(self.inputs) and all(
+            each.tensor is tensor for each, tensor in zip(self.inputs, given)
+        )
 
     def chooses(self, index: int) -> bool:
         return index >= len(self.inputs) - self.choosers

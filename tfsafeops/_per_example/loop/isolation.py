@@ -47,11 +47,18 @@ class Isolation:
             [node for x in xs for node in graph.standing_for(x) if not self._has_examples(node)],
             lambda node, index: self._carries(node, index) and not self._has_examples(node),
         )
-        self.is_complete = proof.is_confirmed and all(
-            self._add(node)
-            for node in graph.nodes
-            if self._has_examples(node)
-            and any(each in shared and self._carries(node, i) for i, each in enumerate(node.inputs))
+        targets = [node for x in xs for node in graph.standing_for(x) if self._has_examples(node)]
+        self.is_complete = (
+            proof.is_confirmed
+            and not any(map(self._has_items, targets))
+            and all(
+                self._add(node)
+                for node in graph.nodes
+                if self._has_examples(node)
+                and any(
+                    each in shared and self._carries(node, i) for i, each in enumerate(node.inputs)
+                )
+            )
         )
 
     def gradients(self, ys: tf.Tensor, xs: List[tf.Tensor], cotangent: tf.Tensor) -> List[Any]:
@@ -73,6 +80,12 @@ class Isolation:
     def _has_examples(self, node: Node) -> bool:
         return isinstance(self._proof.states.get(node), Layout)
 
+    def _has_items(self, node: Node) -> bool:
+        state = self._proof.states[node]
+        return (
+            isinstance(state, Layout) and state.items is not None and node.tensor.dtype.is_floating
+        )
+
     def _carries(self, node: Node, index: int) -> bool:
         return op_gradients.can_carry(node.tensor) and not node.chooses(index)
 
@@ -89,7 +102,9 @@ class Isolation:
         if op_gradients.stops_gradients(op):
             return True
         if has(node, Trait.JOIN) or any(
-            each.rank is None for each in (node, *node.inputs) if self._has_examples(each)
+            each.rank is None or self._has_items(each)
+            for each in (node, *node.inputs)
+            if self._has_examples(each)
         ):
             return False
         inputs, outputs = (

@@ -12,8 +12,8 @@ from tfsafeops._per_example.graph.node import (
     output_labels,
     tensor_of,
 )
-from tfsafeops._per_example.ops.record import record_of
-from tfsafeops._per_example.proof.picking import own_rows
+from tfsafeops._per_example.ops.record import Claim, record_of
+from tfsafeops._per_example.proof.picking import own_rows, placing_of
 from tfsafeops._tf import contexts, tf
 
 
@@ -63,13 +63,15 @@ class Checks:
         if size is None or not layout.follows_from(size, self._examples.size):
             # A cotangent exists only where its branch runs, so its check covers nothing outside.
             place = None if like is node.tensor else (node.body, contexts.context_of(node.tensor))
-            key = (size or node, layout.outer, layout.inner, may_be_one)
+            key = (size or node, *layout[1:], may_be_one)
             if not self._done & {(key, None), (key, place)}:
                 conditions.append(self._fits(like, layout, may_be_one))
             self._done.add((key, place))
         conditions += record_of(node).assumes(node) if meets else []
         table = own_rows(node, self._examples.size)
-        if table is not None:
+        placing = placing_of(node, layout, self._examples.size)
+        conditions += map(self._agrees, placing.claims if placing else ())
+        if table is not None and not layout.items:
             conditions.append(
                 self._own_rows(node, layout, table.layout.axis) | (self._examples.count <= 1)
             )
@@ -82,7 +84,7 @@ class Checks:
         shape = tf.shape(like)
         if like.shape.ndims is None:
             shape = tf.concat([shape, [1] * (layout.axis + 1)], 0)
-        size, unit, spare = shape[layout.axis], self._examples.count, 0
+        size, unit, spare = shape[layout.axis], self._examples.units(layout), 0
         for factor in layout.stated:
             if factor != 1:
                 quotient, remainder = self._examples.fraction(factor)
@@ -94,6 +96,11 @@ class Checks:
         if not isinstance(spare, int):
             fits &= tf.equal(spare, 0)
         return fits | tf.equal(size, 1) if may_be_one else fits
+
+    def _agrees(self, claim: Claim) -> tf.Tensor:
+        found = self._examples.owners(claim.items.listing.places(), claim.items.within)
+        claimed = self._examples.owners(tf.range(tf.size(found)), claim.layout)
+        return tf.reduce_all(tf.equal(found, claimed)) | (self._examples.count <= 1)
 
     def _own_rows(self, node: Node, layout: Layout, axis: int) -> tf.Tensor:
         label, labels = output_labels(node)[layout.axis], input_labels(node, 1)

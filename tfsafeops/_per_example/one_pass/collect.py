@@ -116,14 +116,10 @@ class _Collector:
                 shaped_like(each, tf.convert_to_tensor(cotangent)),
                 self._examples.unfolding(each, layout),
             )
-        # A node that stands for several ops has other inputs than its last one.
-        is_its_op = len(record.input_gradients) == len(node.inputs) and all(
-            each.tensor is tensor for each, tensor in zip(node.inputs, node.op.inputs)
-        )
         for index in sorted({index for each in nodes for index in self._shared_inputs(each)}):
             rule = record_of(node).rule(index)
             assert rule is not None
-            if not is_its_op or record.input_gradients[index] is not None:
+            if not node.is_its_op or record.input_gradients[index] is not None:
                 meeting = Meeting(node, index, outputs, self._examples, record.factors)
                 self._terms[node.inputs[index]].append(rule.form(meeting))
                 self._routes.add_use(node.inputs[index])

@@ -46,9 +46,9 @@ def pull(node: Node, index: int, form: Form) -> Form:
     rule = record_of(node).pull
     if rule is same_form:
         return form
-    if node.dims == () and not isinstance(form, Scaled):
+    if node.dims == () and node.is_its_op and not isinstance(form, Scaled):
         form = Scaled(form.dense(), tf.ones([], form.dtype))
-    if isinstance(form, Scaled) and node.override is None:
+    if isinstance(form, Scaled) and node.override is None and node.is_its_op:
         base = _input_gradient(node, node.op, index, form.base)
         return Scaled(tf.cast(form.multiples, base.dtype), base)
     return (node.signature and rule(node, index, form)) or _one_by_one(node, index, form)

@@ -6,12 +6,17 @@ Importing a family defines its records. An op that has none proves nothing.
 from tfsafeops._per_example.ops import (  # noqa: F401
     control_flow,
     convolutions,
+    ctc,
     elementwise,
+    gradients,
     indexing,
     products,
     reductions,
     reshapes,
+    sampling,
+    segments,
     slices,
     sources,
+    sparse,
     vouched,
 )

@@ -6,13 +6,14 @@ from tfsafeops._per_example.forms.filters import Filter, Window
 from tfsafeops._per_example.forms.form import Form
 from tfsafeops._per_example.forms.shapes import widened
 from tfsafeops._per_example.graph.node import Node, tensor_of
-from tfsafeops._per_example.graph.signature import by_rows
+from tfsafeops._per_example.graph.signature import Signature, by_rows
+from tfsafeops._per_example.ops import placing
 from tfsafeops._per_example.ops.record import Meeting, Rule, Trait, define
 from tfsafeops._per_example.ops.reductions import on_trailing
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._tf import tf
 
-_WINDOW = "strides padding explicit_paddings data_format"
+WINDOW = "strides padding explicit_paddings data_format"
 
 
 def _channels_first(node: Node) -> bool:
@@ -77,9 +78,10 @@ def _define_convolution(
         types,
         by_rows(2 if transposed else 0, shared=[1]),
         example,
-        attributes=f"{_WINDOW} dilations use_cudnn_on_gpu",
+        attributes=f"{WINDOW} dilations use_cudnn_on_gpu",
         traits=traits if transposed else traits | Trait.LAYER,
         operand_rank=None if transposed else lambda node: node.tensor.shape.ndims,
+        ranks=lambda node, rank: {2 if transposed else 0: rank or 0},
         sizing=(0,) if transposed else (),
         assumes=assumes,
         rules={1: Rule(form, applies)},
@@ -138,10 +140,10 @@ def _define_by_image(
 
 
 _FLAT, _DEEP = [1, 2, 2, 1], [1, 2, 2, 2, 1]
-_define_by_image("AvgPool MaxPool MaxPoolV2", f"ksize {_WINDOW}", _FLAT, _FLAT, "SAME")
-_define_by_image("AvgPool3D MaxPool3D", f"ksize {_WINDOW}", _DEEP, _DEEP, "SAME", depth=2)
-_define_by_image("ExtractImagePatches", f"ksizes rates {_WINDOW}", _FLAT, _FLAT, [1] * 4, "VALID")
-_define_by_image("ExtractVolumePatches", f"ksizes {_WINDOW}", _DEEP, _DEEP, "VALID", depth=2)
+_define_by_image("AvgPool MaxPool MaxPoolV2", f"ksize {WINDOW}", _FLAT, _FLAT, "SAME")
+_define_by_image("AvgPool3D MaxPool3D", f"ksize {WINDOW}", _DEEP, _DEEP, "SAME", depth=2)
+_define_by_image("ExtractImagePatches", f"ksizes rates {WINDOW}", _FLAT, _FLAT, [1] * 4, "VALID")
+_define_by_image("ExtractVolumePatches", f"ksizes {WINDOW}", _DEEP, _DEEP, "VALID", depth=2)
 _define_by_image("DepthToSpace SpaceToDepth", "block_size data_format", 2)
 _define_by_image("LRN", "depth_radius bias alpha beta")
 _define_by_image(
@@ -149,6 +151,34 @@ _define_by_image(
     "align_corners half_pixel_centers",
     [3, 5],
     extents=(1,),
+)
+
+
+def _warping(s: Sample, op: Any) -> tf.Tensor:
+    shifts = tf.pad(tf.cast(s.ids(2, 1), tf.float32), [[0, 0], [2, 5]]) + [1.0, 0, 0, 0, 1, 0, 0, 0]
+    fill = [0.5] * op.__name__.endswith("3")
+    return op(tf.stop_gradient(s.floats(3, 3, 2)), shifts, [3, 3], *fill, "BILINEAR")
+
+
+def _cropping(s: Sample, op: Any) -> tf.Tensor:
+    boxes = tf.stop_gradient(0.2 * tf.sin(s.floats(4))) + [0.2, 0.2, 0.8, 0.8]
+    return op(s.floats(3, 3, 2), boxes, tf.range(s.size), [2, 2])
+
+
+define(
+    "ImageProjectiveTransform ImageProjectiveTransformV2 ImageProjectiveTransformV3",
+    lambda node: by_rows(0, 1, shared=range(3, len(node.inputs))),
+    _warping,
+    attributes="interpolation fill_mode",
+    extents=(2,),
+)
+define(
+    "CropAndResize",
+    Signature(("box", None, None, 3), {0: (0, 1, 2, 3), 1: ("box", None), 2: ("box",)}),
+    _cropping,
+    attributes="method extrapolation_value",
+    extents=(3,),
+    places=lambda node, layout, batch: placing.picked(node, [None], layout, batch, index=2),
 )
 
 

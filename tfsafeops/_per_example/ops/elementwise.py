@@ -1,6 +1,8 @@
 """Ops that work entry by entry."""
 
-from typing import Any, Optional
+from typing import Any, Dict, Optional
+
+import numpy as np
 
 from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.forms.form import Form
@@ -8,6 +10,7 @@ from tfsafeops._per_example.forms.shapes import widened, working_dtype
 from tfsafeops._per_example.graph.node import (
     Node,
     dims,
+    entries,
     input_labels,
     labels,
     output_labels,
@@ -21,7 +24,7 @@ from tfsafeops._per_example.graph.signature import (
     unchanged,
 )
 from tfsafeops._per_example.graph.size import Size, is_whole, product
-from tfsafeops._per_example.ops import values
+from tfsafeops._per_example.ops import ragged, values
 from tfsafeops._per_example.ops.broadcasts import ADDING, broadcasting, summed
 from tfsafeops._per_example.ops.record import (
     ANY,
@@ -29,10 +32,12 @@ from tfsafeops._per_example.ops.record import (
     Op,
     Rule,
     Trait,
+    behind,
     define,
     first,
     has,
     is_a,
+    rank_changed_by,
 )
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._per_example.ops.sources import CONSTANT, IDENTITY, VARIABLE
@@ -62,6 +67,25 @@ def _axes(node: Node) -> Signature:
     return Signature(output, dict(enumerate(inputs)))
 
 
+def _ranks(node: Node, rank: Optional[int]) -> Dict[int, int]:
+    ranks = [operand.tensor.shape.ndims for operand in node.inputs]
+    if ranks.count(None) != 1:
+        return {}
+    index, others = ranks.index(None), max((each for each in ranks if each), default=0)
+    if rank is not None and rank > others:
+        return {index: rank}
+    # What is fed as it is may be a rate. What is looked up is more likely to have a row each.
+    source = behind(node.inputs[index], Trait.KEEPS_ORDER)
+    is_made = has(source, Trait.LOOKS_UP) and not all(
+        map(_is_weight, node.inputs[:index] + node.inputs[index + 1 :])
+    )
+    return {index: others} if is_made else {}
+
+
+def _is_weight(node: Node) -> bool:
+    return is_a(behind(node), CONSTANT, VARIABLE)
+
+
 def _is_weighted_penalty(node: Node) -> bool:
     """Say whether `node` multiplies a sum over weights by a fed coefficient."""
     sums = [item for item in node.inputs if has(item, Trait.REDUCES) or is_a(item, ADD, ADD_N)]
@@ -79,7 +103,8 @@ def _define(types: str, example: Example, traits: Trait = Trait.NONE, **facts: A
 
 def _define_inert(types: str, example: Example, traits: Trait = Trait.NONE, **facts: Any) -> Op:
     """For ops through which no form of a real weight passes."""
-    return define(types, _axes, example, traits=traits | Trait.ELEMENTWISE, **facts)
+    traits |= Trait.ELEMENTWISE
+    return define(types, _axes, example, traits=traits, ranks=_ranks, **facts)
 
 
 def _any(s: Sample, op: Any) -> tf.Tensor:
@@ -111,6 +136,38 @@ def _of_sizes(s: Sample, op: Any) -> Any:
     """Also give it a shape, so that the `value` is put to use."""
     ones = tf.ones([s.size, op(tf.shape(s.floats(6))[1], 2)])
     return ones, _of_ids(s, op) if op.__name__.startswith("Floor") else _both_ways(s, op)
+
+
+def _total(left: Size, right: Size) -> Optional[Size]:
+    if isinstance(left, int) and isinstance(right, int):
+        return left + right
+    return left if right == 0 else right if left == 0 else None
+
+
+def _difference(left: Size, right: Size) -> Optional[Size]:
+    if left == right:
+        return 0
+    return _total(left, -right) if isinstance(right, int) else None
+
+
+def _larger(left: Size, right: Size) -> Optional[Size]:
+    """A gradient guards a size in this way before it divides by it. No batch of 0 has a row."""
+    if isinstance(left, int) and isinstance(right, int):
+        return max(left, right)
+    return left if right == 1 and is_whole(left) else None
+
+
+def _smaller(node: Node) -> np.ndarray:
+    """`tf.bincount` clamps its size from both sides, often to one number."""
+    for limit, other in (node.inputs, node.inputs[::-1]):
+        floors = other.inputs if is_a(other, MAXIMUM) else []
+        if (
+            limit.is_known
+            and node.dims == ()
+            and any(each.is_known and entries(each) == entries(limit) for each in floors)
+        ):
+            return limit.value
+    return values.of_integers(min)(node)
 
 
 def _quotient(left: Size, right: Size) -> Optional[Size]:
@@ -145,7 +202,7 @@ _define_inert("Bucketize", lambda s, op: op(s.floats(2, 3), [0.0, 0.5]), attribu
 _define(
     "CheckNumerics", lambda s, op: op(s.floats(2, 3), "checked"), attributes="message", **ADDING
 )
-_define(
+CAST = _define(
     "Cast",
     lambda s, op: (
         op(s.floats(2, 3), tf.float64),
@@ -163,7 +220,7 @@ ADD = _define(
     _of_sizes,
     Trait.LINEAR,
     keeps_zero=all,
-    value=values.of_integers(lambda a, b: a + b),
+    value=values.combined(_total),
     **ADDING,
 )
 ADD_N = _define(
@@ -178,7 +235,8 @@ SUB = _define(
     _of_sizes,
     Trait.LINEAR,
     keeps_zero=all,
-    value=values.of_integers(lambda a, b: a - b),
+    value=values.combined(_difference),
+    places=ragged.row_lengths,
     **broadcasting(lambda node, index: -1 if index else 1),
 )
 MUL = _define(
@@ -205,7 +263,10 @@ _define(
 _define("FloorDiv", _of_sizes, value=values.combined(_quotient))
 _define("FloorMod", _of_sizes, value=values.of_integers(lambda a, b: a % b if b else None))
 _define("Div DivNoNan", _both_ways, Trait.LINEAR, keeps_zero=first)
-_define("Maximum Minimum", _both_ways, Trait.PICKS, keeps_zero=all)
+MAXIMUM = _define(
+    "Maximum", _both_ways, Trait.PICKS, keeps_zero=all, value=values.combined(_larger)
+)
+_define("Minimum", _both_ways, Trait.PICKS, keeps_zero=all, value=_smaller)
 _define("SquaredDifference", _both_ways, keeps_zero=all)
 _define("Igamma Igammac MulNoNan Pow Xdivy Xlog1py Xlogy", _both_ways)
 # Not every TensorFlow can broadcast these, or their gradients.
@@ -244,7 +305,16 @@ _define_inert(
     lambda s, op: op(s.ids(9, 2, 3)),
     attributes="precision scientific shortest width fill",
 )
-_define_inert("StringToNumber", lambda s, op: op(tf.as_string(s.ids(9, 2, 3))))
+_define_inert(
+    "StringLength StringLower StringStrip StringToNumber StringUpper",
+    lambda s, op: op(tf.as_string(s.ids(9, 2, 3))),
+    attributes="unit encoding",
+)
+_define_inert(
+    "StaticRegexReplace",
+    lambda s, op: op(tf.as_string(s.ids(9, 2, 3)), "[1-3]", "x"),
+    attributes="pattern rewrite replace_global",
+)
 _define_inert(
     "StringToHashBucket StringToHashBucketFast",
     lambda s, op: op(tf.as_string(s.ids(9, 2, 3)), 5),
@@ -282,7 +352,7 @@ def _per_channel(node: Node, rank: int) -> Signature:
     return Signature(output, {0: output, **dict.fromkeys(range(1, len(node.inputs)), channel)})
 
 
-def _batch_norm_axes(node: Node) -> Signature:
+def batch_norm_axes(node: Node) -> Signature:
     if node.tensor.value_index:
         raise UnknownAxes
     signature = _per_channel(node, len(node.attr("data_format")))
@@ -307,11 +377,12 @@ define(
     lambda s, op: op(s.floats(2, 3), s.weight(3)),
     attributes="data_format",
     traits=Trait.ANY_ROWS,
+    ranks=rank_changed_by(0),
     **ADDING,
 )
 BATCH_NORM = define(
     "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3",
-    _batch_norm_axes,
+    batch_norm_axes,
     lambda s, op: op(
         s.floats(2, 3, 2), s.weight(2), s.weight(2), [0.1, -0.2], [0.5, 2.0], is_training=False
     )[0],

@@ -2,32 +2,40 @@
 
 from typing import Any, Callable, Dict, Hashable, List, Optional, Tuple
 
+import numpy as np
+
+from tfsafeops._per_example.forms import transforms
 from tfsafeops._per_example.forms.factored import Rows
 from tfsafeops._per_example.forms.form import Form
-from tfsafeops._per_example.forms.shapes import times, widened
+from tfsafeops._per_example.forms.scattered import into_rows
+from tfsafeops._per_example.forms.shapes import times, widened, working_dtype
+from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import (
     Node,
     axes,
     dims,
+    entries,
     integers,
     labels,
     sizes_for,
     tensor_of,
 )
 from tfsafeops._per_example.graph.signature import LEADING, Labels, Signature, UnknownAxes
-from tfsafeops._per_example.ops import own_rows, shards, values
+from tfsafeops._per_example.graph.size import Size
+from tfsafeops._per_example.ops import lookups, own_rows, placing, values
 from tfsafeops._per_example.ops.products import arranged
 from tfsafeops._per_example.ops.record import (
     ANY,
     Meeting,
+    Placing,
     Rule,
     Trait,
     always,
     define,
+    rank_changed_by,
 )
 from tfsafeops._per_example.ops.sample import Example, Sample
-from tfsafeops._per_example.ops.slices import into_rows
-from tfsafeops._tf import tf
+from tfsafeops._tf import tensors, tf
 
 
 def _rows(meeting: Meeting, ids: tf.Tensor, indexed: List[int]) -> Form:
@@ -42,6 +50,12 @@ def _rows(meeting: Meeting, ids: tf.Tensor, indexed: List[int]) -> Form:
     )
     others = [axis for axis in range(len(sizes)) if axis not in indexed]
     return arranged(rows, meeting.operand, indexed + others)
+
+
+def _rank_of_ids(node: Node, rank: Optional[int]) -> Dict[int, int]:
+    table = node.inputs[0].tensor
+    own = (tensors.stored_shape(table) if table.dtype == tf.resource else table.shape).ndims
+    return {} if rank is None or own is None or node.attr("batch_dims") else {1: rank + 1 - own}
 
 
 def _define_gather(types: str, example: Example, find_axis: Callable[[Node], int]) -> None:
@@ -62,17 +76,26 @@ def _define_gather(types: str, example: Example, find_axis: Callable[[Node], int
             return None
         return into_rows(form, tf.reshape(tensor_of(node.inputs[1]), [-1]), shape)
 
+    def places(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+        is_flat = not find_axis(node) and node.inputs[1].rank == 1
+        return placing.picked(node, [None], layout, batch) if is_flat else None
+
     define(
         types,
         signature,
         example,
         attributes="batch_dims validate_indices",
-        traits=Trait.READS_VARIABLE,
+        traits=Trait.READS_VARIABLE | Trait.LOOKS_UP,
+        ranks=_rank_of_ids,
         value=lambda node: values.picked(
             values.vector(node), integers(node.inputs[1]), values.operand(node, 1).shape
         ),
         from_start=always,
-        own_rows=lambda node, batch: None if find_axis(node) else own_rows.by_offsets(node, batch),
+        own_rows=lambda node, batch: (
+            None if find_axis(node) else own_rows.by_offsets(node, batch, node.inputs[0])
+        ),
+        places=places,
+        stands_for=lookups.as_padded_rows,
         rules={0: Rule(form, lambda node, index: not node.attr("batch_dims", 0))},
         pull=pull,
     )
@@ -108,10 +131,19 @@ _define_gather(
 
 def _gather_nd(node: Node) -> Signature:
     *leading, depth = dims(node.inputs[1])
-    if not isinstance(depth, int):
-        raise UnknownAxes
+    if not isinstance(depth, int):  # most likely the tuples name single entries
+        depth, node.assumed_rank = len(dims(node.inputs[0])), True
     table, picks = labels(node.inputs[0]), tuple(("pick", i) for i in range(len(leading)))
     return Signature(picks + table[depth:], {0: table, 1: (*picks, None)})
+
+
+def _picked_by_tuples(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    *leading, depth = node.inputs[1].static_shape
+    return (
+        placing.picked(node, list(range(depth)), layout, batch)
+        if len(leading) == 1 and depth
+        else None
+    )
 
 
 def _rows_by_tuples(meeting: Meeting) -> Form:
@@ -135,7 +167,8 @@ define(
     traits=Trait.READS_VARIABLE,
     from_start=always,
     own_rows=own_rows.by_column,
-    rules={0: Rule(_rows_by_tuples, lambda node, index: node.inputs[1].static_shape[-1] > 0)},
+    places=_picked_by_tuples,
+    rules={0: Rule(_rows_by_tuples, lambda node, index: bool(node.inputs[1].static_shape[-1]))},
 )
 
 
@@ -145,11 +178,63 @@ def _sharded_gather(node: Node) -> Signature:
     return Signature(("id", *shard[1:]), {**inputs, count: ("id",), count + 1: ("id",)})
 
 
-def _rows_of_a_shard(meeting: Meeting) -> Form:
-    rows, homes = (operand.tensor for operand in meeting.node.inputs[-2:])
-    return _rows(
-        meeting, tf.where(tf.equal(homes, meeting.position), rows, -tf.ones_like(rows)), [0]
-    )
+def _ids_in_shard(node: Node, index: int) -> tf.Tensor:
+    rows, homes = map(tensor_of, node.inputs[-2:])
+    return lookups.rows_in(rows, homes, index)
+
+
+def _part_of_a_gather(node: Node) -> Signature:
+    table, count = labels(node.inputs[0]), len(node.inputs) - 1
+    return Signature(("id", *table[1:]), {**dict.fromkeys(range(count), table), count: ("id",)})
+
+
+def _define_lookup(
+    kind: str,
+    signature: Any,
+    example: Example,
+    find: Callable[[Node, int], Tuple[tf.Tensor, tf.DType]],
+) -> None:
+    """`find` gives each id's row in one of the tables, and the dtype of that table."""
+
+    def form(meeting: Meeting) -> Form:
+        ids, dtype = find(meeting.node, meeting.position)
+        return transforms.cast(_rows(meeting, ids, [0]), working_dtype(dtype))
+
+    def pull(node: Node, index: int, form: Form) -> Form:
+        ids, dtype = find(node, index)
+        rows = transforms.cast(form, working_dtype(dtype))
+        return into_rows(rows, ids, node.inputs[index].static_shape)
+
+    def blocks(node: Node, index: int) -> Optional[str]:
+        is_static = None not in node.inputs[index].static_shape
+        return None if is_static else f"{node} looks up shared ids in a table of unknown size"
+
+    define(kind, signature, example, rules={ANY: Rule(form)}, pull=pull, blocks=blocks)
+
+
+def _ids_of_part(node: Node, index: int) -> Tuple[tf.Tensor, tf.DType]:
+    part = lookups.part_of(node.tensor)
+    assert part is not None
+    return part.rows_in(index), part.dtype
+
+
+def _sampled(s: Sample, op: Any) -> tf.Tensor:
+    own = s.ids(5)
+    rows = tf.gather(s.weight(5, 2), tf.concat([own, [3, 0, 3]], 0))
+    count = tf.shape(own)[0]
+    first, second = tf.slice(rows, [0, 0], [count, -1]), tf.slice(rows, [count, 0], [-1, -1])
+    return tf.matmul(first * s.floats(2), second, transpose_b=True)
+
+
+def _stitched(node: Node) -> np.ndarray:
+    """The gradient of a reduction puts ones into a shape in this way."""
+    half = len(node.inputs) // 2
+    if any(places.rank != each.rank for places, each in zip(node.inputs, node.inputs[half:])):
+        raise UnknownAxes
+    found: Dict[int, Optional[Size]] = {}
+    for places, each in zip(node.inputs, node.inputs[half:]):
+        found.update(zip(integers(places), entries(each)))
+    return values.array(map(found.get, range(1 + max(found, default=-1))))
 
 
 def _partitioned(s: Sample, op: Any) -> Any:
@@ -158,14 +243,20 @@ def _partitioned(s: Sample, op: Any) -> Any:
     return tf.nn.embedding_lookup(tables[0], ids), tf.nn.embedding_lookup(tables[1], ids, "div")
 
 
-define("DynamicStitch ParallelDynamicStitch", None, _partitioned, stands_for=shards.as_one_gather)
 define(
-    shards.SHARDED_GATHER,
+    "DynamicStitch ParallelDynamicStitch",
+    None,
+    _partitioned,
+    stands_for=lookups.as_one_gather,
+    value=_stitched,
+)
+_define_lookup(
+    lookups.SHARDED_GATHER,
     _sharded_gather,
     _partitioned,
-    rules={ANY: Rule(_rows_of_a_shard)},
-    blocks=lambda node, _: f"{node} looks up the same ids of a partitioned table for all examples",
+    lambda node, index: (_ids_in_shard(node, index), node.tensor.dtype),
 )
+_define_lookup(lookups.PART_OF_A_GATHER, _part_of_a_gather, _sampled, _ids_of_part)
 
 
 def _one_hot(node: Node) -> Signature:
@@ -175,30 +266,35 @@ def _one_hot(node: Node) -> Signature:
     return Signature(tuple(output), {0: indices, 2: (), 3: ()})
 
 
-def _by_key(s: Sample, op: Any) -> tf.Tensor:
+def _by_key(s: Sample, op: Any) -> Any:
     entries = tf.lookup.KeyValueTensorInitializer([0, 1], [5, 7], tf.int64, tf.int64)
-    return tf.lookup.StaticHashTable(entries, 2).lookup(tf.cast(s.ids(3, 4), tf.int64))
+    table = tf.lookup.StaticHashTable(entries, 2)
+    return table.lookup(tf.cast(s.ids(3, 4), tf.int64)) + table.size()
 
 
-define(
+ONE_HOT = define(
     "OneHot",
     _one_hot,
     lambda s, op: op(s.ids(3, 2), 4, 1.0, 0.0, 1),
     attributes="axis",
+    traits=Trait.LOOKS_UP,
+    ranks=rank_changed_by(1),
     sizing=(1,),
 )
 define("LookupTableFindV2", Signature(LEADING, {0: (), 1: LEADING, 2: ()}, any_rank=True), _by_key)
+define("LookupTableSizeV2", Signature((), {0: ()}), _by_key)
+define("HashTableV2", None, _by_key, attributes="container shared_name use_node_name_sharing")
 
 
 def _counting(s: Sample, op: Any) -> tf.Tensor:
     ids = tf.constant([2, 0, 2])
-    settings = {"Where": [ids > 0], "Unique": [ids], "UniqueV2": [ids, [0]], "ListDiff": [ids, [0]]}
+    settings = {"UniqueV2": [ids, [0]], "ListDiff": [ids, [0]]}
     found = tf.nest.flatten(op(*settings.get(op.__name__, [ids, [0, 1, 0], 2])))[0]
     return s.floats(3) * tf.cast(tf.reduce_sum(found), tf.float32)
 
 
 define(
-    "DynamicPartition ListDiff Unique UniqueV2 Where",
+    "DynamicPartition ListDiff UniqueV2",
     None,
     _counting,
     attributes="num_partitions",

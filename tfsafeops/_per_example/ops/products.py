@@ -33,6 +33,8 @@ def arranged(form: Form, operand: Node, axes: Sequence[int]) -> Form:
     sizes = sizes_for(operand)
     shape = [sizes[axis] for axis in axes]
     order = [list(axes).index(axis) for axis in range(len(axes))]
+    if order == sorted(order) and form.shape == static_shape(sizes):
+        return form
     if None in static_shape(sizes) or None in form.shape:
         stack = form.dense()
         stack = tf.reshape(stack, [tf.shape(stack)[0], *shape])
@@ -131,6 +133,7 @@ _PRODUCT: Dict[str, Any] = {"rules": {ANY: Rule(_factors, _has_factors)}, "keeps
 _MATMUL = {
     "traits": Trait.LAYER | Trait.SUMS | Trait.BROADCASTS,
     "operand_rank": lambda node: 2 if all(x.rank in (None, 2) for x in node.inputs) else None,
+    "ranks": lambda node, rank: {0: rank or 2} if node.inputs[1].tensor.shape.ndims == 2 else {},
     **_PRODUCT,
 }
 define(

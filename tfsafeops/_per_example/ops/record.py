@@ -8,7 +8,7 @@ import numpy as np
 from tfsafeops._backprop.fused import WeightFactors
 from tfsafeops._per_example.forms.examples import Examples, Unfolding
 from tfsafeops._per_example.forms.form import Form
-from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.layout import Items, Layout
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.signature import Signature
 from tfsafeops._per_example.graph.size import Size
@@ -45,16 +45,52 @@ class Trait(enum.Flag):
     KEYED = enum.auto()  # it makes random values of its settings alone
     ARRAY = enum.auto()  # it makes, changes or reads a TensorArray or a tensor list
     PICKS = enum.auto()  # each entry of the output is one of the inputs' entries
+    LOOKS_UP = enum.auto()  # it makes a row of each id
+    LISTS = enum.auto()  # it makes items, and the rows that they belong to
     SUMS = enum.auto()  # along the labels that the output lacks
     LINEAR = enum.auto()  # in each input whose zero gives zero, or in all together
 
 
 class OwnRows(NamedTuple):
-    """The layout of a table, and the term of the indices that moves on `stride` rows an example."""
+    """The layout of some `rows`, and the term of the indices that moves on `stride` an example."""
 
     layout: Layout
+    rows: Size
     counter: Node
     stride: Optional[Size]
+
+
+class Hop(NamedTuple):
+    """`reader` uses a column of `coordinates`, or all of them, only to find places."""
+
+    reader: Node
+    coordinates: Node
+    column: Optional[int]
+
+
+class Claim(NamedTuple):
+    """That `items` belong to the examples which `layout` gives them."""
+
+    items: Items
+    layout: Layout
+
+
+class Placing(NamedTuple):
+    """Where the examples lie in the inputs of an op that moves entries by their coordinates."""
+
+    inputs: Mapping[int, Optional[Layout]]  # None for one whose values do not matter
+    hops: Sequence[Hop] = ()
+    lists: Sequence[Node] = ()  # whose entries say whose each item is
+    claims: Sequence[Claim] = ()  # which a run has to confirm
+    further: Mapping[Node, Layout] = {}  # what is read in place of some inputs
+
+    def joined(self, other: "Placing") -> "Placing":
+        return Placing(
+            {**self.inputs, **other.inputs},
+            [*self.hops, *other.hops],
+            [*self.lists, *other.lists],
+            [*self.claims, *other.claims],
+        )
 
 
 class Output(NamedTuple):
@@ -109,10 +145,22 @@ class Op(NamedTuple):
     value: Optional[Callable[[Node], np.ndarray]] = None
     # The rank that it tells of an operand of unknown rank.
     operand_rank: Optional[Callable[[Node], Optional[int]]] = None
+    # The ranks of its inputs, given that of the output if anything tells it.
+    ranks: Callable[[Node, Optional[int]], Mapping[int, int]] = lambda node, rank: {}
     # Where the examples lie in an input, if the output has them on an axis without a label.
     regroup: Optional[Callable[[Node, Layout, Size], Union[Layout, str, None]]] = None
     # Where the examples lie in input 0, if each picks from its own rows.
     own_rows: Optional[Callable[[Node, Size], Optional[OwnRows]]] = None
+    # The same of the output, if each example sends entries to its own rows.
+    own_places: Optional[Callable[[Node, Size], Optional[OwnRows]]] = None
+    # Where the examples lie in the inputs, if coordinates decide that. None leaves it to `axes`.
+    places: Optional[Callable[[Node, Layout, Size], Optional[Placing]]] = None
+    # What the output holds wherever no entry was placed.
+    background: Callable[[Node], Any] = lambda node: None
+    # The shapes whose entries show in the output's values.
+    shows: Callable[[Node], List[Node]] = lambda node: []
+    # By input and axis, the input with the lengths past which nothing is read.
+    stops_at: Mapping[Tuple[int, int], int] = {}
     # The settings that only say how large the output is, and those that stretch its contents too.
     sizing: Tuple[int, ...] = ()
     extents: Tuple[int, ...] = ()
@@ -146,6 +194,10 @@ class Op(NamedTuple):
 
 def first(are_zero: List[bool]) -> bool:
     return are_zero[0]
+
+
+def rank_changed_by(change: int, index: int = 0) -> Callable[[Node, Optional[int]], Dict[int, int]]:
+    return lambda node, rank: {} if rank is None else {index: rank - change}
 
 
 def always(node: Node, index: int, axis: int) -> bool:

@@ -1,6 +1,6 @@
 """Ops that work across some axes and leave the others apart."""
 
-from typing import Any, Callable, List, Optional
+from typing import Any, Callable, Dict, List, Optional
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from tfsafeops._per_example.graph.node import (
 )
 from tfsafeops._per_example.graph.signature import (
     FIRST_AXIS_KEPT,
-    Labels,
     Signature,
     UnknownAxes,
     aligned,
@@ -62,9 +61,16 @@ def _product_of_sizes(node: Node) -> np.ndarray:
     return values.array([product(items)], (1,) if node.attr("keep_dims") else ())
 
 
+def _rank_before(node: Node, rank: Optional[int]) -> Dict[int, int]:
+    count = 0 if node.attr("keep_dims") else node.inputs[1].tensor.shape.num_elements()
+    return {} if rank is None or count is None else {0: rank + count}
+
+
 def _define_reduction(types: str, example: Example, traits: Trait = Trait.NONE, **facts: Any) -> Op:
     traits |= Trait.REDUCES
-    return define(types, _reduced, example, attributes="keep_dims", traits=traits, **facts)
+    return define(
+        types, _reduced, example, attributes="keep_dims", traits=traits, ranks=_rank_before, **facts
+    )
 
 
 def _two_ways(s: Sample, op: Any) -> Any:
@@ -152,32 +158,16 @@ def _cross_entropy(node: Node) -> Signature:
     return Signature(output, dict(enumerate(inputs)), frozenset({"class"}))
 
 
-def _ctc_loss(node: Node) -> Signature:
-    """The op itself sorts the sparse labels by example."""
-    steps: Labels = (None, "batch", None)
-    output = steps if node.tensor.value_index else ("batch",)
-    return Signature(output, {0: steps, 3: ("batch",)}, ignored=frozenset({1, 2}))
-
-
-def _aligning(s: Sample, op: Any) -> tf.Tensor:
-    places = tf.where(tf.ones([s.size, 1], tf.bool))
-    return op(tf.transpose(s.floats(3, 4), [1, 0, 2]), places, 1 + s.ids(2), 2 + s.ids(2))[0]
-
-
 define(
     "SoftmaxCrossEntropyWithLogits",
     _cross_entropy,
     lambda s, op: op(s.floats(3), tf.one_hot(s.ids(3), 3))[0],
     traits=Trait.BROADCASTS,
+    ranks=lambda node, rank: {0: 2},
 )
 define(
     "SparseSoftmaxCrossEntropyWithLogits",
     lambda node: _cross_entropy(node)._replace(inputs={0: ("row", "class"), 1: ("row",)}),
     lambda s, op: op(s.floats(3), s.ids(3))[0],
-)
-define(
-    "CTCLoss CTCLossV2",
-    _ctc_loss,
-    _aligning,
-    attributes="preprocess_collapse_repeated ctc_merge_repeated ignore_longer_outputs_than_inputs",
+    ranks=lambda node, rank: {0: 2, 1: 1},
 )

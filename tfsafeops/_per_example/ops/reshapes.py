@@ -1,6 +1,6 @@
 """Ops that rearrange, repeat or join tensors."""
 
-from typing import Any, List, Optional, Sequence, Union
+from typing import Any, List, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -37,11 +37,14 @@ from tfsafeops._per_example.ops.record import (
     always,
     define,
     first,
+    rank_changed_by,
 )
 from tfsafeops._per_example.ops.reductions import along
 from tfsafeops._per_example.ops.sample import Sample
 from tfsafeops._per_example.ops.sources import rank_from
-from tfsafeops._tf import tf
+from tfsafeops._tf import op_gradients, tf
+
+UNBROADCAST = "<unbroadcast>"
 
 
 def is_static(node: Node, form: Form, index: int = 0) -> bool:
@@ -50,6 +53,8 @@ def is_static(node: Node, form: Form, index: int = 0) -> bool:
 
 def _reshape_back(node: Node, index: int, form: Form) -> Form:
     operand = node.inputs[0]
+    if operand.dims == node.dims:
+        return form
     if is_static(node, form):
         return placed.reshape(form, operand.static_shape)
     sizes = sizes_for(operand)
@@ -91,8 +96,17 @@ def _settled(axis: int, outer: Size, inner: Size) -> Optional[Layout]:
     return Layout(axis, exact[0] or claims[0], exact[1] or claims[1])
 
 
-def _before_reshape(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
-    output, operand = dims(node), node.inputs[0].dims
+def regrouped(
+    output: Sequence[Size], operand: Optional[Sequence[Size]], layout: Layout, batch: Size
+) -> Optional[Layout]:
+    """Return the layout before a reshape from the sizes `operand` to the sizes `output`."""
+    found = _factors_before(output, operand, layout._replace(items=None), layout.units(batch))
+    return found and found._replace(items=layout.items)
+
+
+def _factors_before(
+    output: Sequence[Size], operand: Optional[Sequence[Size]], layout: Layout, batch: Size
+) -> Optional[Layout]:
     outer, inner = layout.factors(output[layout.axis], batch)
     before = product([*output[: layout.axis], outer])
     after = product([inner, *output[layout.axis + 1 :]])
@@ -110,7 +124,21 @@ def _before_reshape(node: Node, layout: Layout, batch: Size) -> Optional[Layout]
             return _settled(axis, *factors)
         if any(isinstance(factor, int) for factor in factors) and holders in ([], [axis]):
             doubtful.append(_settled(axis, *factors))
+    if not doubtful and before == 1 and holders in ([], [0]) and all(map(symbols, operand[:2])):
+        return Layout(0, 1, None)  # a width that only a run knows makes up the rest
     return doubtful[0] if len(doubtful) == 1 else None
+
+
+def _reshape(node: Node) -> Signature:
+    if node.inputs[1].value is None and node.tensor.shape.ndims is None:
+        return Signature((None,), {0: None}, any_rank=True)
+    return Signature((None,) * rank_from(node, 1), {0: None})
+
+
+def _before_reshape(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
+    if node.dims is None and layout[:2] == (0, 1):
+        return layout._replace(inner=None)
+    return regrouped(dims(node), node.inputs[0].dims, layout, batch)
 
 
 def _with_new_axis(node: Node, axis: int, count: int = 1) -> Signature:
@@ -135,6 +163,18 @@ def _squeeze(node: Node) -> Signature:
     return without_axes(node, removed)
 
 
+def _as_unbroadcast(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+    """The gradient of a broadcast sums along the axes that a run finds, and then reshapes."""
+    summed, shape = tensor.op.inputs
+    if summed.op.type != "Sum" or op_gradients.gradient_override(summed.op):
+        return None
+    whole, found = summed.op.inputs
+    is_own = (
+        found.op.type == "BroadcastGradientArgs" and found.op.inputs[found.value_index] is shape
+    )
+    return (UNBROADCAST, [whole, shape]) if is_own else None
+
+
 _RESHAPING = {
     "traits": Trait.KEEPS_ORDER | Trait.LINEAR,
     "keeps_zero": all,
@@ -143,17 +183,19 @@ _RESHAPING = {
 }
 define(
     "Reshape",
-    lambda node: Signature((None,) * rank_from(node, 1), {0: None}),
+    _reshape,
     lambda s, op: op(op(s.floats(2, 6), [-1, 3]) @ s.weight(3, 2), [s.size, op([4], []), 2]),
     shape=_reshaped_sizes,
     regroup=_before_reshape,
     sizing=(1,),
+    stands_for=_as_unbroadcast,
     **_RESHAPING,
 )
 define(
     "ExpandDims",
     lambda node: _with_new_axis(node, integers(node.inputs[1])[0]),
     lambda s, op: op(s.floats(2, 3), -2) * tf.reshape(tf.ones(op(s.size, 0)), [-1, 1, 1, 1]),
+    ranks=rank_changed_by(1),
     **_RESHAPING,
 )
 define(
@@ -191,12 +233,14 @@ TRANSPOSE = define(
     lambda s, op: op(op(s.floats(2, 4), [2, 0, 1]) * s.weight(4, 1, 2), [1, 0, 2]),
     traits=Trait.LINEAR,
     keeps_zero=all,
+    value=lambda node: values.operand(node).transpose(integers(node.inputs[1])),
     pull=_transpose_back,
 )
 define(
     "ReverseV2",
     along(lambda node, rank: axes(node.inputs[1], rank)),
-    lambda s, op: op(s.floats(2, 3), [1]),
+    lambda s, op: (op(s.floats(2, 3), [1]), tf.ones(op([3, s.size], [0]))),
+    value=lambda node: np.flip(values.operand(node), integers(node.inputs[1])),
 )
 define(
     "Roll",
@@ -288,7 +332,7 @@ def _before_concat(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
     """Follow whole batches that were stacked, as a siamese network does."""
     parts = node.inputs[:-1]
     sizes = {dims(part)[layout.axis] for part in parts}
-    if len({likely(size) for size in sizes}) > 1:
+    if len({likely(size) for size in sizes}) > 1 and layout.items is None:
         return None
     # Parts that are only likely equal must each be pinned to an exact size by the layout.
     found = repeated(layout, over=len(parts))
@@ -336,6 +380,7 @@ CONCAT = define(
     ),
     traits=Trait.PICKS | Trait.LINEAR,
     keeps_zero=all,
+    ranks=lambda node, rank: dict.fromkeys(range(len(node.inputs) - 1), rank or 0),
     regroup=_before_concat,
     pull=_concat_back,
 )

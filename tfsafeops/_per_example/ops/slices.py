@@ -1,13 +1,13 @@
 """Ops that cut or pad some axes and leave the others alone."""
 
-from typing import Any, Callable, Hashable, List, Optional, Tuple
+from typing import Any, Callable, Hashable, List, Optional, Sequence, Tuple
 
 import numpy as np
 
 from tfsafeops._per_example.forms import placed
-from tfsafeops._per_example.forms.factored import Rows
 from tfsafeops._per_example.forms.form import Form
-from tfsafeops._per_example.forms.shapes import leading_size, times
+from tfsafeops._per_example.forms.scattered import into_rows
+from tfsafeops._per_example.forms.shapes import times
 from tfsafeops._per_example.graph.layout import Layout, repeated
 from tfsafeops._per_example.graph.node import (
     Node,
@@ -18,13 +18,14 @@ from tfsafeops._per_example.graph.node import (
     labels,
     output_labels,
 )
-from tfsafeops._per_example.graph.signature import Signature, UnknownAxes, without
+from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes, without
 from tfsafeops._per_example.graph.size import Size
-from tfsafeops._per_example.ops import values
-from tfsafeops._per_example.ops.record import always, define
+from tfsafeops._per_example.ops import lookups, values
+from tfsafeops._per_example.ops.record import always, define, is_a
 from tfsafeops._per_example.ops.reshapes import is_static, without_axes
 from tfsafeops._tf import op_gradients, tf
 
+STRIDE_MASKS = "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask"
 FindBox = Callable[[Node, Any], List[Any]]
 
 
@@ -57,15 +58,6 @@ def _into_box(find_box: FindBox, by_rows: bool = False) -> Callable:
     return pull
 
 
-def into_rows(form: Form, ids: tf.Tensor, shape: Any) -> Form:
-    """Return the form of a table of `shape`, given that of its rows `ids`."""
-    stack = form.dense()
-    batch = leading_size(stack)
-    rows = tf.reshape(stack, [batch, leading_size(ids), times(shape[1:])])
-    table = Rows.within(tf.tile(tf.expand_dims(ids, 0), [batch, 1]), rows, shape[0])
-    return placed.reshape(table, shape)
-
-
 def _sliced_axes(node: Node) -> List[int]:
     operand, begin, size = dims(node.inputs[0]), entries(node.inputs[1]), entries(node.inputs[2])
     return [i for i, whole in enumerate(operand) if begin[i] != 0 or size[i] not in (-1, whole)]
@@ -77,29 +69,29 @@ def _slice_box(node: Node, shape: Any) -> List[Any]:
 
 
 def _slice_value(node: Node) -> np.ndarray:
-    items, (begin,), (size,) = values.vector(node), *map(integers, node.inputs[1:])
-    return values.array(items[begin : None if size < 0 else begin + size])
+    pairs = zip(*map(integers, node.inputs[1:]))
+    return values.operand(node)[
+        tuple(slice(at, None if size < 0 else at + size) for at, size in pairs)
+    ]
 
 
-def _steps(node: Node) -> List[Tuple[Optional[int], Any]]:
+def _steps(node: Node, rank: Optional[int] = None) -> List[Tuple[Optional[int], Any]]:
     """Return what each step of a strided slice does, as (input axis, slice or single index).
 
     A new axis has no input axis. Unknown bounds are `...`, and an unknown index is None.
     """
-    operand = dims(node.inputs[0])
-    begin, end, strides = (entries(setting) for setting in node.inputs[1:])
+    rank = len(dims(node.inputs[0])) if rank is None else rank
+    begin, end, strides = (entries(setting) for setting in node.inputs[1:4])
     names = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     masks = {name: node.attr(f"{name}_mask") for name in names}
     masks["new_axis"] &= ~masks["ellipsis"]
     explicit = sum(not (masks["new_axis"] | masks["ellipsis"]) >> i & 1 for i in range(len(begin)))
     steps: List[Tuple[Optional[int], Any]] = []
-    remaining = iter(range(len(operand)))
+    remaining = iter(range(rank))
     for i in range(len(begin)):
         flags = {name for name, mask in masks.items() if mask >> i & 1}
         if "ellipsis" in flags:
-            steps += [
-                (next(remaining), slice(None, None, 1)) for _ in range(len(operand) - explicit)
-            ]
+            steps += [(next(remaining), slice(None, None, 1)) for _ in range(rank - explicit)]
         elif "new_axis" in flags:
             steps.append((None, None))
         elif "shrink_axis" in flags:
@@ -112,9 +104,13 @@ def _steps(node: Node) -> List[Tuple[Optional[int], Any]]:
 
 
 def _strided_slice(node: Node) -> Signature:
-    operand = dims(node.inputs[0])
+    return Signature(strided_labels(node, dims(node.inputs[0])), {0: labels(node.inputs[0])})
+
+
+def strided_labels(node: Node, operand: Sequence[Optional[Size]]) -> Labels:
+    """Label a slice's axes with those that it keeps whole, of a tensor of the sizes `operand`."""
     output: List[Hashable] = []
-    for axis, span in _steps(node):
+    for axis, span in _steps(node, len(operand)):
         if axis is None:
             output.append(None)
         elif isinstance(span, slice):
@@ -122,7 +118,7 @@ def _strided_slice(node: Node) -> Signature:
                 span.step == 1 and span.start in (None, 0) and span.stop in (None, operand[axis])
             )
             output.append(axis if whole else None)
-    return Signature(tuple(output), {0: labels(node.inputs[0])})
+    return tuple(output)
 
 
 def _strides_from_start(node: Node, index: int, axis: int) -> bool:
@@ -183,6 +179,7 @@ SLICE = define(
     shortens=lambda node: 0 if set(entries(node.inputs[1])) == {0} else None,
     keeps_zero=all,
     pull=_into_box(_slice_box, by_rows=True),
+    stands_for=lookups.as_part,
 )
 STRIDED_SLICE = define(
     "StridedSlice",
@@ -193,7 +190,7 @@ STRIDED_SLICE = define(
         s.floats(4)[:, ::-1] * s.weight(3, 4)[::2][1],
         tf.ones(tf.shape(s.floats(2, 3))[::2]),
     ),
-    attributes="begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask",
+    attributes=STRIDE_MASKS,
     value=_strided_value,
     sizing=(2,),
     from_start=_strides_from_start,
@@ -239,7 +236,7 @@ define(
 define(
     "SplitV", example=lambda s, op: op(s.floats(4, 3), [1, 3], 1, 2), **_splitting(data=0, axis=2)
 )
-define(
+UNPACK = define(
     "Unpack",
     lambda node: without_axes(node, [node.attr("axis")]),
     lambda s, op: (op(s.floats(2, 3), 2, 1), tf.ones(op(tf.shape(s.floats(2, 3)), 3)[::2])),
@@ -248,6 +245,29 @@ define(
     value=lambda node: values.picked(values.vector(node), [node.tensor.value_index], ()),
     pull=_into_box(_piece_box(lambda node: node.attr("axis"))),
 )
+
+
+def only_adds_axes(node: Node) -> bool:
+    """Say whether `node` is a slice like `x[:, tf.newaxis]`."""
+    if not is_a(node, STRIDED_SLICE) or node.signature is None:
+        return False
+    return set(labels(node.inputs[0])) <= set(node.signature.output)
+
+
+def first_column(node: Node) -> Optional[int]:
+    """Return where `node` starts on its input's last axis, if it takes a run of that alone."""
+    if not is_a(node, SLICE, STRIDED_SLICE, UNPACK) or node.signature is None:
+        return None
+    *leading, width = dims(node.inputs[0])
+    if not leading or node.signature.output[: len(leading)] != tuple(range(len(leading))):
+        return None
+    if is_a(node, UNPACK):
+        return node.tensor.value_index
+    span = entries(node.inputs[1])[-1] if is_a(node, SLICE) else dict(_steps(node))[len(leading)]
+    start = span if not isinstance(span, slice) else span.start or 0 if span.step == 1 else None
+    if isinstance(start, int) and start < 0:
+        return start + width if isinstance(width, int) else None
+    return start if isinstance(start, int) else None
 
 
 def _pad(node: Node) -> Signature:

@@ -4,6 +4,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 import numpy as np
 
+from tfsafeops._per_example.declarations import declare_separable
 from tfsafeops._per_example.forms.form import Form
 from tfsafeops._per_example.graph.node import Node, dims, entries, integers, output_rank
 from tfsafeops._per_example.graph.signature import (
@@ -16,7 +17,7 @@ from tfsafeops._per_example.graph.signature import (
 from tfsafeops._per_example.graph.size import Size, product
 from tfsafeops._per_example.ops import values
 from tfsafeops._per_example.ops.broadcasts import ADDING
-from tfsafeops._per_example.ops.record import Op, Trait, behind, define, is_a
+from tfsafeops._per_example.ops.record import Op, Trait, behind, define, is_a, rank_changed_by
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._tf import op_gradients, tensors, tf
 
@@ -26,7 +27,12 @@ def same_form(node: Node, index: int, form: Form) -> Form:
 
 
 def define_identity(types: str, example: Example, **facts: Any) -> Op:
-    facts = {"value": values.operand, "shape": lambda node: dims(node.inputs[0]), **facts}
+    facts = {
+        "value": values.operand,
+        "shape": lambda node: dims(node.inputs[0]),
+        "ranks": rank_changed_by(0),
+        **facts,
+    }
     traits = facts.pop("traits", Trait.COPIES) | Trait.IDENTITY | Trait.KEEPS_ORDER | Trait.LINEAR
     return define(types, unchanged(0), example, traits=traits, keeps_zero=all, **facts)
 
@@ -107,6 +113,19 @@ def _parsed(s: Sample, op: Any) -> tf.Tensor:
     return s.floats(2) * tf.io.parse_example(tf.fill([s.size], ""), features)["x"]
 
 
+def _decoded(s: Sample, op: Any) -> tf.Tensor:
+    """A data set hands over its sparse and ragged batches in this way."""
+    if op.__name__.startswith("Ragged"):
+        stored = tf.raw_ops.RaggedTensorToVariant(
+            rt_nested_splits=[[0, 1]], rt_dense_values=[0.5], batched_input=False
+        )
+        found = op(stored, 1, 1, tf.float32, stored.op.get_attr("Tsplits"))[1]
+    else:
+        stored = tf.io.serialize_many_sparse(tf.SparseTensor([[0, 0]], [0.5], [1, 1]))
+        found = op(stored, tf.float32)[1]
+    return s.floats(3) * tf.reshape(declare_separable(found), [])
+
+
 def _only_static(node: Node) -> List[Optional[Size]]:
     raise UnknownAxes
 
@@ -148,6 +167,13 @@ define(
     None,
     _staged,
     attributes="capacity memory_limit container shared_name",
+    traits=Trait.FED,
+)
+define(
+    "DeserializeManySparse DeserializeSparse RaggedTensorFromVariant",
+    None,
+    _decoded,
+    attributes="input_ragged_rank output_ragged_rank",
     traits=Trait.FED,
 )
 define(
@@ -197,16 +223,24 @@ define(
     traits=Trait.STATIC,
 )
 _LIKE: Dict[str, Any] = {"traits": Trait.FILLS, "shape": lambda node: dims(node.inputs[0])}
-define("OnesLike", shape_only, _handed_on, **_LIKE)
+_ONES = define("OnesLike", shape_only, _handed_on, **_LIKE)
 _ZEROS = define("ZerosLike", shape_only, _handed_on, **_LIKE)
 
 
-def is_zero(node: Node) -> bool:
+def constant_in(node: Node) -> Any:
+    """Return the number that all entries of `node` are, or None."""
     if is_a(node, _FILL):
         node = behind(node.inputs[1])
-    return is_a(node, _ZEROS) or (
-        is_a(node, CONSTANT) and not np.any(tensors.constant(node.op) != 0)
-    )
+    if is_a(node, _ZEROS, _ONES):
+        return int(is_a(node, _ONES))
+    if not is_a(node, CONSTANT):
+        return None
+    found = np.unique(tensors.constant(node.op))
+    return None if found.size > 1 else found[0] if found.size else 0
+
+
+def is_zero(node: Node) -> bool:
+    return bool(constant_in(node) == 0)
 
 
 def rank_from(node: Node, setting: int) -> int:
@@ -230,6 +264,13 @@ def _define_shaped(
     return define(types, axes, example, **facts)
 
 
+def _filled(node: Node) -> np.ndarray:
+    shape = integers(node.inputs[0])
+    if np.prod(shape) > values.MAX_ENTRIES:
+        raise UnknownAxes
+    return values.array(entries(node.inputs[1]) * int(np.prod(shape)), shape)
+
+
 def _seed(dtype: tf.DType, size: int) -> tf.Tensor:
     return tf.bitcast(tf.random.uniform([size], 0, 1000, tf.int64), dtype)
 
@@ -250,8 +291,18 @@ _define_shaped(
     lambda s, op: op([s.size, 3], _seed(tf.uint64, 1), _seed(tf.uint64, 2), 1),
     traits=Trait.KEYED,
 )
+define(
+    "RngReadAndSkip",  # which gives the state from before the skip
+    Signature((None,), {0: (None,)}, ignored=frozenset({1, 2})),
+    lambda s, op: tf.random.Generator.from_seed(0).uniform([s.size, 3]),
+)
 _FILL = _define_shaped(
-    "Fill", lambda s, op: op([s.size, 3], s.weight()), spread=1, traits=Trait.FILLS, **ADDING
+    "Fill",
+    lambda s, op: op([s.size, 3], s.weight()),
+    spread=1,
+    traits=Trait.FILLS,
+    value=_filled,
+    **ADDING,
 )
 _define_shaped(
     "BroadcastTo",

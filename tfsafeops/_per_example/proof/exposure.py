@@ -12,7 +12,8 @@ from tfsafeops._per_example.graph.size import Size, symbols
 from tfsafeops._per_example.ops import loops
 from tfsafeops._per_example.ops.elementwise import AND
 from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
-from tfsafeops._per_example.proof.padding import Holds, Padding, Tail
+from tfsafeops._per_example.proof.padding import Holds, Padding, Tail, lengths_in
+from tfsafeops._per_example.proof.picking import placing_of
 from tfsafeops._per_example.proof.size_origins import ANY_FED, Axis, Sight, SizeOrigins
 from tfsafeops._per_example.proof.trace import Shared, Trace
 
@@ -22,6 +23,7 @@ class Exposure:
 
     def __init__(self, trace: Trace, on_path: Set[Node], origins: SizeOrigins) -> None:
         self._graph, self._states, self._on_path = trace.graph, trace.states, on_path
+        self._batch = trace.batch
         self._origins, self._show = origins, origins.follow
         self._padding = Padding(trace.graph, trace.batch, on_path)
 
@@ -38,8 +40,12 @@ class Exposure:
         elif has(node, Trait.KEEPS_ORDER) and node.signature.inputs == {0: None}:
             self._examine_reshape(node)
         else:
+            placing = isinstance(state, Layout) and placing_of(node, state, self._batch)
             for index in node.signature.inputs:
-                self._examine_operand(node, index)
+                if not placing or placing.inputs.get(index, state) is not None:
+                    self._examine_operand(node, index)
+        for shape in record_of(node).shows(node) if node.signature else ():
+            self._show(shape, Sight(node, past_examples=True))
         if node is self._graph.root:
             self._examine_loss(node)
 
@@ -49,10 +55,16 @@ class Exposure:
             self._show(Axis(ys), Sight(ys, past_examples=True))
         for axis, size in enumerate(ys.dims or ()):
             if axis and symbols(size):
-                self._show_sum(size, ys, {ys: self._padding.along(ys, axis)}, all)
+                self._show_sum(size, Sight(ys), {ys: self._padding.along(ys, axis)}, all)
 
     def _examine_reshape(self, node: Node) -> None:
         """An axis that is cut up or joined with others moves every entry behind it."""
+        if (
+            node.dims is not None
+            and not self._open_axes(node)
+            and isinstance(self._states[node], Layout)
+        ):
+            return  # each example has a fixed number of entries, in order
         before = self._open_axes(node.inputs[0])
         kept = [self._padding.reshaped_axis(node, axis) for axis, _, _ in before]
         changed = [each for each, after in zip(before, kept) if after is None]
@@ -70,13 +82,20 @@ class Exposure:
             label = labels.get(axis)
             is_kept = label is not None and label in signature.output
             is_apart = is_kept and label not in signature.across
-            if is_apart or holds_examples or record.from_start(node, index, axis):
+            # The padding of a flattened axis is read where its entries are sent to their places.
+            is_regrouped = holds_examples and (
+                is_kept or not record.places or has(node, Trait.LISTS)
+            )
+            if is_apart or is_regrouped or record.from_start(node, index, axis):
                 continue
-            if label is not None and not is_kept and has(node, Trait.SUMS):
+            sight = Sight(node, past_examples=holds_examples)
+            if (index, axis) in record.stops_at:
+                self._show(size, Sight(node, lengths_in(node.inputs[record.stops_at[index, axis]])))
+            elif label is not None and not is_kept and has(node, Trait.SUMS):
                 if not _is_fixed_by_a_factor(node, label):
-                    self._show_sum(size, node, self._tails_along(node, label), record.keeps_zero)
+                    self._show_sum(size, sight, self._tails_along(node, label), record.keeps_zero)
             else:
-                self._show(size, Sight(node))
+                self._show(size, sight)
 
     def _examine_loop(self, result: Node, frame: Any) -> None:
         last = self._padding.after_loop(result)
@@ -104,18 +123,19 @@ class Exposure:
             for index, labels in node.signature.inputs.items()
         }
 
-    def _show_sum(self, size: Size, node: Node, tails: Dict[Node, Tail], keeps_zero: Any) -> None:
-        """`node` sums the products of these operands along an axis of `size`."""
+    def _show_sum(self, size: Size, sight: Sight, tails: Dict[Node, Tail], keeps_zero: Any) -> None:
+        """The reader sums the products of these operands along an axis of `size`."""
         masks = [tail.lengths for tail in tails.values() if tail.holds is Holds.ZERO]
         if keeps_zero([tail.holds is Holds.ZERO for tail in tails.values()]):
-            return self._show(size, Sight(node, masks[0]))
+            return self._show(size, sight._replace(masked_by=masks[0]))
         lengths = {tail.lengths for tail in tails.values()} - {None}
         is_fixed = all(self._padding.has_no_gradient(*pair) for pair in tails.items())
+        is_fixed &= record_of(sight.reader).places is None  # or padding adds items
         # Terms without a gradient shift the sum, which is harmless if the loss is linear in it.
-        if not (is_fixed and len(lengths) < 2 and self._reaches_loss_linearly(node)):
-            self._show(size, Sight(node))
+        if not (is_fixed and len(lengths) < 2 and self._reaches_loss_linearly(sight.reader)):
+            self._show(size, sight)
         elif lengths:
-            self._show(size, Sight(node, lengths.pop()))
+            self._show(size, sight._replace(masked_by=lengths.pop()))
 
     def _reaches_loss_linearly(self, node: Node) -> bool:
         return all(

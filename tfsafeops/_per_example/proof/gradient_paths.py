@@ -9,6 +9,7 @@ from tfsafeops._per_example.graph.node import (
 from tfsafeops._per_example.ops.control_flow import (
     JOIN,
 )
+from tfsafeops._per_example.ops.placing import is_distinct
 from tfsafeops._per_example.ops.record import (
     Trait,
     has,
@@ -16,7 +17,7 @@ from tfsafeops._per_example.ops.record import (
     record_of,
 )
 from tfsafeops._per_example.ops.vouched import finds_rows_by_index
-from tfsafeops._per_example.proof.picking import own_rows
+from tfsafeops._per_example.proof.picking import is_checkable, own_rows, placing_of
 from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
 from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import op_gradients
@@ -58,6 +59,12 @@ class GradientPaths(Trace):
                 "examples lie in its inputs"
             )
         found = super().operand_state(node, index, state)
+        placing = isinstance(state, Layout) and placing_of(node, state, self.batch)
+        if placing and not is_checkable(self.graph, node, placing):
+            self.in_functions += [node] * (node.caller is not None)
+            return Unproved(f"{node} finds its rows by index inside a loop, a branch or a function")
+        if isinstance(found, Layout) and is_distinct(found):
+            found = Shared(Use.VALUE, node, node)
         if isinstance(found, Shared):
             return self._vetted(node, index, state, found)
         if node.caller is not None and isinstance(state, Layout) and self.is_assumed(node, state):
@@ -70,11 +77,13 @@ class GradientPaths(Trace):
         """Say whether the layout behind `node` rests on something that only a run can confirm."""
         if self.assumes_rank(node) or own_rows(node, self.batch):
             return True
-        signature = node.signature
-        if not record_of(node).regroup or signature is None or node.dims is None:
+        signature, placing = node.signature, placing_of(node, layout, self.batch)
+        if placing and placing.claims:
+            return True
+        if not (record_of(node).regroup or placing) or signature is None:
             return False
-        regroups = node.label_of(layout.axis) is None
-        return regroups and not layout.follows_from(node.dims[layout.axis], self.batch)
+        fits = node.dims is not None and layout.follows_from(node.dims[layout.axis], self.batch)
+        return node.label_of(layout.axis) is None and not fits
 
     def assumes_rank(self, node: Node) -> bool:
         if node.dims is None or node.tensor.shape.ndims is not None:

@@ -9,6 +9,7 @@ from tfsafeops._per_example.declarations import declaration_of
 from tfsafeops._per_example.graph.node import (
     Dims,
     Node,
+    dims,
 )
 from tfsafeops._per_example.graph.signature import Signature, UnknownAxes
 from tfsafeops._per_example.graph.size import (
@@ -24,6 +25,7 @@ from tfsafeops._per_example.graph.size import (
 from tfsafeops._per_example.ops.control_flow import (
     JOIN,
 )
+from tfsafeops._per_example.ops.indexing import masked_by
 from tfsafeops._per_example.ops.loops import is_new_array
 from tfsafeops._per_example.ops.record import (
     Trait,
@@ -33,6 +35,7 @@ from tfsafeops._per_example.ops.record import (
 )
 from tfsafeops._per_example.ops.values import MAX_ENTRIES
 from tfsafeops._per_example.ops.vouched import DECLARED
+from tfsafeops._per_example.proof.ranks import expected_ranks
 from tfsafeops._per_example.proof.sources import batch_sources, carries_values
 from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import tensors, tf
@@ -42,7 +45,7 @@ Partial = Sequence[Optional[Size]]
 
 def analyse(ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> ForwardGraph:
     graph = ForwardGraph(ys, copies)
-    sizes = _Sizes(graph)
+    sizes, ranks = _Sizes(graph), expected_ranks(graph.nodes)
     for node in graph.nodes:
         is_fed = has(node, Trait.FED) and node.tensor.shape.ndims != 0
         node.reads_feeds = is_fed or any(each.reads_feeds for each in node.inputs)
@@ -52,7 +55,12 @@ def analyse(ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> ForwardGraph:
             node.kind = DECLARED.types[0]
             node.signature = _signature(node)
         node.dims = sizes.infer(node)
+        if node.dims is None and node in ranks and has(node, Trait.FED):
+            sizes.assume_rank(node, ranks[node])
         sizes.note_flattening(node)
+        masked = masked_by(node)
+        if masked and masked[0].dims:
+            sizes.expect_alike(masked[0].dims[0], dims(masked[1])[0])
         node.value = _value(node)
     for node in graph.nodes:
         if has(node, Trait.ARRAY):
@@ -137,6 +145,9 @@ class _Sizes:
                 operand.dims = tuple(self._fresh(operand, axis) for axis in range(rank or 0))
                 node.assumed_rank = node.tensor.shape.ndims is None
 
+    def assume_rank(self, node: Node, rank: int) -> None:
+        node.dims, node.assumed_rank = tuple(self._fresh(node, axis) for axis in range(rank)), True
+
     def note_flattening(self, node: Node) -> None:
         """Remember in which order the symbols of a product lay before they were one axis."""
         before = node.inputs[0].dims if has(node, Trait.KEEPS_ORDER) else None
@@ -149,7 +160,7 @@ class _Sizes:
                     part for part in parts if symbols(part).keys() & symbols(size).keys()
                 ]
 
-    def _expect_alike(self, size: Size, other: Size) -> None:
+    def expect_alike(self, size: Size, other: Size) -> None:
         mine, theirs = (self._flattened.get(each, []) for each in (size, other))
         for pair in zip(mine, theirs) if len(mine) == len(theirs) else ():
             expect_equal(*(product(map(of_symbol, symbols(part))) for part in pair))
@@ -221,7 +232,7 @@ class _Sizes:
             return 1 if has(node, Trait.ELEMENTWISE) else None
         if not has(node, Trait.ELEMENTWISE | Trait.BROADCASTS) and 1 not in found:
             for other in found[1:]:
-                self._expect_alike(other, found[0])
+                self.expect_alike(other, found[0])
             return found[0]  # the op fails unless they are equal
         return self._broadcast(node, axis, [size for size in found if size != 1] or [1])
 
@@ -231,7 +242,7 @@ class _Sizes:
         parts = frozenset().union(*map(_broadcast_parts, sizes))
         if parts not in self._broadcasts:
             for other in sizes[1:]:
-                self._expect_alike(other, sizes[0])
+                self.expect_alike(other, sizes[0])
             size = self._broadcasts[parts] = self._fresh(node, axis, sizes)
             next(iter(size.powers))[0].broadcast_of = parts
             if sizes[0] in self._flattened:

@@ -1,12 +1,14 @@
 """What tensors hold in their padding: the entries or the steps past each example's own length."""
 
 import enum
+import numbers
 from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Set
 
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.size import Size, likely, product, symbols
 from tfsafeops._per_example.ops import loops
 from tfsafeops._per_example.ops.elementwise import ADD
+from tfsafeops._per_example.ops.indexing import ONE_HOT
 from tfsafeops._per_example.ops.loops import plain
 from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
 from tfsafeops._per_example.ops.sources import RANGE, is_zero
@@ -17,6 +19,7 @@ class Holds(enum.Enum):
     COUNT = enum.auto()  # each entry is its own position, in the padding too
     ZERO = enum.auto()  # or False
     TRUE = enum.auto()
+    NEGATIVE = enum.auto()
     NO_GRADIENT = enum.auto()
     SAME = enum.auto()  # as another tensor
 
@@ -112,7 +115,7 @@ class Padding:
             return {_ELEMENTS: last} if last and last.holds is Holds.ZERO else {}
         if node.signature is None:
             return {}
-        found = {}
+        found = _past_the_last_entry(node)
         for index in node.signature.inputs:
             for direction, tail in self._tails.get(node.inputs[index], {}).items():
                 target = self._carried(node, index, direction, tail)
@@ -154,6 +157,8 @@ class Padding:
             return cause if cause.holds is not Holds.SAME or has(node, Trait.COPIES) else None
         if len(indices) == 1 and record.keeps_zero and cause.holds is Holds.ZERO:
             return cause
+        if is_a(node, ONE_HOT) and cause.holds is Holds.NEGATIVE and is_zero(node.inputs[3]):
+            return Tail(Holds.ZERO, cause.lengths)
         tails = [self._of_operand(node, index, direction) for index in indices]
         if record.masks is not None:
             position, is_true = record.masks
@@ -185,6 +190,16 @@ class Padding:
             # It differs from position to position, so it is neither a length nor a kept state.
             return found._replace(other=None) if found.holds is Holds.SAME else found
         return self.along(operand, None) if labels is not None else Tail(Holds.SAME)
+
+
+def _past_the_last_entry(node: Node) -> Dict[Direction, Tail]:
+    """An op that places entries stands for the lengths that they reach."""
+    assert node.signature is not None
+    background = record_of(node).background(node)
+    if not isinstance(background, numbers.Real) or float(background) > 0:
+        return {}
+    tail = Tail(Holds.ZERO if background == 0 else Holds.NEGATIVE, node)
+    return {axis: tail for axis in range(node.rank or 0) if node.label_of(axis) is None}
 
 
 def lengths_in(node: Node) -> Node:

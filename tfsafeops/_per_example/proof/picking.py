@@ -1,11 +1,14 @@
-"""Gathers by which each example picks from its own rows, and the counters in their indices."""
+"""Ops by which each example reaches its own rows, and the counters in their indices."""
 
+import contextlib
 from typing import List, Optional
 
-from tfsafeops._per_example.graph.node import Node, dims
+from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.signature import UnknownAxes
 from tfsafeops._per_example.graph.size import Size, likely, product
-from tfsafeops._per_example.ops.record import OwnRows, Trait, behind, has, is_a, record_of
+from tfsafeops._per_example.ops.record import OwnRows, Placing, Trait, behind, has, is_a, record_of
+from tfsafeops._per_example.ops.slices import only_adds_axes
 from tfsafeops._per_example.ops.sources import VARIABLE
 from tfsafeops._per_example.proof.view import ForwardGraph
 
@@ -21,10 +24,36 @@ def own_rows(node: Node, batch: Size) -> Optional[OwnRows]:
         return None
     try:
         found = find(node, batch)
-        fits = found and found.layout.may_fit(dims(table)[found.layout.axis], batch)
+        fits = found and found.layout.may_fit(found.rows, batch)
         return found if fits else None
     except UnknownAxes:
         return None
+
+
+def placing_of(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    """Say where the examples lie in the inputs, if `node` moves entries by their coordinates."""
+    find = record_of(node).places
+    if find is None or node.signature is None or (own_rows(node, batch) and not layout.items):
+        return None
+    if (layout, batch) not in node.placings:
+        try:
+            node.placings[layout, batch] = find(node, layout, batch)
+        except UnknownAxes:
+            node.placings[layout, batch] = None
+    return node.placings[layout, batch]
+
+
+def is_checkable(graph: ForwardGraph, node: Node, placing: Placing) -> bool:
+    """Say whether a run has the coordinates wherever it has the loss."""
+    return all(map(graph.is_top_level, [node, *(hop.coordinates for hop in placing.hops)]))
+
+
+def counted_rows(node: Node, batch: Size) -> Optional[OwnRows]:
+    """Say how the indices of a gather or of a scatter count through the examples, if they do."""
+    find = record_of(node).own_places
+    with contextlib.suppress(UnknownAxes):
+        return find(node, batch) if find and node.signature else own_rows(node, batch)
+    return None
 
 
 def gathers_served(graph: ForwardGraph, counter: Node, batch: Size) -> List[Node]:
@@ -33,10 +62,10 @@ def gathers_served(graph: ForwardGraph, counter: Node, batch: Size) -> List[Node
     while pending:
         index = pending.pop()
         for reader in graph.readers(index):
-            picks = own_rows(reader, batch)
+            picks = counted_rows(reader, batch)
             if picks and picks.counter is counter and reader.inputs[0] is not index:
                 gathers.append(reader)
-            elif not has(reader, Trait.LINEAR | Trait.KEEPS_ORDER) or reader is graph.root:
+            elif not _passes_counter(reader) or reader is graph.root:
                 return []
             elif reader not in seen:
                 seen.add(reader)
@@ -44,10 +73,13 @@ def gathers_served(graph: ForwardGraph, counter: Node, batch: Size) -> List[Node
     return gathers
 
 
+def _passes_counter(node: Node) -> bool:
+    return has(node, Trait.LINEAR | Trait.KEEPS_ORDER) or only_adds_axes(node)
+
+
 def counts_whole_examples(gather: Node, batch: Size) -> bool:
     """Say whether the counter moves on by just as many rows as an example has."""
-    picks = own_rows(gather, batch)
+    picks = counted_rows(gather, batch)
     if picks is None or picks.stride is None:
         return False
-    rows = dims(gather.inputs[0])[picks.layout.axis]
-    return likely(product([picks.stride, batch])) == likely(rows)
+    return likely(product([picks.stride, batch])) == likely(picks.rows)

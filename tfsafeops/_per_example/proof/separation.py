@@ -12,13 +12,20 @@ from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.size import likely, symbols
 from tfsafeops._per_example.ops import loops
 from tfsafeops._per_example.ops.control_flow import LOOP_COND, SWITCH
-from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
+from tfsafeops._per_example.ops.record import Placing, Trait, has, is_a, record_of
 from tfsafeops._per_example.ops.slices import SLICE, STRIDED_SLICE
 from tfsafeops._per_example.ops.sources import CONSTANT, IDENTITY, RANGE
-from tfsafeops._per_example.proof import lengths
+from tfsafeops._per_example.proof import items, lengths
 from tfsafeops._per_example.proof.doubts import Doubts
 from tfsafeops._per_example.proof.exposure import Exposure
-from tfsafeops._per_example.proof.picking import counts_whole_examples, gathers_served, own_rows
+from tfsafeops._per_example.proof.picking import (
+    counted_rows,
+    counts_whole_examples,
+    gathers_served,
+    is_checkable,
+    own_rows,
+    placing_of,
+)
 from tfsafeops._per_example.proof.size_origins import SizeOrigins
 from tfsafeops._per_example.proof.sources import brings_data, fed_sizes, is_source, may_hold_batch
 from tfsafeops._per_example.proof.trace import Shared, Start, State, Trace, Unproved, Use, mixing
@@ -32,19 +39,29 @@ class Values(Trace):
     def __init__(self, graph: ForwardGraph, start: Optional[Start] = None) -> None:
         self._longest: Dict[Node, Shared] = {}
         self._counters: Dict[Node, List[Node]] = {}  # each with the gathers that it serves
+        self.placings: Dict[Node, Placing] = {}
         super().__init__(graph, start)
 
     def follows(self, node: Node, index: int) -> bool:
         if has(node, Trait.FED):
             return node.signature is not None  # to its default
         if node.signature is None:
-            return True
+            return not node.is_known
         if index in node.signature.ignored or node.is_known or node in self._counters:
             return False
         return index not in record_of(node).sizing or self._cuts_batch(node)
 
     def visit(self, node: Node) -> None:
-        picks = own_rows(node, self.batch) if isinstance(self.states[node], Layout) else None
+        state = self.states[node]
+        placing = placing_of(node, state, self.batch) if isinstance(state, Layout) else None
+        if placing is not None:
+            self.placings[node] = placing
+            flaw = items.flaw(node, placing)
+            if flaw is not None:
+                return self.assign(node, Unproved(flaw))
+            for source, layout in placing.further.items():
+                self.assign(source, layout)
+        picks = counted_rows(node, self.batch) if isinstance(state, Layout) else None
         if picks and picks.stride and picks.counter not in self._counters:
             gathers = gathers_served(self.graph, picks.counter, self.batch)
             self._counters.update({picks.counter: gathers} if gathers else {})
@@ -117,6 +134,7 @@ class Separation(Values):
                 node, reader = origins.deciding.pop()
                 self.assign(node, Shared(Use.SIZE, reader, reader))
             self.settle()
+        self._coordinates = items.Coordinates(self, self.placings)
         self._fed_sizes = fed_sizes(self.states)
         # A batch of unknown size may still pass through tensors that fix it.
         self._batch_sizes = {self.batch} | {
@@ -136,9 +154,18 @@ class Separation(Values):
         ):
             return None
         if isinstance(state, Layout):
+            if node in self.placings and items.regroups_examples(
+                node, self.placings[node], self.batch
+            ):
+                return (
+                    f"{node} has as many entries as there are examples, and so may regroup them; "
+                    "if they are items, leave their number None"
+                )
+            if items.goes_by_arrival(node, state):
+                return f"the examples pick rows of {node} by the order of the batch's distinct ids"
             if self._tells_position(node):
                 self.doubts.of_position(node)
-            if not self.graph.is_top_level(node) and self._is_a_guess(node, state):
+            if self._is_unchecked(node, state):
                 self.doubts.of_unchecked(node)
                 self.is_confirmed = False
         elif isinstance(state, Unproved):
@@ -176,6 +203,12 @@ class Separation(Values):
             self.doubts.of_input(state.entry, node)
         return None
 
+    def _is_unchecked(self, node: Node, layout: Layout) -> bool:
+        placing = self.placings.get(node)
+        if placing and placing.claims:
+            return not is_checkable(self.graph, node, placing)
+        return not self.graph.is_top_level(node) and self._is_a_guess(node, layout)
+
     def _is_a_guess(self, node: Node, layout: Layout) -> bool:
         if own_rows(node, self.batch):
             return True
@@ -193,6 +226,8 @@ class Separation(Values):
     def _tells_position(self, node: Node) -> bool:
         if node in self._counters:
             return not all(counts_whole_examples(each, self.batch) for each in self._counters[node])
+        if node in self._coordinates:
+            return self._coordinates.are_read_as_numbers(node)
         if not has(node, Trait.KEYED):
             return is_a(node, RANGE)
         keys = ancestors_of(node.inputs[1:])

@@ -83,11 +83,17 @@ class SizeOrigins:
     def _behind_axis(self, node: Node, axis: Optional[int], sight: Sight) -> List[_Step]:
         if axis is None and node.dims and node.tensor.dtype not in (tf.resource, tf.variant):
             return [(size, sight) for size in node.dims]
+        if (
+            sight.masked_by is node
+            and record_of(node).background(node) is not None
+            and not sight.cut
+        ):
+            return []  # it has room for every entry that it places
         if brings_data(node):
             if not _ends_in_time(sight) and node.dims != ():
                 self._doubts.of_padding(sight.reader, node)
             return []
-        if node.signature is None:
+        if node.signature is None or has(node, Trait.SIZED_BY_VALUES):
             for operand in node.inputs:
                 if has(node, Trait.SIZED_BY_VALUES) or not operand.holds_batch_data:
                     self.deciding.append((operand, sight.reader))
@@ -160,6 +166,8 @@ def _ends_in_time(sight: Sight) -> bool:
     lengths, spare = sight.masked_by, 0
     if not isinstance(lengths, Node):
         return lengths is ANY_FED
+    if record_of(lengths).background(lengths) is not None:
+        return not sight.cut
     if is_a(lengths, SUB) and lengths.inputs[1].is_known and lengths.inputs[1].rank == 0:
         lengths, spare = lengths_in(lengths.inputs[0]), lengths.inputs[1].value[()]
     return brings_data(lengths) and isinstance(spare, int) and spare >= sight.cut

@@ -82,6 +82,7 @@ def fed_sizes(states: Mapping[Node, Any]) -> Set[Node]:
         if isinstance(state, Layout) and state.axis == 0 and node.dims
         if any(symbol.tensor is node.tensor for symbol in symbols(node.dims[0]))
         for index in record_of(node).sizing
+        if index < len(node.inputs)
     ]
     found = set()
     while pending:

@@ -13,7 +13,7 @@ from tfsafeops._per_example.graph.size import Size, Symbol, expect_equal, of_sym
 from tfsafeops._per_example.ops.record import (
     record_of,
 )
-from tfsafeops._per_example.proof.picking import own_rows
+from tfsafeops._per_example.proof.picking import own_rows, placing_of
 from tfsafeops._per_example.proof.view import ForwardGraph
 
 
@@ -112,25 +112,32 @@ class Trace:
                 self._queued.add(node)
                 heapq.heappush(self._queue, (-node.position, node))
 
-    def _behind_layout(self, node: Node, index: int, layout: Layout) -> State:
+    def _behind_layout(self, node: Node, index: int, layout: Layout) -> Optional[State]:
         signature = node.signature
         if signature is None:
             return _without_signature(node)
+        placing = placing_of(node, layout, self.batch)
+        if placing is not None and index in placing.inputs:
+            return placing.inputs[index]
         if index not in signature.inputs:
             return Shared(Use.SETTING, node, node)
         label = node.label_of(layout.axis)
         if label in signature.across:
             return Unproved(f"{node} works across the examples")
+        if label is None and placing is not None:
+            return Shared(Use.VALUE, node, node)
         if label is None:
             return self._regrouped(node, index, layout)
         labels = signature.inputs[index]
         if labels is None:
             return Shared(Use.UNALIGNED, node, node)
         if label not in labels:
-            picked = own_rows(node, self.batch) if index == 0 else None
+            picked = own_rows(node, self.batch) if index == 0 and not layout.items else None
             return picked.layout if picked else Shared(Use.VALUE, node, node)
         axis, sizes = labels.index(label), node.inputs[index].dims or ()
-        if sizes[axis : axis + 1] == (1,) and self.batch != 1:  # broadcast after a loop or a cond
+        if (
+            sizes[axis : axis + 1] == (1,) and layout.units(self.batch) != 1
+        ):  # broadcast after a loop or a cond
             return Shared(Use.VALUE, node, node)
         return layout._replace(axis=axis)
 

@@ -16,6 +16,7 @@ from tfsafeops._per_example.ops.control_flow import (
     MERGE,
     NEXT_ITERATION,
 )
+from tfsafeops._per_example.ops.ctc import DENSE_CTC
 from tfsafeops._per_example.ops.record import (
     RECORDS,
     UNKNOWN,
@@ -174,6 +175,8 @@ def ancestors_of(nodes: Sequence[Node]) -> List[Node]:
 def _kind_and_inputs(node: Node) -> Tuple[str, List[tf.Tensor]]:
     op, inputs = node.op, list(node.op.inputs)
     if node.override is not None:
+        if op_gradients.is_dense_ctc_loss(op) and not node.tensor.value_index:
+            return DENSE_CTC.types[0], inputs
         return FUSED.types[0] if node.override in FUSED_OPS else UNKNOWN, inputs
     if op.type not in RECORDS:
         return UNKNOWN, inputs

@@ -1,0 +1,190 @@
+"""Ops that make the coordinates and the values of a sparse tensor, row by row."""
+
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+from tfsafeops._per_example.graph.layout import Items, Layout, Listing
+from tfsafeops._per_example.graph.node import Node, dims, labels
+from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes
+from tfsafeops._per_example.graph.size import Size
+from tfsafeops._per_example.ops import placing
+from tfsafeops._per_example.ops.coordinates import list_key
+from tfsafeops._per_example.ops.record import Claim, Placing, Trait, define
+from tfsafeops._per_example.ops.sample import Example, Sample
+from tfsafeops._per_example.ops.segments import listed
+from tfsafeops._tf import tf
+
+# The positions of each sparse input's coordinates and values, and those of the dense inputs.
+Operands = Tuple[List[Tuple[int, int]], List[int]]
+
+
+def define_listing(
+    types: str,
+    example: Example,
+    find_operands: Callable[[Node], Operands],
+    shared: Tuple[int, ...] = (),
+    lists: int = 2,
+    **facts: Any,
+) -> None:
+    """The first `lists` outputs have the items, and output 0 has the row that each comes from.
+
+    The inputs that are neither operands nor `shared` are shapes.
+    """
+
+    def signature(node: Node) -> Signature:
+        sparse, dense = find_operands(node)
+        read = [*(index for pair in sparse for index in pair), *dense]
+        read += [index % len(node.inputs) for index in shared]
+        inputs: Dict[int, Optional[Labels]] = {
+            i: (None,) * len(labels(node.inputs[i])) for i in read
+        }
+        shapes = frozenset(range(len(node.inputs))) - set(read)
+        return Signature((None,), inputs, ignored=shapes, any_rank=True)
+
+    def places(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+        if layout.axis:
+            return None
+        own = placing.places_of(node, layout, batch)
+        if node.tensor.value_index < lists:
+            within, claims = _rows_of(node, own)
+        elif node.tensor.dtype == tf.bool:  # a flag for each row
+            within, claims = own, []
+        else:
+            return None
+        sparse, dense = find_operands(node)
+        found = Placing(dict.fromkeys(dense, within), claims=claims)
+        for indices, values in sparse:
+            part = placing.scattered(node, indices, 0, [values], within, batch)
+            if part is None:
+                return None
+            found = found.joined(part)
+        return found
+
+    def from_start(node: Node, index: int, axis: int) -> bool:
+        return axis == 1 and any(index == indices for indices, _ in find_operands(node)[0])
+
+    define(
+        types,
+        signature,
+        example,
+        traits=Trait.LISTS | Trait.SIZED_BY_VALUES,
+        places=places,
+        from_start=from_start,
+        **facts,
+    )
+
+
+def _rows_of(node: Node, own: Layout) -> Tuple[Layout, List[Claim]]:
+    rows = node.op.outputs[0]
+    column = None if rows.shape.ndims == 1 else 0
+    listing = Listing(
+        list_key(node, column), dims(node)[0], lambda: rows if column is None else rows[:, 0]
+    )
+    if own.items is not None and own.items.listing == listing and own[1:3] == (1, 1):
+        return own.items.within, []
+    within = Layout(0) if own.items is None or own.items.listing.is_bounded else own.items.within
+    return within, [Claim(Items(listing, within), own)]
+
+
+def _summed(s: Sample, places: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    return tf.unsorted_segment_sum(tf.cast(values, tf.float32), places[:, 0], s.size)
+
+
+def _sparse(s: Sample) -> List[tf.Tensor]:
+    return [*listed(s), tf.cast([s.size, 3], tf.int64)]
+
+
+def _filling(s: Sample, op: Any) -> Any:
+    places = tf.where(s.ids(2, 2) > 0)
+    values = tf.gather_nd(s.floats(2), places)
+    filled = op(places, values, tf.cast([s.size, 2], tf.int64), 0.5)
+    return _summed(s, *filled[:2]), filled[2]
+
+
+def _one(node: Node) -> Operands:
+    return [(0, 1)], []
+
+
+def _several(node: Node) -> Operands:
+    count = node.attr("N")
+    if (
+        node.kind == "SparseConcat"
+        and node.attr("concat_dim") % node.op.outputs[2].shape.as_list()[0] == 0
+    ):
+        raise UnknownAxes
+    dense = range(3 * count, 3 * count + len(node.attr("dense_types", [])))
+    return [(index, count + index) for index in range(count)], list(dense)
+
+
+def _crossing(s: Sample, op: Any) -> tf.Tensor:
+    places, _, shape = _sparse(s)
+    ids = [tf.cast(each, tf.int64) for each in (tf.gather_nd(s.ids(5, 3), places), s.ids(5, 2))]
+    operands = [places], ids[:1], [shape], ids[1:]
+    if op.__name__ == "SparseCross":
+        return _summed(s, *op(*operands, True, 7, 1, tf.int64, tf.int64)[:2])
+    return _summed(s, *op(*operands, 7, False, [1, 2])[:2])
+
+
+def _splitting(s: Sample, op: Any) -> tf.Tensor:
+    places, words, _ = op(tf.as_string(100 + s.ids(99)), "0")
+    return _summed(s, places, tf.strings.length(words))
+
+
+define_listing("SparseFillEmptyRows", _filling, _one, shared=(3,))
+define_listing("SparseReorder", lambda s, op: _summed(s, *op(*_sparse(s))), _one)
+define_listing(
+    "SparseConcat",
+    lambda s, op: _summed(s, *op(*map(list, zip(_sparse(s), _sparse(s))), 1)[:2]),
+    _several,
+    attributes="concat_dim",
+)
+define_listing("SparseCross", _crossing, _several, attributes="hashed_output num_buckets hash_key")
+define_listing("SparseCrossHashed", _crossing, _several, shared=(-3, -2, -1))
+define_listing(
+    "StringSplit StringSplitV2",
+    _splitting,
+    lambda node: ([], [0]),
+    shared=(1,),
+    attributes="skip_empty maxsplit",
+)
+
+
+def _reshaping(s: Sample, op: Any) -> tf.Tensor:
+    places, values, shape = _sparse(s)
+    return _summed(s, op(places, shape, tf.cast([s.size, -1], tf.int64))[0], values)
+
+
+def _reshaped(node: Node) -> Signature:
+    if node.tensor.value_index:
+        return Signature((None,), {1: (None,), 2: (None,)})
+    return Signature(("item", None), {0: ("item", None)})
+
+
+define(
+    "SparseReshape",
+    _reshaped,
+    _reshaping,
+    sizing=(1, 2),
+    from_start=lambda node, index, axis: index == 0,
+    # Whoever reads the rows claims that they stay. Then only a second axis can move the columns.
+    shows=lambda node: [] if dims(node.inputs[0])[1] in (1, 2) else [node.inputs[1]],
+)
+define(
+    "Where",
+    lambda node: Signature((None, None), {0: labels(node.inputs[0])}),
+    lambda s, op: _summed(s, *listed(s)),
+    traits=Trait.SIZED_BY_VALUES | Trait.SUMS,
+    keeps_zero=all,
+    places=placing.flagged,
+)
+define(
+    "Unique",
+    lambda node: Signature((None,), {}),
+    lambda s, op: tf.reshape(_looked_up(s, *op(tf.reshape(s.ids(3, 2), [-1]))), [-1, 2, 2]),
+    traits=Trait.SIZED_BY_VALUES,
+    shape=lambda node: dims(node.inputs[0]) if node.tensor.value_index else [None],
+    places=placing.before_distinct,
+)
+
+
+def _looked_up(s: Sample, distinct: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    return tf.gather(tf.gather(s.weight(3, 2), distinct), places)
