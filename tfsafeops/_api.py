@@ -16,6 +16,11 @@ from tfsafeops._per_example.api import per_example_gradients as per_example_grad
 from tfsafeops._per_example.api import squared_gradient_sum as squared_gradient_sum
 from tfsafeops._per_example.declarations import declare_separable as declare_separable
 from tfsafeops._per_example.losses.api import per_example_losses as per_example_losses
+from tfsafeops._privacy.accounting import compute_epsilon as compute_epsilon
+from tfsafeops._privacy.accounting import compute_noise_multiplier as compute_noise_multiplier
+from tfsafeops._privacy.fit import fit_private as fit_private
+from tfsafeops._privacy.optimizer import private_optimizer as private_optimizer
+from tfsafeops._privacy.sampling import poisson_batches as poisson_batches
 from tfsafeops._rnn.checkpoints import restore_checkpoint as restore_checkpoint
 from tfsafeops._rnn.cloning import clone_cell as clone_cell
 from tfsafeops._rnn.dropout_wrapper import RecurrentDropoutWrapper as RecurrentDropoutWrapper

@@ -66,6 +66,33 @@ def test_an_infinite_bound_clips_nothing(method):
         np.testing.assert_allclose(actual, expected)
 
 
+@pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
+@pytest.mark.parametrize("method", ["one_pass", "loop", "auto"])
+def test_a_list_of_bounds_clips_each_x_alone(method):
+    x, first, second = (
+        tf.placeholder(tf.float32, [None, 2]),
+        tf.Variable([1.0, 2]),
+        tf.Variable(3.0),
+    )
+    read = first
+    if method == "auto":  # an unknown rank gives it alone the loop
+        first = tf.placeholder_with_default(first, None)
+        read = tf.reshape(first, [2])
+    ys = tf.reduce_sum(x * read, 1) + second * tf.tanh(x[:, 0])
+    sums = tso.clipped_gradient_sum(ys, [first, second], (2.5, tf.constant(0.5)), method=method)
+    rows = [
+        [3, 4],
+        [0.1, 0.2],
+        [1, np.inf],
+    ]  # the last counts in neither
+    found = run(sums, {x: rows})
+    np.testing.assert_allclose(found[0], [1.5 + 0.1, 2 + 0.2], rtol=1e-6)
+    np.testing.assert_allclose(found[1], 0.5 + np.tanh(0.1), rtol=1e-6)
+    for bounds, text in [([1], "list of 1, but there are 2"), ([1, 0], r"clip_norm\[1\] is 0")]:
+        with pytest.raises(tso.InvalidArgumentError, match=text):
+            tso.clipped_gradient_sum(ys, [first, second], bounds, method=method)
+
+
 @pytest.mark.regression
 def test_an_infinite_loss_spoils_only_its_own_row():
     x, kernel = tf.constant([[1.0, 2.0], [0.0, 0.0], [3.0, 1.0]]), tf.Variable([[1.0], [1.0]])

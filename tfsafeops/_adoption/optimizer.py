@@ -1,15 +1,12 @@
 """A proxy that gives any optimizer the gradients of `tso.gradients`."""
 
-import copy
 import functools
 import inspect
-from typing import Any, TypeVar, cast
-
-import wrapt
+from typing import Any, Callable, TypeVar, cast
 
 from tfsafeops._adoption import redirect
 from tfsafeops._backprop.sums import has_safe_gradients
-from tfsafeops._tf import callers, tf
+from tfsafeops._tf import callers, optimizers, tf
 from tfsafeops.errors import InvalidArgumentError, SafetyWarning
 
 _Optimizer = TypeVar("_Optimizer")
@@ -41,19 +38,15 @@ def safe_optimizer(optimizer: _Optimizer, *, colocate: bool = True) -> _Optimize
     return cast(_Optimizer, _SafeOptimizer(optimizer, colocate))
 
 
-class _SafeOptimizer(wrapt.ObjectProxy):
+class _SafeOptimizer(optimizers.Proxy):
     def __init__(self, optimizer: Any, colocate: bool) -> None:
-        super().__init__(optimizer)
+        super().__init__(optimizer, safe_optimizer, {"colocate": colocate})
         self._self_colocate = colocate
         self._self_took_gradients = False
         self._self_warned = False
 
-    def __getattr__(self, name: str) -> Any:
-        # A method's `self` is the inner object, so its own calls skip the proxy. The redirection
-        # therefore spans the whole of whichever method is called first.
-        method = super().__getattr__(name)
-        if not inspect.ismethod(method):
-            return method
+    def _self_method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        # The redirection spans the whole of whichever method is called first.
         colocate = self._self_colocate
 
         @functools.wraps(method)
@@ -80,14 +73,3 @@ class _SafeOptimizer(wrapt.ObjectProxy):
                 "eager fit do. Run that code under `with tso.patch():` or `tfsafeops run`.",
                 SafetyWarning,
             )
-
-    def __copy__(self) -> "_SafeOptimizer":
-        return _SafeOptimizer(copy.copy(self.__wrapped__), self._self_colocate)
-
-    def __deepcopy__(self, memo: dict) -> "_SafeOptimizer":
-        return _SafeOptimizer(copy.deepcopy(self.__wrapped__, memo), self._self_colocate)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # Pickles name only the public function, so that they outlive this class.
-        restore = functools.partial(safe_optimizer, colocate=self._self_colocate)
-        return restore, (self.__wrapped__,)

@@ -14,7 +14,7 @@ from tfsafeops._per_example.forms.shapes import static_shape
 from tfsafeops._per_example.plan import Entry, Explanation, Method, Plan
 from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._per_example.reductions import Batch, ByTarget, building
-from tfsafeops._tf import tf
+from tfsafeops._tf import VERSION, tf
 from tfsafeops._tf.autograph import without_autograph
 
 Losses = Union[tf.Tensor, Callable[..., tf.Tensor]]
@@ -96,7 +96,8 @@ def clipped_gradient_sum(
 
     Args:
         clip_norm: a positive number or scalar tensor. Each example's gradient is scaled to a norm
-            of at most this, over all of `xs`.
+            of at most this, over all of `xs`. A list has a bound for each `x`, which is then
+            clipped alone, so that an example moves the sums by the list's L2 norm at most.
         allow_mixing: clip even though one example's loss may depend on another example. The sum
             then has no bound on what one example can change, so by default that raises.
 
@@ -105,9 +106,7 @@ def clipped_gradient_sum(
 
     def build(call: _Call, clip_norm: Any) -> Results:
         proof = None if allow_mixing else privacy.separation(call.plan, clip_norm)
-        with call.building(proof) as batch:
-            bound = arguments.checked_clip_norm(clip_norm, batch.dtype)
-            return call.results(call.reduce(batch, lambda each: each.clipped_sum(bound, proof)), [])
+        return call.clipped_sum(clip_norm, proof)
 
     settings = _Settings.of(
         "clipped_gradient_sum", method, unconnected_gradients, bool(allow_mixing)
@@ -115,6 +114,24 @@ def clipped_gradient_sum(
     if callables.is_traced(ys, args):  # as a number, each new bound would take another trace
         clip_norm = arguments.checked_clip_norm(clip_norm, tf.float64)
     return settings.run(build, ys, args, xs, clip_norm)
+
+
+def private_sums(ys: tf.Tensor, xs: Any, clip_norm: Any, check: Callable[[Plan], None]) -> Results:
+    """Return the clipped sums, if one example's effect is proved to stay within `clip_norm`.
+
+    `check` may refuse the plan for reasons of its own, before anything is built.
+    """
+    call = _Call(_Settings("private_sums", zeros=True), ys, xs)
+    proof = privacy.strict_separation(call.plan, clip_norm)
+    check(call.plan)
+
+    def build() -> Results:
+        return call.clipped_sum(clip_norm, proof, privacy.KEEP_APART)
+
+    # With oneDNN, the gradient of a max pool aborts the process on an empty batch.
+    if VERSION < (2, 0) or not any("MaxPool" in node.kind for node in call.plan.paths.on_path):
+        return build()
+    return tf.cond(tf.size(ys) > 0, build, lambda: call.results({}, []), strict=True)
 
 
 @without_autograph
@@ -214,13 +231,17 @@ class _Call:
         self._checks: List[tf.Operation] = []
 
     @contextlib.contextmanager
-    def building(self, proof: Optional[Separation] = None) -> Iterator[Batch]:
+    def building(self) -> Iterator[Batch]:
         self.plan.enforce(self._method)
         with building(self._ys, self._function):
-            batch = Batch(self.plan)
+            yield Batch(self.plan)
+
+    def clipped_sum(self, clip_norm: Any, proof: Optional[Separation], *advice: str) -> Results:
+        with self.building() as batch:
             if proof is not None:
-                self._checks = privacy.confirm_separation(proof, batch.count)
-            yield batch
+                self._checks = privacy.confirm_separation(proof, batch.count, *advice)
+            bound = arguments.checked_clip_norm(clip_norm, batch.dtype, len(self.targets))
+            return self.results(self.reduce(batch, lambda each: each.clipped_sum(bound, proof)), [])
 
     def reduce(self, batch: Batch, reduction: Callable[[Batch], Any]) -> Any:
         return unless_disproved(

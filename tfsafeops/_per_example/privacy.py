@@ -19,6 +19,10 @@ from tfsafeops._tf import callers, tensors, tf
 from tfsafeops.errors import ExamplesMixError, SafetyWarning
 
 _ALLOW = "Pass allow_mixing=True to clip anyway, with no bound on what one example can change."
+KEEP_APART = (
+    "Private training needs each example's loss to depend on that example alone. In place of batch "
+    "normalisation, use layer or group normalisation."
+)
 
 
 def separation(plan: Plan, clip_norm: Any) -> Optional[Separation]:
@@ -31,19 +35,44 @@ def separation(plan: Plan, clip_norm: Any) -> Optional[Separation]:
             "clipped_gradient_sum bounds an example's effect only if no other example's loss "
             f"depends on it, and that is not proved: {proof.mixing}. {_ALLOW}"
         )
-    doubts = proof.doubts.sentences()
-    source = _batch_behind(clip_norm, proof)
-    if source is not None:
-        doubts.append(
-            f"clip_norm is computed from {source}. Pass a bound that the batch does not set."
-        )
+    doubts = _doubts(proof, clip_norm)
     if doubts:
         callers.warn(
             "Adding or removing one example may move clipped_gradient_sum by more than clip_norm, "
-            f"so it is not fit for differential privacy as it stands. {' '.join(doubts)} {_ALLOW}",
+            f"so it is not fit for differential privacy as it stands. {doubts} {_ALLOW}",
             SafetyWarning,
         )
     return proof
+
+
+def strict_separation(plan: Plan, clip_norm: Any) -> Optional[Separation]:
+    """Do as `separation` does, but raise where that warns."""
+    if plan.has_one_example:
+        return None
+    proof = Separation(plan.graph, plan.paths.on_path)
+    if proof.mixing is not None:
+        raise not_private(proof.mixing)
+    doubts = _doubts(proof, clip_norm)
+    if doubts:
+        raise ExamplesMixError(
+            "This loss cannot be trained privately, since adding or removing one example may move "
+            f"the clipped sum by more than clip_norm. {doubts}"
+        )
+    return proof
+
+
+def not_private(mixing: str) -> ExamplesMixError:
+    return ExamplesMixError(
+        "This loss cannot be trained privately, since its examples are not proved separate: "
+        f"{mixing}. {KEEP_APART}"
+    )
+
+
+def _doubts(proof: Separation, clip_norm: Any) -> str:
+    sources = (_batch_behind(bound, proof) for bound in tf.nest.flatten(clip_norm))
+    source = next(filter(None, sources), None)
+    advice = f"clip_norm is computed from {source}. Pass a bound that the batch does not set."
+    return " ".join([*proof.doubts.sentences(), *([advice] if source else [])])
 
 
 def _batch_behind(clip_norm: Any, proof: Separation) -> Optional[Node]:

@@ -31,6 +31,9 @@ from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._tf import contexts, tensors, tf
 
 ByTarget = Dict[int, tf.Tensor]  # by position in xs; an x without a gradient has no entry
+_Clip = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # from a squared norm and a bound to a weight
+# From one pass' squared norm and the loop's gradients, to their weights and one for that pass.
+_Weigh = Callable[[tf.Tensor, ByTarget, _Clip], Tuple[ByTarget, tf.Tensor]]
 
 
 @contextlib.contextmanager
@@ -116,11 +119,21 @@ class Batch:
         fast = {index: form.squared_sum() for index, form in self._forms.items()}
         return guarded({**fast, **{index: sums[index] for index in present}}, self._assumptions)
 
-    def clipped_sum(self, clip_norm: tf.Tensor, proof: Optional[Separation] = None) -> ByTarget:
-        """With a `proof`, the loop too can tell which example it is that is not finite."""
-        # An infinite bound clips nothing, but would give infinity over infinity.
+    def clipped_sum(self, clip_norm: Any, proof: Optional[Separation] = None) -> ByTarget:
+        """A list has a bound for each target, which is then clipped alone.
+
+        With a `proof`, the loop too can tell which example it is that is not finite.
+        """
+        clip = self._clipped_apart if isinstance(clip_norm, list) else self._clipped_together
+        found = clip(tf.nest.map_structure(self._finite, clip_norm), proof)
+        return guarded(found, self._assumptions)
+
+    def _finite(self, clip_norm: tf.Tensor) -> tf.Tensor:
+        """An infinite bound clips nothing, but would give infinity over infinity."""
         bound = tf.cast(clip_norm, tf.float64)
-        bound = tf.where_v2(tf.is_inf(bound), tf.constant(self.dtype.max, tf.float64), bound)
+        return tf.where_v2(tf.is_inf(bound), tf.constant(self.dtype.max, tf.float64), bound)
+
+    def _clipped_together(self, bound: tf.Tensor, proof: Optional[Separation]) -> ByTarget:
         streamed = {
             index: form
             for index, form in self._forms.items()
@@ -133,32 +146,59 @@ class Batch:
             sums, weights = streaming.clipped_sums(forms, squares, bound, self.dtype)
             found = dict(zip(streamed, sums))
         elif self._looped:
-            found, weights = self._clipped_in_loop(squares, bound, proof)
+
+            def weigh(other: tf.Tensor, row: ByTarget, clip: _Clip) -> Tuple[ByTarget, tf.Tensor]:
+                weight = clip(other + _squared_norm(row), bound)
+                return dict.fromkeys(row, weight), weight
+
+            found, weights = self._clipped_in_loop(squares, weigh, proof)
         else:
             found, weights = {}, precision.clipping_weights(squares, bound, self.dtype)
         if kept:
             sums = precision.weighted_sums(list(map(self._compacted, kept)), weights, trusted)
             found.update(zip(kept, sums))
-        return guarded(found, self._assumptions)
+        return found
+
+    def _clipped_apart(self, bounds: List[tf.Tensor], proof: Optional[Separation]) -> ByTarget:
+        norms = {index: self._fast_squared_norms([index], bounds[index]) for index in self._forms}
+        # An example that is not finite in one target counts as zero in all of them.
+        squares = total([tf.zeros([self.count], tf.float64), *(n.values for n in norms.values())])
+        unclipped = tf.constant(self.dtype.max, tf.float64)
+
+        def weigh(other: tf.Tensor, row: ByTarget, clip: _Clip) -> Tuple[ByTarget, tf.Tensor]:
+            own = {index: _squared_norm({index: each}) for index, each in row.items()}
+            counted = clip(total([other, *own.values()]), unclipped)
+            return {index: counted * clip(own[index], bounds[index]) for index in row}, counted
+
+        if self._looped:
+            found, counted = self._clipped_in_loop(squares, weigh, proof)
+        else:
+            found, counted = {}, precision.clipping_weights(squares, unclipped, self.dtype)
+        for index, (own, trusted) in norms.items():
+            weights = counted * precision.clipping_weights(own, bounds[index], self.dtype)
+            (found[index],) = precision.weighted_sums([self._compacted(index)], weights, trusted)
+        return found
 
     def _clipped_in_loop(
-        self, others: tf.Tensor, bound: tf.Tensor, proof: Optional[Separation]
+        self, others: tf.Tensor, weigh: _Weigh, proof: Optional[Separation]
     ) -> Tuple[ByTarget, tf.Tensor]:
-        """Return the sums and the weights. `others` are the squared norms from one pass."""
-
+        """Return the sums, and the weights for one pass, whose squared norms are `others`."""
         xs = [choice.target.tensor for choice in self._looped.values()]
         isolation = proof and Isolation(proof, xs)
         backward = isolation.gradients if isolation and isolation.is_complete else None
         others = tf.pad(others, [[0, 1]])  # XLA compiles the gather even for an empty batch
 
-        def add(example: tf.Tensor, row: ByTarget, state: Any) -> Any:
-            squared = tf.gather(others, example) + _squared_norm(row)
+        def clip(squared: tf.Tensor, bound: tf.Tensor) -> tf.Tensor:
             weight = precision.clipping_weights(squared, bound, self.dtype)
             if backward is None and not self._plan.has_one_example:
                 # One example may have spoilt every row, and a sum of zeros would hide that.
-                weight = tf.where_v2(tf.is_finite(squared), weight, squared)
-            root = tf.sqrt(weight)  # the weight itself may be too small for float32
-            roots = {index: tf.cast(root, each.dtype) for index, each in row.items()}
+                return tf.where_v2(tf.is_finite(squared), weight, squared)
+            return weight
+
+        def add(example: tf.Tensor, row: ByTarget, state: Any) -> Any:
+            own, weight = weigh(tf.gather(others, example), row, clip)
+            # A weight itself may be too small for float32.
+            roots = {index: tf.cast(tf.sqrt(own[index]), each.dtype) for index, each in row.items()}
             clipped = {i: tf.math.multiply_no_nan(row[i], roots[i]) * roots[i] for i in row}
             return _added(state[0], clipped), state[1].write(example, weight)
 

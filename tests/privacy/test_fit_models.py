@@ -1,0 +1,120 @@
+"""`fit_private` on each kind of model, against stock Keras' steps on one example at a time."""
+
+import zipfile
+
+import numpy as np
+import pytest
+import tensorflow
+
+import tfsafeops as tso
+from tests.privacy import test_fit
+from tests.privacy.oracle import assert_close
+from tests.privacy.test_fit import fit
+from tests.support import KERAS_3
+
+pytestmark = [*test_fit.pytestmark, pytest.mark.filterwarnings("error::tfsafeops.FallbackWarning")]
+keras = tensorflow.keras
+layers = keras.layers
+_RANDOM = np.random.RandomState(0)
+VECTORS, IMAGES = _RANDOM.normal(size=[5, 3]), _RANDOM.normal(size=[5, 6, 6, 1])
+CLASSES = np.array([0, 2, 1, 1, 0])
+WORDS = np.array([[1, 2, 3, 4], [4, 1, 0, 0], [2, 0, 0, 0], [3, 3, 1, 0], [1, 4, 4, 2]])
+BOUND = 0.5
+SPARSE = "sparse_categorical_crossentropy"
+
+
+def convolutional():
+    frozen = layers.Conv2D(2, 1, trainable=False, input_shape=[6, 6, 1])
+    decayed = layers.Dense(3, "softmax", kernel_regularizer=keras.regularizers.l2(0.1))
+    middle = [layers.Conv2D(2, 3, activation="relu"), layers.MaxPool2D(), layers.Flatten()]
+    return keras.Sequential([frozen, *middle, decayed]), {"loss": SPARSE}, IMAGES, CLASSES
+
+
+def several_inputs_and_outputs():
+    left, right = keras.Input([3], name="z"), keras.Input([4], dtype="int32", name="a")
+    words = layers.GlobalAveragePooling1D()(layers.Embedding(5, 3)(right))
+    shared = layers.Dense(2, "tanh", activity_regularizer=keras.regularizers.l1(0.1))
+    both = layers.Concatenate()([shared(left), shared(words)])
+    heads = [layers.Dense(3, "softmax", name="kind")(both), layers.Dense(1, name="size")(both)]
+    options = {"loss": [SPARSE, "mse"], "loss_weights": [1.0, 0.3]}
+    return keras.Model([left, right], heads), options, [VECTORS, WORDS], [CLASSES, VECTORS[:, 0]]
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.blocks = [layers.Dense(4), layers.LayerNormalization()]
+        self.head = layers.Dense(1, "sigmoid")
+
+    def call(self, inputs):
+        hidden = self.blocks[1](self.blocks[0](inputs["first"] * inputs["second"]))
+        self.add_loss(0.1 * tensorflow.reduce_mean(hidden**3))
+        return self.head(hidden)
+
+
+def subclassed():
+    x = {"second": VECTORS[:, :1], "first": VECTORS}
+    return Subclassed(), {"loss": "binary_crossentropy"}, x, CLASSES % 2
+
+
+def recurrent(kind, sequences):
+    def make():
+        embedding = layers.Embedding(5, 3, mask_zero=True, input_shape=[None])
+        stack = [embedding, kind(2, return_sequences=sequences), layers.Dense(3, "softmax")]
+        return keras.Sequential(stack), {"loss": SPARSE}, WORDS, WORDS % 3 if sequences else CLASSES
+
+    return pytest.param(make, id=f"{kind.__module__.split('.')[0]}.{kind.__name__}-{sequences}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        convolutional,
+        several_inputs_and_outputs,
+        subclassed,
+        recurrent(layers.LSTM, False),
+        recurrent(layers.GRU, False),
+        recurrent(tso.LSTM, False),
+    ],
+)
+def test_a_step_is_the_mean_of_the_examples_clipped_steps(make):
+    model, options, x, y = make()
+
+    def part(rows):
+        return tensorflow.nest.map_structure(lambda each: each[rows], (x, y))
+
+    model.compile(keras.optimizers.SGD(1.0), **options)
+    before, steps = [], []
+    note = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: before.extend(model.get_weights())
+    )
+    fit(model, x, y, batch_size=5, clip_norm=BOUND, examples_at_once=3, callbacks=[note])
+    found = model.get_weights()
+    for example in range(5):
+        model.set_weights(before)
+        model.train_on_batch(*part([example]))
+        steps.append([after - start for after, start in zip(model.get_weights(), before)])
+    norms = np.array([np.linalg.norm(np.hstack([*map(np.ravel, step)])) for step in steps])
+    assert norms.max() > BOUND
+    moves = [np.tensordot(np.minimum(1, BOUND / norms) / 5, each, 1) for each in zip(*steps)]
+    assert_close(found, [start + move for start, move in zip(before, moves)])
+
+
+@pytest.mark.slow
+def test_dropout_is_on_and_the_saved_model_has_no_trace(tmp_path):
+    model = keras.Sequential(
+        [layers.Dropout(0.5, input_shape=[400]), layers.Dense(1, kernel_initializer="zeros")]
+    )
+    model.compile(keras.optimizers.SGD(1.0, momentum=0.9), "mse", metrics=["mae"])
+    config, x = model.to_json(), np.ones([1, 400])
+    fit(model, x, np.ones(1), batch_size=1)
+    assert 0.4 < np.mean(model.get_weights()[0] == 0) < 0.6
+    assert model.to_json() == config
+    path = tmp_path / ("model.keras" if KERAS_3 else "model.h5")
+    model.save(str(path))
+    content = zipfile.ZipFile(path).read("config.json") if KERAS_3 else path.read_bytes()
+    assert b"tfsafeops" not in content
+    loaded = keras.models.load_model(str(path))
+    assert_close(loaded.predict(x, verbose=0), model.predict(x, verbose=0))
+    assert_close(*(each.evaluate(x, np.ones(1), verbose=0) for each in (loaded, model)))

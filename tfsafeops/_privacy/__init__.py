@@ -1,0 +1,1 @@
+"""Differentially private training: an optimizer, a Keras fit, batches and accounting."""

@@ -1,0 +1,57 @@
+"""The data that `fit_private` is given, in the forms that `fit` takes."""
+
+from typing import Any, Mapping, Optional, Tuple
+
+import numpy as np
+
+from tfsafeops._privacy import arguments
+from tfsafeops._privacy.sampling import as_arrays, take
+from tfsafeops._tf import tf
+from tfsafeops.errors import InvalidArgumentError
+
+Data = Tuple[Any, Any, Any]  # inputs, targets and sample weights
+
+
+def training_and_validation(
+    given: Data, class_weight: Any, validation_data: Any, validation_split: Any
+) -> Tuple[Data, int, Optional[Data]]:
+    """Return the training data, its number of examples, and the validation data."""
+    named, count = as_arrays(
+        dict(zip(("x", "y", "sample_weight"), given)), "x, y and sample_weight"
+    )
+    data, validation = tuple(named.values()), _unpacked(validation_data)
+    if data[0] is None:
+        raise InvalidArgumentError("x is None. Pass the model's inputs, as NumPy arrays.")
+    held_out = arguments.number("validation_split", validation_split, zero=True, below=1)
+    if held_out and validation is None:
+        kept = int(count * (1 - held_out))
+        data, count, validation = take(data, slice(kept)), kept, take(data, slice(kept, None))
+    x, y, weights = data
+    if class_weight:
+        by_class = _weights_by_class(y, class_weight)
+        weights = by_class if weights is None else by_class * weights
+    return (x, y, weights), count, validation
+
+
+def _unpacked(data: Any) -> Optional[Data]:
+    if not isinstance(data, (tuple, list)):
+        return None if data is None else (data, None, None)
+    if len(data) > 3:
+        raise InvalidArgumentError(
+            f"validation_data has {len(data)} parts. Pass (x, y) or (x, y, sample_weight)."
+        )
+    x, y, weights = [*data, None, None, None][:3]
+    if any(isinstance(each, np.ndarray) for each in tf.nest.flatten(x)):
+        as_arrays(tuple(data), "validation_data")  # now, and not once an epoch's epsilon is spent
+    return (x, y, weights) if data else None
+
+
+def _weights_by_class(y: Any, class_weight: Any) -> np.ndarray:
+    if not (isinstance(class_weight, Mapping) and isinstance(y, np.ndarray) and y.ndim <= 2):
+        raise InvalidArgumentError(
+            "class_weight takes a dict from class to weight, and one array y with a class for each "
+            "example. For any other targets, pass sample_weight."
+        )
+    classes = y.argmax(1) if y.size > len(y) else np.rint(y.ravel())
+    present, which = np.unique(classes, return_inverse=True)
+    return np.array([class_weight.get(int(each), 1.0) for each in present], float)[which]
