@@ -1,6 +1,6 @@
 """Trains DP-SGD on Fashion-MNIST, with the settings of Tramèr and Boneh's Handcrafted-DP.
 
-They report 86.0% at epsilon 3 and delta 1e-5. docs/dp-sgd.md explains the steps.
+They report 86.0% at epsilon 3 and delta 1e-5. docs/dp-sgd.md lists the settings.
 """
 
 import argparse
@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any, Dict, Tuple
 
 import numpy as np
-from tqdm import tqdm
 
 from benchmarks import problems
-from benchmarks.startup import allow_tensorflow_privacy, machine, positive, start_tensorflow
+from benchmarks.startup import machine, start_tensorflow
 
 EXPECTED_BATCH = 2048
 CLIP_NORM = 0.1
-NOISE_MULTIPLIER = 2.15
+EPSILON = 3.0
 LEARNING_RATE = 4.0
 MOMENTUM = 0.9
 DELTA = 1e-5
@@ -40,62 +39,46 @@ def load(directory: Path, part: str) -> Dataset:
     return images / np.float32(255), labels
 
 
-def epsilon(sampling_rate: float, steps: int) -> float:
-    """By TensorFlow Privacy's RDP accountant, which assumes Poisson sampling."""
-    allow_tensorflow_privacy()
-    from tensorflow_privacy.privacy.analysis import rdp_accountant
-
-    orders = [*np.arange(1.1, 11, 0.1), *range(11, 64)]
-    rdp = rdp_accountant.compute_rdp(sampling_rate, NOISE_MULTIPLIER, steps, orders)
-    return float(rdp_accountant.get_privacy_spent(orders, rdp, target_delta=DELTA)[0])
-
-
-def train(training: Dataset, test: Dataset, epochs: float, batch: int, seed: int) -> Dict[str, Any]:
-    import tensorflow.compat.v1 as tf
+def train(training: Dataset, test: Dataset, epochs: int, batch: int, seed: int) -> Dict[str, Any]:
+    import tensorflow as tf
 
     import tfsafeops as tso
-    from benchmarks.models import cnn_logits
+    from benchmarks.keras_models import cnn
 
-    tf.set_random_seed(seed)
-    images = tf.placeholder(tf.float32, [None, 28, 28, 1])
-    labels = tf.placeholder(tf.int64, [None])
-    named = {name: tf.Variable(value) for name, value in problems.cnn_weights(seed).items()}
-    weights = list(named.values())
-    logits = cnn_logits(named, images)
-    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
-
-    sums = tso.clipped_gradient_sum(losses, weights, CLIP_NORM)
-    # The divisor is the expected size of a batch, since its true size depends on the data.
-    private = [
-        (total + tf.random_normal(tf.shape(total), stddev=CLIP_NORM * NOISE_MULTIPLIER)) / batch
-        for total in sums
-    ]
-    step = tf.train.MomentumOptimizer(LEARNING_RATE, MOMENTUM).apply_gradients(
-        zip(private, weights)
+    model = cnn(problems.cnn_weights(seed))
+    model.compile(
+        tf.keras.optimizers.SGD(LEARNING_RATE, MOMENTUM),
+        tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=[tf.keras.metrics.SparseCategoricalAccuracy("accuracy")],
     )
-
-    count = len(training[1])
-    rate, steps = batch / count, max(1, int(epochs * count / batch))
-    result = {"epochs": epochs, "steps": steps, "epsilon": epsilon(rate, steps), "delta": DELTA}
-    random = np.random.RandomState(seed)
     start = time.monotonic()
-    with tf.Session() as session:
-        session.run(tf.global_variables_initializer())
-        for done in tqdm(range(1, steps + 1), unit="step", disable=None):
-            chosen = random.random_sample(count) < rate
-            session.run(step, {images: training[0][chosen], labels: training[1][chosen]})
-            if done == steps or int(done * rate) > int((done - 1) * rate):
-                guesses = session.run(logits, {images: test[0]}).argmax(1)
-                accuracy = float(np.mean(guesses == test[1]))
-                tqdm.write(f"Epoch {done * rate:4.1f}: test accuracy {accuracy:.2%}")
-                sys.stdout.flush()
-    return {**result, "accuracy": accuracy, "seconds": time.monotonic() - start, "seed": seed}
+    logs = tso.fit_private(
+        model,
+        *training,
+        clip_norm=CLIP_NORM,
+        batch_size=batch,
+        epochs=epochs,
+        epsilon=EPSILON,
+        delta=DELTA,
+        seed=seed,
+        validation_data=test,
+        verbose=1 if sys.stdout.isatty() else 2,
+    ).history
+    return {
+        "epochs": epochs,
+        "steps": epochs * len(training[1]) // batch,
+        "epsilon": logs["epsilon"][-1],
+        "delta": DELTA,
+        "accuracy": float(logs["val_accuracy"][-1]),
+        "seconds": time.monotonic() - start,
+        "seed": seed,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.dp_sgd", description=__doc__)
     parser.add_argument("--data", metavar="DIR", type=Path, default=DEBIAN_DATA)
-    parser.add_argument("--epochs", type=positive, default=40)
+    parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--batch", type=int, default=EXPECTED_BATCH, help="its expected size")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", metavar="FILE", type=Path, help="write the result there")
@@ -109,8 +92,10 @@ def main() -> None:
         )
     if not 0 < options.batch <= len(training[1]):
         parser.error(f"--batch must be between 1 and {len(training[1])}")
+    if options.epochs < 1:
+        parser.error("--epochs must be 1 or more")
 
-    start_tensorflow()
+    start_tensorflow(graphs=False)
     result = train(training, test, options.epochs, options.batch, options.seed)
     print(
         f"Test accuracy {result['accuracy']:.2%} at epsilon {result['epsilon']:.2f}, "

@@ -14,8 +14,8 @@ from typing import Dict
 _xla = False
 
 
-def start_tensorflow(xla: bool = False) -> None:
-    """Load TensorFlow quietly, and have every version build TensorFlow 1 graphs."""
+def start_tensorflow(xla: bool = False, graphs: bool = True) -> None:
+    """Load TensorFlow quietly. With `graphs`, every version builds those of TensorFlow 1."""
     global _xla
     # Recent cards would round to 10 bits in some kernels, and the candidates would disagree.
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
@@ -26,7 +26,8 @@ def start_tensorflow(xla: bool = False) -> None:
     import tensorflow.compat.v1 as tf
 
     tf.logging.set_verbosity(tf.logging.ERROR)
-    tf.disable_v2_behavior()
+    if graphs:
+        tf.disable_v2_behavior()
     _xla = xla
     if xla:  # each candidate is then a tf.function
         tf.enable_resource_variables()

@@ -1,6 +1,5 @@
 import gzip
 import json
-import math
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from benchmarks import dp_sgd, report, tables
 from tests.cli.launch import environment, python
+from tests.privacy.oracle import as_keras_runs
 from tests.support import needs_kernel
 
 
@@ -41,12 +41,8 @@ def test_the_gpu_benchmark_never_falls_back_to_the_cpu():
     assert result.returncode == 2 and reason in result.stderr and not result.stdout
 
 
-def test_the_published_settings_give_the_published_epsilon():
-    rate = dp_sgd.EXPECTED_BATCH / 60000
-    assert dp_sgd.epsilon(rate, math.floor(40 / rate)) == pytest.approx(3.0, abs=0.05)
-
-
 @pytest.mark.slow
+@as_keras_runs
 def test_dp_sgd_learns_from_files_in_the_mnist_format(tmp_path):
     labels = np.arange(1024, dtype=np.uint8) % 2
     images = np.zeros([1024, 28, 28], np.uint8)
@@ -57,7 +53,8 @@ def test_dp_sgd_learns_from_files_in_the_mnist_format(tmp_path):
             (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(content)
     training, test = dp_sgd.load(tmp_path, "train"), dp_sgd.load(tmp_path, "t10k")
     assert training[0].max() == 1
-    assert dp_sgd.train(training, test, epochs=2, batch=256, seed=0)["accuracy"] == 1
+    result = dp_sgd.train(training, test, epochs=2, batch=256, seed=0)
+    assert result["accuracy"] == 1 and 2.99 < result["epsilon"] <= 3
 
 
 @pytest.mark.slow
