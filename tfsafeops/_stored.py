@@ -4,11 +4,11 @@ So the classes may move, but this module and these names may not.
 """
 
 from tfsafeops._audit.api import Finding
-from tfsafeops._per_example.plan import Entry, Explanation
+from tfsafeops._per_example.explanation import Blocker, Entry, Explanation
 from tfsafeops._rnn.checkpoints import Restored
 from tfsafeops._rnn.dropout_wrapper import Dropout, _Settings
 
-CLASSES = (Dropout, Entry, Explanation, Finding, Restored, _Settings)
+CLASSES = (Blocker, Dropout, Entry, Explanation, Finding, Restored, _Settings)
 
 for _class in CLASSES:
     _class.__module__ = __name__

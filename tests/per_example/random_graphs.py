@@ -84,8 +84,8 @@ class Chained(Batched):
 
     def use_control_flow(self, version):
         if self.version is None:  # a graph's gradient is built under one version
-            self.version = version
-            self.scopes.enter_context(control_flow(version))
+            self.version = version or self.random.randint(1, 3)
+            self.scopes.enter_context(control_flow(self.version))
 
     def advance(self, kind):
         size, self.is_shared = self.size, self.random.rand() < 0.2
@@ -132,6 +132,44 @@ def _leak(hidden, random):
     return ways[random.randint(len(ways))]()
 
 
+def _in_control_flow(chain, random):
+    """Use a weight in a loop or a cond. The last two ways mix the examples."""
+    x, kernel, flag = chain.state, chain.weight(WIDTH, WIDTH), chain.flag()
+    size = tf.shape(x)[0]
+
+    def of_row(row):
+        return tf.sin(tf.tensordot(row - tf.reduce_mean(row), kernel, 1))
+
+    def by_hand(pick):
+        def step(i, rows):
+            return i + 1, rows.write(i, of_row(x[pick(i)]))
+
+        start = 0, tf.TensorArray(x.dtype, size, element_shape=[WIDTH])
+        return tf.while_loop(lambda i, _: i < size, step, start, maximum_iterations=size)[1].stack()
+
+    def repeated(layer, h):
+        def step(i, h):
+            return i + 1, layer(h)
+
+        return tf.while_loop(lambda i, _: i < 2, step, (0, h), maximum_iterations=2)[1]
+
+    def perhaps(h):
+        return tf.cond(flag, lambda: tf.sin(h @ kernel), lambda: h)
+
+    call = tf.function(lambda h: repeated(lambda g: tf.sin(g @ kernel), h), autograph=False)
+    ways = [
+        lambda: tf.map_fn(of_row, x),
+        lambda: by_hand(lambda i: i),
+        lambda: repeated(perhaps, x),
+        lambda: repeated(lambda h: tf.map_fn(of_row, h), x),
+        lambda: call(call(x)),
+        lambda: by_hand(lambda i: i - 1),
+        lambda: tf.scan(lambda h, row: of_row(h + row), x, tf.zeros([WIDTH])),
+    ]
+    chain.use_control_flow(None)
+    return ways[random.randint(len(ways))]()
+
+
 def model(seed, data, scopes, padded):
     """Return the losses and the weights."""
     random, families = np.random.RandomState(seed), list(FAMILIES.values())
@@ -141,6 +179,8 @@ def model(seed, data, scopes, padded):
     kinds = [random.choice(families[random.randint(len(families))]) for _ in range(2)]
     for kind in kinds:
         chain.advance(str(kind))
+    if random.rand() < 0.2:
+        chain.state = _in_control_flow(chain, random)
     hidden = _leak(chain.state, random) if random.rand() < 0.1 else chain.state
     if not padded:
         return hidden, chain.weights

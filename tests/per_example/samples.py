@@ -52,6 +52,7 @@ class Batched(Sample):
         return self.weights[-1]
 
     def use_control_flow(self, version):
+        version = version or (1 if TF1 else 2)
         self.scopes.enter_context(control_flow(version))  # its gradient needs that version too
 
     def flag(self):

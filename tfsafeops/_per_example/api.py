@@ -9,9 +9,10 @@ from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Optional
 
 from tfsafeops._backprop.gradients import wants_zeros
 from tfsafeops._per_example import arguments, bounds, callables, privacy
+from tfsafeops._per_example.explanation import Explanation, explained
 from tfsafeops._per_example.fallback import unless_disproved
 from tfsafeops._per_example.forms.shapes import static_shape
-from tfsafeops._per_example.plan import Entry, Explanation, Method, Plan
+from tfsafeops._per_example.plan import Method, Plan
 from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._per_example.reductions import Batch, ByTarget, building
 from tfsafeops._tf import VERSION, tf
@@ -185,17 +186,15 @@ def per_example_gradient_dots(
 
 @without_autograph
 def explain(ys: Losses, xs: Any, *, args: Sequence[Any] = ()) -> Explanation:
-    """Return the method that "auto" takes for each of `xs`, and why.
+    """Say which method "auto" takes for each of `xs`, and whether clipping is accepted.
 
-    Print the result, or read `x`, `name`, `method` and `reason` from each of its entries.
+    Print the result. Or read `x`, `name`, `method` and `reason` from each of its entries, and its
+    `clipping`, `blockers` and `loop_passes`.
     """
 
     @without_autograph
     def build(ys: tf.Tensor, xs: Any, _: None) -> Explanation:
-        return Explanation(
-            Entry(target.given, target.name.strip("'"), method.value, reason)
-            for target, _, method, reason in _Call(_Settings("explain"), ys, xs).plan.choices
-        )
+        return explained(_Call(_Settings("explain"), ys, xs).plan)
 
     return callables.traced_once(build, ys, args, xs)
 

@@ -33,7 +33,8 @@ class Choice(NamedTuple):
     target: Target
     nodes: List[Node]
     method: Method
-    reason: str
+    cause: str
+    reason: str  # the same, with the user's lines
 
 
 class Plan:
@@ -92,12 +93,13 @@ class Plan:
     def _choose(self, target: Target, nodes: List[Node], method: str) -> Choice:
         nodes = [node for node in nodes if node in self.paths.states]
         if not nodes or not (target.dtype.is_floating or target.dtype.is_complex):
-            return Choice(target, [], Method.UNCONNECTED, "no gradient of ys reaches it")
-        reason = "it was asked for" if method == "loop" else None
-        reason = reason or next(filter(None, map(self._obstacle, nodes)), None)
-        if reason is None:
-            return Choice(target, nodes, Method.ONE_PASS, "every op up to ys keeps examples apart")
-        return Choice(target, nodes, Method.LOOP, reason)
+            method_taken, nodes, cause = Method.UNCONNECTED, [], "no gradient of ys reaches it"
+        else:
+            causes = ["it was asked for"] if method == "loop" else map(self._obstacle, nodes)
+            flaw = next(filter(None, causes), None)
+            method_taken = Method.LOOP if flaw else Method.ONE_PASS
+            cause = flaw or "every op up to ys keeps examples apart"
+        return Choice(target, nodes, method_taken, cause, self.graph.mentions.located(cause))
 
     def _find_earlier_loop(self) -> Optional[Node]:
         here = contexts.innermost_loop(contexts.current_context(self.ys.graph))
@@ -141,7 +143,7 @@ class Plan:
             callers.warn(
                 "Per-example gradients fall back to a loop, which is exact but costs one whole "
                 f'backward pass for each example. {causes} Pass method="loop" to accept that, and '
-                "see tso.explain for each variable's method.",
+                "see tso.explain for all that is in the way of one pass.",
                 FallbackWarning,
             )
 
@@ -150,20 +152,3 @@ def _names(choices: Sequence[Choice]) -> str:
     shown = ", ".join(choice.target.name for choice in choices[:_NAMES_SHOWN])
     hidden = len(choices) - _NAMES_SHOWN
     return f"{shown} and {hidden} more" if hidden > 0 else shown
-
-
-class Entry(NamedTuple):
-    x: object
-    name: str
-    method: str
-    reason: str
-
-
-class Explanation(tuple):
-    """One `Entry` for each of `xs`. It prints as a table."""
-
-    def __str__(self) -> str:
-        names, methods = (max(len(entry[column]) for entry in self) for column in (1, 2))
-        return "\n".join(f"{e.name:{names}}  {e.method:{methods}}  {e.reason}" for e in self)
-
-    __repr__ = __str__

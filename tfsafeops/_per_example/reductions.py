@@ -11,10 +11,10 @@ from tfsafeops._per_example.assertions import assertion, collecting, guarded
 from tfsafeops._per_example.forms import precision, streaming, transforms
 from tfsafeops._per_example.forms.form import Dense, Form, total
 from tfsafeops._per_example.forms.shapes import (
+    as_dense,
     leading_size,
     row_sums,
     sum_of_squares,
-    widened,
     working_dtype,
 )
 from tfsafeops._per_example.forms.sums import merge
@@ -225,7 +225,7 @@ class Batch:
             return forms_of(self._plan.paths, nodes, self.count, self.conditions)
         found = gradients(self._plan.ys, [node.tensor for node in nodes])
         return {
-            node: None if each is None else Dense(shaped_like(node, _as_dense(each))[None])
+            node: None if each is None else Dense(shaped_like(node, as_dense(each))[None])
             for node, each in zip(nodes, found)
         }
 
@@ -259,7 +259,7 @@ class Batch:
             row.clear()
             for (index, _), gradient in zip(nodes, found):
                 if gradient is not None:
-                    gradient = _as_dense(gradient)
+                    gradient = as_dense(gradient)
                     row[index] = row[index] + gradient if index in row else gradient
             return step(example, dict(row), state)
 
@@ -317,14 +317,6 @@ def _count(ys: tf.Tensor) -> Any:
     ranked = assertion(tf.rank(ys) > 0, f"ys is the scalar '{ys.name}', {arguments.UNREDUCED}")
     with tf.control_dependencies([ranked]):
         return tf.shape(ys)[0]
-
-
-def _as_dense(gradient: Any) -> tf.Tensor:
-    if isinstance(gradient, tf.IndexedSlices):
-        # Unlike convert_to_tensor, this does not warn of the memory that was asked for.
-        rows = gradient.dense_shape[0]
-        return tf.unsorted_segment_sum(widened(gradient.values), gradient.indices, rows)
-    return widened(gradient)
 
 
 def _squared_norm(row: ByTarget) -> tf.Tensor:

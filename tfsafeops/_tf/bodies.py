@@ -69,10 +69,13 @@ def _graphs(op: tf.Operation) -> List[tf.Graph]:
     if op.type in calls.TYPES:
         return [tensors.function_body(op, "f", list(op.inputs))]
     if op.type in BRANCHES:
-        return list(internal("ops.cond_v2:get_func_graphs")(op))
+        return [
+            tensors.as_copy_for(op, each) for each in internal("ops.cond_v2:get_func_graphs")(op)
+        ]
     find = internal("ops.while_v2:_get_graph")
     count = len(inspect.signature(find).parameters)
-    return [find(*(op, name, f"_{name}_graph")[:count]) for name in ("body", "cond")]
+    found = [find(*(op, name, f"_{name}_graph")[:count]) for name in ("body", "cond")]
+    return [tensors.as_copy_for(op, each) for each in found]
 
 
 def _owner(call: tf.Operation) -> Optional[Any]:

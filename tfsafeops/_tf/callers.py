@@ -10,6 +10,7 @@ from typing import Callable, List, Optional, Type
 
 from tfsafeops._tf import tf
 
+_ORIGINAL = "_tfsafeops_original"
 _TENSORFLOW = ("tensorflow", "tensorflow_core", "tensorflow_estimator", "tf_keras", "keras")
 _PACKAGES = ("tfsafeops", "wrapt", *_TENSORFLOW)
 
@@ -28,9 +29,16 @@ def library_frames() -> List[FrameType]:
 
 def users_line(op: tf.Operation) -> Optional[str]:
     """Return "file:line" of the user's code that built `op`."""
+    while hasattr(op, _ORIGINAL):
+        op = getattr(op, _ORIGINAL)
     is_library = _library_test()
     frames = reversed(list(op.traceback or ()))
     return next((f"{frame[0]}:{frame[1]}" for frame in frames if not is_library(frame[0])), None)
+
+
+def note_original(copy: tf.Operation, original: tf.Operation) -> None:
+    """Let `copy` count as built where `original` was."""
+    setattr(copy, _ORIGINAL, original)
 
 
 def _library_test() -> Callable[[str], bool]:

@@ -2,7 +2,7 @@
 
 from typing import Any, Sequence
 
-from tfsafeops._tf import op_gradients, tf
+from tfsafeops._tf import callers, op_gradients, tf
 
 TYPES = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 _BODIES = ("_body_graph", "_true_graph", "_false_graph")
@@ -40,4 +40,6 @@ def copy_op(op: tf.Operation, inputs: Sequence[Any]) -> tf.Operation:
     attrs = {k: v for k, v in op.node_def.attr.items() if k not in ("_class", "_output_shapes")}
     dtypes = [output.dtype for output in op.outputs]
     with tf.device(op.device):
-        return tf.get_default_graph().create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs)
+        copy = tf.get_default_graph().create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs)
+    callers.note_original(copy, op)
+    return copy

@@ -63,6 +63,10 @@ def innermost_loop(context: Context) -> Context:
     return next(filter(is_loop, lineage(context)), None)
 
 
+def ops_within(graph: tf.Graph, context: Context) -> List[tf.Operation]:
+    return [op for op in graph.get_operations() if context in lineage(context_of(op))]
+
+
 @contextlib.contextmanager
 def inside(graph: tf.Graph, context: Context) -> Iterator[None]:
     """Build ops in `context`, free of the caller's control dependencies."""

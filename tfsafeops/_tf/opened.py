@@ -12,6 +12,9 @@ from tfsafeops._tf.autograph import without_autograph
 
 _while_v2, _cond_v2 = internal("ops.while_v2"), internal("ops.cond_v2")
 _tensor_id = internal("framework.ops:tensor_id")
+_REFUSES_OUTER_TENSORS = (
+    "whitelisted" in inspect.signature(_while_v2._WhileBodyGradFuncGraph.capture).parameters
+)
 _BOOKKEEPING = 3  # a backward loop's first variables: its counter, a limit and the number of steps
 
 
@@ -33,7 +36,7 @@ class Extra:
 
 
 Gradients = List[Any]
-# Is given a forward graph, and what differentiates it. It runs in the backward function.
+# It runs in the backward function, and gets a forward graph and what gives its inputs' gradients.
 Inside = Callable[[tf.Graph, Callable[[], Gradients]], Tuple[Gradients, List[Extra]]]
 
 
@@ -47,7 +50,8 @@ def gradients(
 ) -> Gradients:
     """Differentiate `op`, which runs `functions`.
 
-    A loop saves work on two kinds of input: those `unused` get None, and the others `zeros`.
+    A loop saves work on two kinds of input: the `unused` get None, and the `zeros` get zeros.
+    For these, `inside` sees the gradient of one step alone.
     """
     if op.type in calls.TYPES:
         return _of_call(op, functions, cotangents, inside)
@@ -109,10 +113,18 @@ def _of_loop(
         return None if next(indices) in unused else _while_v2._preprocess_grad(*given)
 
     def step(ys: Any, xs: Any, state: Any, graph: tf.Graph) -> Gradients:
-        found, extras[:] = inside(graph, lambda: _while_v2._grad_fn(ys, xs, state, graph))
-        for at, x in enumerate(xs, _BOOKKEEPING):
-            found[at] = state[at] if positions[id(x)] in zeros else found[at]
-        return found
+        places = [positions[id(x)] for x in xs]
+        counters, given = list(state[:_BOOKKEEPING]), state[_BOOKKEEPING:]
+        summed = [at for at, place in enumerate(places) if place not in zeros]
+
+        def differentiate() -> Gradients:
+            arguments = counters + [given[at] for at in summed]
+            found = _while_v2._grad_fn([ys[at] for at in summed], xs, arguments, graph)
+            counters[:], by_place = found[:_BOOKKEEPING], dict(zip(places, found[_BOOKKEEPING:]))
+            return [by_place.get(place) for place in range(len(positions))]
+
+        found, extras[:] = inside(graph, differentiate)
+        return counters + [old if at in zeros else found[at] for at, old in zip(places, given)]
 
     def create(*given: Any) -> Any:
         graph, variables = _with(_while_v2._create_grad_func, **helpers)(*given)
@@ -153,13 +165,16 @@ def _of_loop(
 
 
 class _BackwardLoopBody(_while_v2._WhileBodyGradFuncGraph):  # type: ignore
-    """Before TensorFlow 2.2, the base class refuses the tensors of the graphs around it."""
+    """The base class loses some shapes, and in old versions refuses the outer graphs' tensors."""
 
     def capture(self, tensor: tf.Tensor, name: Optional[str] = None, **options: Any) -> tf.Tensor:
-        if "whitelisted" not in inspect.signature(super().capture).parameters:
-            return super().capture(tensor, name, **options)
-        inner = super().capture(tensor, name, whitelisted=True)
-        if tensor.graph not in (self, self._forward_graph):
+        if _REFUSES_OUTER_TENSORS:
+            options["whitelisted"] = True
+        inner = super().capture(tensor, name, **options)
+        graph = getattr(tensor, "graph", None)  # an eager tensor has none
+        if graph is self._forward_graph:
+            inner.set_shape(tensor.shape)
+        elif _REFUSES_OUTER_TENSORS and graph is not self:
             self.popped_tensor_lists.setdefault(_tensor_id(inner), inner)
         return inner
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any, Dict, List, Sequence, Tuple
 
-from tfsafeops._tf import internal, tf
+from tfsafeops._tf import callers, internal, tf
 
 _EagerTensor = internal("framework.ops:EagerTensor")
 _function_def_to_graph = internal("framework.function_def_to_graph:function_def_to_graph")
@@ -79,7 +79,18 @@ def function_body(op: tf.Operation, attribute: str, arguments: Sequence[tf.Tenso
     definition = definition_of(functions_named(op.graph, op.get_attr(attribute).name)[0])
     shapes = [argument.shape for argument in arguments]
     with op.graph.as_default():
-        return _function_def_to_graph(definition, input_shapes=shapes)
+        return as_copy_for(op, _function_def_to_graph(definition, input_shapes=shapes))
+
+
+def as_copy_for(op: tf.Operation, body: tf.Graph) -> tf.Graph:
+    """Note where the ops of a function of `op` were built, or else where `op` was."""
+    functions = functions_named(op.graph, body.name)
+    traced = [each.graph for each in functions if getattr(each, "graph", None) is not None]
+    if body not in traced:
+        originals = {each.name: each for graph in traced for each in graph.get_operations()}
+        for copy in body.get_operations():
+            callers.note_original(copy, originals.get(copy.name, op))
+    return body
 
 
 def functions_named(graph: tf.Graph, name: str) -> List[Any]:

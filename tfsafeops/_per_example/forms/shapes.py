@@ -82,5 +82,13 @@ def working_dtype(dtype: tf.DType) -> tf.DType:
     return tf.float32 if dtype.base_dtype in (tf.float16, tf.bfloat16) else dtype.base_dtype
 
 
+def as_dense(gradient: Any) -> tf.Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        # Unlike convert_to_tensor, this does not warn of the memory that was asked for.
+        rows = gradient.dense_shape[0]
+        return tf.unsorted_segment_sum(widened(gradient.values), gradient.indices, rows)
+    return widened(gradient)
+
+
 def widened(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, working_dtype(tensor.dtype))

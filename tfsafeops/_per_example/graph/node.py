@@ -1,6 +1,6 @@
 """One tensor of the forward graph, and what the proof knows about it."""
 
-from typing import Any, Dict, Hashable, List, Optional, Tuple
+from typing import Any, Dict, Hashable, List, Optional, Tuple, Union
 
 from tfsafeops._per_example.forms.shapes import sizes_of
 from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes
@@ -45,6 +45,8 @@ class Node:
         self.holds_batch_data = False
         self.key: Optional[str] = None  # of its value, once that is asked for
         self.placings: Dict[Any, Any] = {}  # by layout and batch, so that a guess is made once
+        # Of a loop's stacked results: what stands for it if its rows are the examples, or why none.
+        self.by_rows: Union[Node, str, None] = None
         self.value: Any = None  # of a small integer tensor: an array of sizes and Nones
 
     @property

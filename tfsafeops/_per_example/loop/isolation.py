@@ -18,6 +18,7 @@ from tfsafeops._per_example.graph.node import Body, Node
 from tfsafeops._per_example.graph.size import Size, as_fraction
 from tfsafeops._per_example.ops.elementwise import BATCH_NORM
 from tfsafeops._per_example.ops.record import Trait, has, is_a, type_has
+from tfsafeops._per_example.ops.row_loop import ROW_LOOP
 from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._tf import calls, op_gradients, tensors, tf
 
@@ -101,10 +102,14 @@ class Isolation:
         op = node.op
         if op_gradients.stops_gradients(op):
             return True
-        if has(node, Trait.JOIN) or any(
-            each.rank is None or self._has_items(each)
-            for each in (node, *node.inputs)
-            if self._has_examples(each)
+        if (
+            has(node, Trait.JOIN)
+            or is_a(node, ROW_LOOP)
+            or any(
+                each.rank is None or self._has_items(each)
+                for each in (node, *node.inputs)
+                if self._has_examples(each)
+            )
         ):
             return False
         inputs, outputs = (

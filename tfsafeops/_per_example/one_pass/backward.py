@@ -16,12 +16,14 @@ from tfsafeops._per_example.graph.node import (
 from tfsafeops._per_example.one_pass.checks import Checks
 from tfsafeops._per_example.one_pass.exits import never_fails
 from tfsafeops._per_example.one_pass.handover import Handover
+from tfsafeops._per_example.one_pass.steps import Steps
 from tfsafeops._per_example.ops.control_flow import (
     ENTER,
 )
 from tfsafeops._per_example.ops.record import (
     is_a,
 )
+from tfsafeops._per_example.ops.row_loop import RowLoop
 from tfsafeops._per_example.ops.vouched import FUSED
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.inlining import Copy
@@ -67,7 +69,8 @@ class BackwardPass:
         self.records: Dict[Site, Record] = {}
         self.meetings: Dict[Site, List[Node]] = {}
         self._graph, self._targets, self._conditions = paths.graph, targets, conditions
-        self._checks = Checks(self.examples)
+        self._checks, self.steps = Checks(self.examples), Steps()
+        self._entries: Dict[Site, Tuple[Node, List[Node]]] = {}  # of weights, into a `RowLoop`
         self._checked_late: Dict[Site, List[Node]] = {}
         self._watched: Dict[Optional[Body], Dict[tf.Operation, Optional[Node]]]
         self._watched = collections.defaultdict(dict)
@@ -87,6 +90,8 @@ class BackwardPass:
             if meets:
                 self.meetings.setdefault(site_of(node), []).append(node)
                 self._watch(node)
+            if meets and isinstance(node, RowLoop):
+                self._watch_steps(node, paths.shared_operands(node))
             if meets or node in wanted or paths.is_assumed(node, state):
                 is_outside = paths.graph.is_top_level(node)
                 # An assertion of sizes that comes first is sure to fail before the form does.
@@ -137,14 +142,25 @@ class BackwardPass:
         for body in node.bodies:
             self._watched[body.outer].setdefault(body.op, None)
 
+    def _watch_steps(self, node: RowLoop, indices: List[int]) -> None:
+        for entry in (each for index in indices for each in node.entries[node.inputs[index]]):
+            op = entry.op if is_a(entry, ENTER) else node.result.op
+            self._entries.setdefault((op, node.body), (node, []))[1].append(entry)
+            self._watched[node.body].setdefault(op, None)
+
     def _replacements(self, body: Optional[Body], collect: Collect) -> Dict[tf.Operation, Any]:
         found = {}
         for op, node in self._watched[body].items():
             inner = self._graph.bodies.get((op, body), [])
-            if any(self._watched[each] for each in inner):
-                stock: Any = functools.partial(self._through_bodies, inner, collect)
-            else:
-                stock = op_gradients.gradient_function(op)
+            stock = op_gradients.gradient_function(op)
+            if (op, body) in self._entries:
+                rows, entries = self._entries[op, body]
+                if inner:
+                    stock = functools.partial(self.steps.through_v2_loop, rows, entries)
+                else:
+                    stock = functools.partial(self.steps.through_v1_entry, entries[0], stock)
+            elif any(self._watched[each] for each in inner):
+                stock = functools.partial(self._through_bodies, inner, collect)
             found[op] = functools.partial(self._differentiate, stock, node, body)
         return found
 

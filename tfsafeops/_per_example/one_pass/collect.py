@@ -4,6 +4,7 @@ import collections
 import contextlib
 from typing import Any, Callable, ContextManager, Dict, List, Optional, Sequence
 
+from tfsafeops._backprop.fused import WeightFactors
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._per_example.forms.form import Form, Scaled
 from tfsafeops._per_example.forms.routes import Routes
@@ -29,6 +30,7 @@ from tfsafeops._per_example.ops.record import (
     is_a,
     record_of,
 )
+from tfsafeops._per_example.ops.row_loop import RowLoop
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.trace import Shared
 from tfsafeops._tf import contexts, tf
@@ -119,8 +121,14 @@ class _Collector:
         for index in sorted({index for each in nodes for index in self._shared_inputs(each)}):
             rule = record_of(node).rule(index)
             assert rule is not None
-            if not node.is_its_op or record.input_gradients[index] is not None:
-                meeting = Meeting(node, index, outputs, self._examples, record.factors)
+            factors = record.factors
+            is_reached = not node.is_its_op or record.input_gradients[index] is not None
+            if isinstance(node, RowLoop):
+                steps = self._backward.steps.taken(node.entries[node.inputs[index]])
+                factors = {index: [WeightFactors(None, each) for each in steps]}
+                is_reached = bool(steps)
+            if is_reached:
+                meeting = Meeting(node, index, outputs, self._examples, factors)
                 self._terms[node.inputs[index]].append(rule.form(meeting))
                 self._routes.add_use(node.inputs[index])
 

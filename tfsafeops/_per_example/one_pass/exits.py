@@ -38,13 +38,13 @@ class Exit:
 
     def _of_term(self, term: Form) -> Form:
         if isinstance(term, Factored) and is_worth_stacking(term):
-            return term.with_parts(*map(self._stacked, term.parts))
+            return term.with_parts(*map(self.stacked, term.parts))
         return Dense(self._summed(term.dense(), lambda: list(term.shape)))
 
     def _outside(self) -> ContextManager[Any]:
         raise NotImplementedError
 
-    def _stacked(self, part: tf.Tensor) -> tf.Tensor:
+    def stacked(self, part: tf.Tensor) -> tf.Tensor:
         """Concatenate along the axis of the terms."""
         raise NotImplementedError
 
@@ -56,7 +56,7 @@ class BranchExit(Exit):
     def _outside(self) -> ContextManager[Any]:
         return contextlib.ExitStack()  # the backward pass of a cond has no context of its own
 
-    def _stacked(self, part: tf.Tensor) -> tf.Tensor:
+    def stacked(self, part: tf.Tensor) -> tf.Tensor:
         terms, *rest = part.shape.as_list()[1:]
         return self._or_zeros(part, [terms if xla.is_compiling() else 0, *rest])
 
@@ -82,7 +82,7 @@ class LoopExit(Exit):
     def _outside(self) -> ContextManager[Any]:
         return contexts.inside(tf.get_default_graph(), contexts.outer(self._loop))
 
-    def _stacked(self, part: tf.Tensor) -> tf.Tensor:
+    def stacked(self, part: tf.Tensor) -> tf.Tensor:
         rest = part.shape.as_list()[2:]
         order = [1, 0, *range(2, 2 + len(rest))]
         # A GPU has no TensorArray of integers, and float64 holds any row number exactly.

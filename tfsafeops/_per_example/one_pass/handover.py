@@ -18,8 +18,9 @@ class Handover:
     Each method is called there. What it returns gives the outcome once the caller has its op.
     """
 
-    def __init__(self, body: Body, batch: Any) -> None:
+    def __init__(self, body: Body, batch: Any, most_steps: Any = None) -> None:
         self._body, self._batch = body, batch
+        self._room = _limit_for_xla(body) if most_steps is None else most_steps
         self.extras: List[Extra] = []
         self._places: Optional[tf.Tensor] = None
 
@@ -33,18 +34,21 @@ class Handover:
         terms = {term: self._term(term) for term in transforms.terms_of(form)}
         return lambda: transforms.map_terms(form, lambda term: terms[term]())
 
+    def steps(self, part: tf.Tensor) -> Callable[[], tf.Tensor]:
+        """Join a loop's parts of shape `[examples, terms, ...]`, in the order of its steps."""
+        return self._scattered(part) if xla.is_compiling() else self._listed(part)
+
     def _term(self, term: Form) -> Callable[[], Form]:
         if not (isinstance(term, Factored) and self._keeps_factors(term)):
             return self._formed(term, lambda: list(term.shape))
-        join = self._scattered if xla.is_compiling() else self._listed
-        parts = list(map(join if self._body.is_loop else self._or_no_terms, term.parts))
+        parts = list(map(self.steps if self._body.is_loop else self._or_no_terms, term.parts))
         with_parts = term.with_parts
         return lambda: with_parts(*(part() for part in parts))
 
     def _keeps_factors(self, term: Factored) -> bool:
         if self._body.is_call:
             return term.is_stackable
-        if self._body.is_loop and xla.is_compiling() and self._room() is None:
+        if self._body.is_loop and xla.is_compiling() and self._room is None:
             return False
         return is_worth_stacking(term)
 
@@ -63,7 +67,7 @@ class Handover:
 
     def _scattered(self, part: tf.Tensor) -> Callable[[], tf.Tensor]:
         """Put each step's terms beside the example's others. Only XLA does this in place."""
-        (terms, *rest), steps = part.shape.as_list()[1:], self._room()
+        (terms, *rest), steps = part.shape.as_list()[1:], self._room
         if self._places is None:
             self._places = (tf.range(self._batch) * steps + opened.steps_done())[:, None]
         places = self._places
@@ -105,14 +109,6 @@ class Handover:
 
         return joined
 
-    def _room(self) -> Any:
-        """Return the loop's limit of steps, unless XLA will not know it in the backward pass."""
-        limit = self._body.op.inputs[1]
-        known = tf.get_static_value(limit)
-        if known is not None:
-            return int(known) if known >= 0 else None
-        return limit if all(each.is_call for each in self._body.lineage[1:]) else None
-
     def _zeros(self, sizes: List[Any], dtype: tf.DType) -> tf.Tensor:
         zeros = tf.zeros([self._batch, *sizes], dtype)
         zeros.set_shape(static_shape([self._batch, *sizes]))
@@ -129,3 +125,14 @@ class Handover:
         extra = Extra(*fields)
         self.extras.append(extra)
         return lambda: extra.result
+
+
+def _limit_for_xla(body: Body) -> Any:
+    """Return a loop's limit of steps, unless XLA will not know it in the backward pass."""
+    if not (body.is_loop and xla.is_compiling()):
+        return None
+    limit = body.op.inputs[1]
+    known = tf.get_static_value(limit)
+    if known is not None:
+        return int(known) if known >= 0 else None
+    return limit if all(each.is_call for each in body.lineage[1:]) else None

@@ -13,6 +13,7 @@ from tfsafeops._per_example.ops import (  # noqa: F401
     products,
     reductions,
     reshapes,
+    row_loop,
     sampling,
     segments,
     slices,

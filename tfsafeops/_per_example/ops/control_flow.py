@@ -19,6 +19,7 @@ from tfsafeops._per_example.ops.sources import define_identity, same_form, shape
 from tfsafeops._tf import tf
 
 _STACKED: Labels = (None, *LEADING)
+_JOINED: Labels = (None, *LEADING[1:])
 
 
 def _join(node: Node) -> Signature:
@@ -128,7 +129,12 @@ def _define_array(
     types: str, output: Labels, inputs: Dict[int, Optional[Labels]], example: Example, **facts: Any
 ) -> Op:
     """A TensorArray or a tensor list counts as having its elements' axes."""
-    axes = Signature(output, inputs, any_rank=True)
+
+    def axes(node: Node) -> Signature:
+        if output is _JOINED and node.tensor.value_index:  # the elements' lengths
+            raise UnknownAxes
+        return Signature(output, inputs, any_rank=True)
+
     return define(
         types,
         axes,
@@ -148,6 +154,16 @@ def _listing(use: Callable[[Any, tf.Tensor, tf.Tensor], tf.Tensor]) -> Example:
         steps = tf.transpose(s.floats(2, 3), [1, 0, 2])
         items = tf.raw_ops.TensorListFromTensor(tensor=steps, element_shape=[-1, 3])
         return tf.transpose(use(op, items, steps), [1, 0, 2])
+
+    return example
+
+
+def _concatenating(version: int) -> Example:
+    def example(s: Sample, op: Any) -> tf.Tensor:
+        s.use_control_flow(version)
+        steps = tf.transpose(s.floats(2, 3), [1, 0, 2])
+        array = tf.TensorArray(tf.float32, 2).write(0, steps).write(1, tf.sin(steps))
+        return tf.transpose(tf.ensure_shape(array.concat(), [4, None, 3]), [1, 0, 2])
 
     return example
 
@@ -172,6 +188,13 @@ _define_array("TensorArrayScatterV3", LEADING, {2: _STACKED, 3: LEADING}, _V1)
 _define_array("TensorArrayReadV3", LEADING, {2: LEADING}, _V1)
 ARRAY_WRITE = _define_array("TensorArrayWriteV3", LEADING, {2: LEADING, 3: LEADING}, _V1)
 _define_array("TensorArrayGatherV3", _STACKED, {2: LEADING}, _V1, attributes="element_shape")
+_define_array(
+    "TensorArrayConcatV3",
+    _JOINED,
+    {1: _JOINED},
+    _concatenating(1),
+    attributes="element_shape_except0",
+)
 define(
     "TensorArraySizeV3",
     shape_only,
@@ -192,6 +215,7 @@ LIST_WRITE = _define_array(
 _define_array(
     "TensorListStack", _STACKED, {0: LEADING}, _V2, attributes="num_elements", sizing=(1,)
 )
+_define_array("TensorListConcatV2", _JOINED, {0: _JOINED}, _concatenating(2), sizing=(1, 2))
 _define_array(
     "TensorListGather",
     _STACKED,

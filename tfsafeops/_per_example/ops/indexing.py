@@ -23,6 +23,7 @@ from tfsafeops._per_example.graph.node import (
 from tfsafeops._per_example.graph.signature import LEADING, Labels, Signature, UnknownAxes
 from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops import lookups, own_rows, placing, values
+from tfsafeops._per_example.ops.all_rows import as_all_rows
 from tfsafeops._per_example.ops.products import arranged
 from tfsafeops._per_example.ops.record import (
     ANY,
@@ -95,7 +96,7 @@ def _define_gather(types: str, example: Example, find_axis: Callable[[Node], int
             None if find_axis(node) else own_rows.by_offsets(node, batch, node.inputs[0])
         ),
         places=places,
-        stands_for=lookups.as_padded_rows,
+        stands_for=lambda tensor: lookups.as_padded_rows(tensor) or as_all_rows(tensor),
         rules={0: Rule(form, lambda node, index: not node.attr("batch_dims", 0))},
         pull=pull,
     )

@@ -11,6 +11,7 @@ from tfsafeops._per_example.ops.control_flow import (
     MERGE,
     NEXT_ITERATION,
 )
+from tfsafeops._per_example.ops.elementwise import ADD
 from tfsafeops._per_example.ops.record import Trait, has, is_a
 from tfsafeops._tf import contexts
 
@@ -57,9 +58,26 @@ def plain(node: Node, through: Trait = Trait.COPIES) -> Node:
 
 
 def _handed_on(node: Node, through: Trait) -> Node:
-    while has(node, through) or (is_a(node, JOIN) and len(node.inputs) == 1):
+    while hands_on(node, through):
         node = node.inputs[0]
     return node
+
+
+def hands_on(node: Node, through: Trait = Trait.COPIES) -> bool:
+    return has(node, through) or (is_a(node, JOIN) and len(node.inputs) == 1)
+
+
+def is_counter(variable: LoopVariable) -> bool:
+    step = plain(variable.following)
+    if number_in(variable.initial) != 0 or not is_a(step, ADD):
+        return False
+    return any(
+        plain(a) is variable.head and number_in(b) == 1 for a, b in (step.inputs, step.inputs[::-1])
+    )
+
+
+def number_in(node: Node) -> Any:
+    return None if node.value is None or node.value.size != 1 else node.value.flat[0]
 
 
 def write_of(node: Node) -> Optional[Write]:

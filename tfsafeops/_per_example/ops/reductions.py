@@ -77,12 +77,19 @@ def _two_ways(s: Sample, op: Any) -> Any:
     return op(s.floats(2, 3), 1), op(s.floats(2, 3), [-1], keep_dims=True)
 
 
+def _of_equal_sizes(node: Node) -> np.ndarray:
+    distinct = set(values.vector(node))
+    if len(distinct) != 1 or node.rank != 0:
+        raise UnknownAxes
+    return values.array(distinct, ())
+
+
 _SPREADING: Any = {"keeps_zero": all, "pull": _spread_back}
 _define_reduction(
     "Sum", _two_ways, Trait.LINEAR | Trait.SUMS, of_chosen=lambda total, _: total, **_SPREADING
 )
 _define_reduction("Mean", _two_ways, Trait.LINEAR, of_chosen=tf.truediv, **_SPREADING)
-MAX = _define_reduction("Max", _two_ways, **_SPREADING)
+MAX = _define_reduction("Max", _two_ways, value=_of_equal_sizes, **_SPREADING)
 MIN = _define_reduction("Min", _two_ways, **_SPREADING)
 QUANTIFIER = _define_reduction("All Any", lambda s, op: op(s.floats(2, 3) > 0, 1))
 _define_reduction("ArgMax ArgMin", lambda s, op: op(s.floats(2, 3), 2))

@@ -1,6 +1,6 @@
 """What a record's example is built from. The tests supply it."""
 
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 from tfsafeops._tf import tf
 
@@ -33,7 +33,8 @@ class Sample:
     def fused_layer(self, sequences: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
-    def use_control_flow(self, version: int) -> None:
+    def use_control_flow(self, version: Optional[int]) -> None:
+        """With None, either version will do."""
         raise NotImplementedError
 
 

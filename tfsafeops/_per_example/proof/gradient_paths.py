@@ -16,8 +16,10 @@ from tfsafeops._per_example.ops.record import (
     is_a,
     record_of,
 )
+from tfsafeops._per_example.ops.row_loop import RowLoop
 from tfsafeops._per_example.ops.vouched import finds_rows_by_index
 from tfsafeops._per_example.proof.picking import is_checkable, own_rows, placing_of
+from tfsafeops._per_example.proof.row_loops import has_steps_of_its_own
 from tfsafeops._per_example.proof.trace import Shared, State, Trace, Unproved, Use, mixing
 from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import op_gradients
@@ -47,6 +49,12 @@ class GradientPaths(Trace):
         self._obstacle = obstacle
         self.in_functions: List[Node] = []  # those that one pass has to reach there
         super().__init__(graph)
+        for node in [each for each in self.states if isinstance(each, RowLoop)]:
+            if self.shared_operands(node):
+                self.in_functions += [entry for each in node.entries.values() for entry in each]
+                if not has_steps_of_its_own(node, self.states):
+                    self.assign(node, Unproved(f"the steps of {node} serve more than their rows"))
+        self.settle()
 
     def follows(self, node: Node, index: int) -> bool:
         on_path = node in self.on_path and node.inputs[index] in self.on_path
@@ -116,7 +124,7 @@ class GradientPaths(Trace):
         if operand.dims is None or found.use is Use.UNALIGNED:
             return Unproved(f"{node} takes an input of unknown rank; set_shape may help")
         if operand.holds_batch_data:
-            return mixing(found._replace(reader=_reduction_behind(operand) or node))
+            return mixing(found._replace(reader=reduction_behind(operand) or node))
         obstacle = self._obstacle(node, index, isinstance(state, Layout))
         return found if obstacle is None else Unproved(obstacle)
 
@@ -125,7 +133,7 @@ def _can_reach(node: Node) -> bool:
     return all(body.functions.can_open for body in node.bodies)
 
 
-def _reduction_behind(node: Node) -> Optional[Node]:
+def reduction_behind(node: Node) -> Optional[Node]:
     """Return the op that made a statistic of the batch, which a message should name."""
     while has(node, Trait.ELEMENTWISE | Trait.KEEPS_ORDER):
         node = next(operand for operand in node.inputs if operand.holds_batch_data)

@@ -36,6 +36,7 @@ from tfsafeops._per_example.ops.record import (
 from tfsafeops._per_example.ops.values import MAX_ENTRIES
 from tfsafeops._per_example.ops.vouched import DECLARED
 from tfsafeops._per_example.proof.ranks import expected_ranks
+from tfsafeops._per_example.proof.row_loops import add_row_loops
 from tfsafeops._per_example.proof.sources import batch_sources, carries_values
 from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import tensors, tf
@@ -68,6 +69,7 @@ def analyse(ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> ForwardGraph:
     graph.batch_sources = batch_sources(graph)
     for node in graph.descendants(list(graph.batch_sources), carries_values):
         node.holds_batch_data = True
+    add_row_loops(graph)
     return graph
 
 

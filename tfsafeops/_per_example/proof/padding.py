@@ -7,7 +7,6 @@ from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Set
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.size import Size, likely, product, symbols
 from tfsafeops._per_example.ops import loops
-from tfsafeops._per_example.ops.elementwise import ADD
 from tfsafeops._per_example.ops.indexing import ONE_HOT
 from tfsafeops._per_example.ops.loops import plain
 from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
@@ -105,11 +104,11 @@ class Padding:
 
     def _find(self, node: Node) -> Dict[Direction, Tail]:
         if is_a(node, RANGE):
-            counts = [_number(node.inputs[0]), _number(node.inputs[2])] == [0, 1]
+            counts = [loops.number_in(each) for each in node.inputs[::2]] == [0, 1]
             return {0: Tail(Holds.COUNT)} if counts else {}
         variable = loops.variable_of(node)
         if variable is not None and variable.head is node:
-            return {variable.frame: Tail(Holds.COUNT)} if _is_counter(variable) else {}
+            return {variable.frame: Tail(Holds.COUNT)} if loops.is_counter(variable) else {}
         if variable is not None:
             last = self.after_loop(node)
             return {_ELEMENTS: last} if last and last.holds is Holds.ZERO else {}
@@ -204,16 +203,3 @@ def _past_the_last_entry(node: Node) -> Dict[Direction, Tail]:
 
 def lengths_in(node: Node) -> Node:
     return plain(node, Trait.KEEPS_ORDER)
-
-
-def _number(node: Node) -> Any:
-    return None if node.value is None or node.value.size != 1 else node.value.flat[0]
-
-
-def _is_counter(variable: loops.LoopVariable) -> bool:
-    step = plain(variable.following)
-    if _number(variable.initial) != 0 or not is_a(step, ADD):
-        return False
-    return any(
-        plain(a) is variable.head and _number(b) == 1 for a, b in (step.inputs, step.inputs[::-1])
-    )

@@ -13,6 +13,7 @@ from tfsafeops._per_example.graph.size import likely, symbols
 from tfsafeops._per_example.ops import loops
 from tfsafeops._per_example.ops.control_flow import LOOP_COND, SWITCH
 from tfsafeops._per_example.ops.record import Placing, Trait, has, is_a, record_of
+from tfsafeops._per_example.ops.row_loop import RowLoop
 from tfsafeops._per_example.ops.slices import SLICE, STRIDED_SLICE
 from tfsafeops._per_example.ops.sources import CONSTANT, IDENTITY, RANGE
 from tfsafeops._per_example.proof import items, lengths
@@ -118,7 +119,7 @@ class Separation(Values):
     """
 
     def __init__(self, graph: ForwardGraph, on_path: Set[Node]) -> None:
-        self.doubts = Doubts()
+        self.doubts = Doubts(graph.mentions.located)
         self.is_confirmed = True  # each layout is proved, or is asserted in the run
         super().__init__(graph)
         # Sizes come second, since only the layouts tell which of them are the batch's.
@@ -144,7 +145,8 @@ class Separation(Values):
             if node.dims and state.axis < len(node.dims) and node.dims[state.axis] != 1
             if isinstance(node.dims[state.axis], int) and not is_a(node, CONSTANT)
         }
-        self.mixing = next(filter(None, map(self._verdict, reversed(graph.nodes))), None)
+        self.leaks = list(filter(None, map(self._verdict, reversed(graph.nodes))))
+        self.mixing = graph.mentions.located(self.leaks[0]) if self.leaks else None
 
     def _verdict(self, node: Node) -> Optional[str]:
         """Return how `node` mixes the examples, or else note any doubt about it."""
@@ -224,6 +226,8 @@ class Separation(Values):
         return isinstance(state, Layout) or getattr(state, "use", None) is Use.UNALIGNED
 
     def _tells_position(self, node: Node) -> bool:
+        if isinstance(node, RowLoop):
+            return node.tells_position
         if node in self._counters:
             return not all(counts_whole_examples(each, self.batch) for each in self._counters[node])
         if node in self._coordinates:

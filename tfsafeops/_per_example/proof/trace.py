@@ -84,6 +84,9 @@ class Trace:
         raise NotImplementedError
 
     def visit(self, node: Node) -> None:
+        own = self.states[node]
+        if isinstance(node.by_rows, Node) and isinstance(own, Layout) and own.axis == 0:
+            return self.assign(node.by_rows, own)
         for index, operand in enumerate(node.inputs):
             if self.follows(node, index):
                 state = self.operand_state(node, index, self.states[node])
@@ -105,7 +108,7 @@ class Trace:
         if isinstance(state, Layout) and (state.outer, state.inner) == (1, 1):
             for size in (node.dims or ())[state.axis : state.axis + 1]:
                 expect_equal(size, state.units(self.batch))
-        after = state if before is None else _combined(node, before, state)
+        after = state if before is None else combined(node, before, state)
         if after is not before:
             self.states[node] = after
             if node not in self._queued:
@@ -114,6 +117,8 @@ class Trace:
 
     def _behind_layout(self, node: Node, index: int, layout: Layout) -> Optional[State]:
         signature = node.signature
+        if isinstance(node.by_rows, str) and layout.axis == 0:
+            return Unproved(node.by_rows)
         if signature is None:
             return _without_signature(node)
         placing = placing_of(node, layout, self.batch)
@@ -149,7 +154,7 @@ class Trace:
         return found or Unproved(f"{node} moves values along the example axis")
 
 
-def _combined(node: Node, before: State, new: State) -> State:
+def combined(node: Node, before: State, new: State) -> State:
     """Return the state of a tensor that has both uses: `before` itself if that covers them."""
     if isinstance(before, Unproved) or before == new:
         return before

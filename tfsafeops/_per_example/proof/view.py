@@ -24,6 +24,7 @@ from tfsafeops._per_example.ops.record import (
     strange_attribute,
 )
 from tfsafeops._per_example.ops.vouched import FUSED
+from tfsafeops._per_example.proof.mentions import Mentions
 from tfsafeops._tf import bodies, contexts, op_gradients, tensors, tf
 
 _Place = Tuple[tf.Tensor, Optional[Body]]  # a function that two ops call has two sets of nodes
@@ -55,10 +56,21 @@ class ForwardGraph:
         self.batch_sources: Set[Node] = set()
         self.root = self._node(ys, None)
         self.nodes = sources_first([self.root], self._edges)
+        self.mentions = Mentions(self.nodes)
         read_outputs = collections.Counter((node.op, node.body) for node in self.nodes)
         for position, node in enumerate(self.nodes):
             node.position = position
             node.has_siblings = read_outputs[node.op, node.body] > 1
+
+    def add(self, node: Node) -> None:
+        """Add a node that stands for the tensor of another, which `find` still gives."""
+        node.position = len(self.nodes)
+        self.nodes.append(node)
+        self._note_reads(node)
+
+    def _note_reads(self, node: Node) -> None:
+        for index, operand in enumerate(node.inputs):
+            self._consumers.setdefault(operand, []).append((node, index))
 
     def find(self, tensor: tf.Tensor, body: Optional[Body] = None) -> Optional[Node]:
         return self._nodes.get((id(tensor), body))
@@ -115,8 +127,7 @@ class ForwardGraph:
         else:
             places = [(tensor, node.body) for tensor in self._inputs(node, results[:1])]
         node.inputs = [self._node(*place) for place in places]
-        for index, operand in enumerate(node.inputs):
-            self._consumers.setdefault(operand, []).append((node, index))
+        self._note_reads(node)
 
     def _inputs(self, node: Node, copied: List[tf.Tensor]) -> List[tf.Tensor]:
         if copied:
