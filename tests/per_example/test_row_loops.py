@@ -86,6 +86,16 @@ def written_by_hand(d):
     return by_hand(step, x)
 
 
+def appended(d):
+    x = hidden(d)
+
+    def body(i, rows):
+        return i + 1, rows.write(rows.size(), tf.sort(x[i]))
+
+    start = 0, tf.TensorArray(x.dtype, 0, dynamic_size=True)
+    return tf.while_loop(lambda i, _: i < tf.shape(x)[0], body, start)[1].stack()
+
+
 def concatenated_slices(d):
     x, kernel = hidden(d), weight(d, 3, 2)
     return by_hand(lambda i, c: (tf.reshape(x[i : i + 1], [1, 3]) @ kernel, c), x, join="concat")
@@ -135,6 +145,7 @@ SEPARATE = {
         python_function_in_two_maps,
         over_the_positions,
         written_by_hand,
+        appended,
         concatenated_slices,
         over_flattened_steps,
         with_a_loop_and_a_cond_inside,
@@ -147,6 +158,8 @@ SEPARATE = {
 
 @pytest.mark.parametrize("name", quick_only(["weights_before_inside_and_after"], SEPARATE))
 def test_one_pass_and_clipping(name, version):
+    if (name, version) == ("appended", 2) and TF1:
+        pytest.skip("TensorFlow 1 grows a list in a cond")
     data = Data(dtype=tf.float32)
     check_without_a_doubt(per_example(SEPARATE[name](data)), data)
 

@@ -73,6 +73,18 @@ def both_branches(d):
     return x
 
 
+def weights_that_a_cond_gives_out(d):
+    kernel, other, x = weight(d, 5, 5), weight(d, 5, 5), d.floats(5)
+    flag = d.fed(True, [])
+
+    def step(time, h):
+        return tf.sin(h @ tf.cond(time > 0, lambda: tf.identity(dropped), lambda: other * other))
+
+    dropped = tf.cond(flag, lambda: tf.nn.dropout(kernel, rate=0.3), lambda: tf.identity(kernel))
+    noisy = called(lambda: other + tf.random.normal([5, 5]))()
+    return repeated(step, x @ dropped) @ noisy
+
+
 def switch_case(d):
     x, kernels = d.floats(5), [weight(d, 5, 5) for _ in range(3)]
     return tf.switch_case(d.fed(np.int32(1), []), [lambda k=k: tf.sin(x @ k) for k in kernels])
@@ -133,6 +145,7 @@ MODELS = {
         weights_transformed_in_the_loop,
         weight_as_a_loop_variable,
         both_branches,
+        weights_that_a_cond_gives_out,
         switch_case,
         cond_in_a_loop,
         loop_in_a_cond,
@@ -158,6 +171,27 @@ def test_one_pass(name):
 )
 def test_one_pass_under_xla(model):
     check_compiled(lambda d: per_example(model(d)), Replayed(2, dtype=tf.float32), "one_pass")
+
+
+@needs_tf2
+@pytest.mark.slow
+@pytest.mark.eager
+def test_a_loaded_function_keeps_its_own_gradient(tmp_path):
+    saved = tf.Module()
+    saved.kernel = tf.Variable(np.float32(np.random.randn(3, 3)))
+    saved.run = tf.function(
+        lambda x: repeated(lambda _, h: tf.sin(h @ saved.kernel), x), [tf.TensorSpec([None, 3])]
+    )
+    tensorflow.saved_model.save(saved, str(tmp_path))
+    loaded = tensorflow.saved_model.load(str(tmp_path))
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 3])])
+    def step(x):
+        ys = loaded.run(x)
+        (rows,) = tso.per_example_gradients(ys, loaded.kernel, method="one_pass")
+        return rows[1], tf.gradients(ys[1], loaded.kernel)[0]
+
+    assert_close(*step(np.float32(np.random.randn(2, 3))), 1e-4, "a row")
 
 
 RECURRENT = {

@@ -36,6 +36,7 @@ def functions_of(op: tf.Operation) -> Functions:
 def give_out(call: tf.Operation, functions: Functions, wanted: List[tf.Tensor]) -> List[tf.Tensor]:
     """Return the caller's tensors for those of its function, adding outputs as needed."""
     (body,), owner = functions.graphs, functions.owner
+    wanted = list(map(_as_given, wanted))
     outside = {id(inner): outer for inner, outer in zip(body.inputs, call.inputs)}
     known = {*outside, *map(id, body.outputs)}
     body.outputs.extend(tensor for tensor in wanted if id(tensor) not in known)
@@ -54,6 +55,13 @@ def give_out(call: tf.Operation, functions: Functions, wanted: List[tf.Tensor]) 
         internal("ops.while_v2:_copy_handle_data")(added, call.outputs[-len(added) :])
     outside = {**{id(inner): outer for inner, outer in zip(body.outputs, call.outputs)}, **outside}
     return [outside[id(tensor)] for tensor in wanted]
+
+
+def _as_given(tensor: tf.Tensor) -> tf.Tensor:
+    """Follow a handle back to an argument. As a result it would lose its variable's shape."""
+    while tensor.dtype == tf.resource and tensor.op.type in LOOPS | {"Identity"}:
+        tensor = tensor.op.inputs[tensor.value_index]
+    return tensor
 
 
 def _names(op: tf.Operation) -> List[str]:

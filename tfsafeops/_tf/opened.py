@@ -45,8 +45,8 @@ def gradients(
     functions: bodies.Functions,
     cotangents: Sequence[Any],
     inside: Inside,
-    unused: Container[int],
-    zeros: Container[int],
+    unused: Container[int] = (),
+    zeros: Container[int] = (),
 ) -> Gradients:
     """Differentiate `op`, which runs `functions`.
 
@@ -220,9 +220,11 @@ def _of_branches(
     }
     stock = _cond_v2._CaseGrad if op.type.endswith("Case") else _cond_v2._IfGrad
     found = _with(stock, **helpers)(op, *cotangents)
-    for extra, result in zip(sum(extras.values(), []), found[len(op.inputs) :]):
+    added = [extra for graph in graphs for extra in extras[graph]]
+    first = len(found) - len(added)
+    for extra, result in zip(added, found[first:]):
         extra.result = result
-    return found[: len(op.inputs)]
+    return found[:first]
 
 
 class _BackwardBranch(_cond_v2._CondGradFuncGraph):  # type: ignore

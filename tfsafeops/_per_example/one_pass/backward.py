@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
@@ -71,6 +71,7 @@ class BackwardPass:
         self._graph, self._targets, self._conditions = paths.graph, targets, conditions
         self._checks, self.steps = Checks(self.examples), Steps()
         self._entries: Dict[Site, Tuple[Node, List[Node]]] = {}  # of weights, into a `RowLoop`
+        self._opened: Set[Body] = set()
         self._checked_late: Dict[Site, List[Node]] = {}
         self._watched: Dict[Optional[Body], Dict[tf.Operation, Optional[Node]]]
         self._watched = collections.defaultdict(dict)
@@ -84,6 +85,8 @@ class BackwardPass:
         for node, state in self.states.items():
             if isinstance(state, Shared) and is_a(node, ENTER):
                 self._watch(node)
+            elif isinstance(state, Shared):
+                self._open(node)
             if not isinstance(state, Layout):
                 continue
             meets = any(node.inputs[i] in self.states for i in paths.shared_operands(node))
@@ -139,6 +142,10 @@ class BackwardPass:
 
     def _watch(self, node: Node) -> None:
         self._watched[node.body][node.op] = node
+        self._open(node)
+
+    def _open(self, node: Node) -> None:
+        self._opened.update(node.bodies)
         for body in node.bodies:
             self._watched[body.outer].setdefault(body.op, None)
 
@@ -159,7 +166,7 @@ class BackwardPass:
                     stock = functools.partial(self.steps.through_v2_loop, rows, entries)
                 else:
                     stock = functools.partial(self.steps.through_v1_entry, entries[0], stock)
-            elif any(self._watched[each] for each in inner):
+            elif self._opened.intersection(inner):
                 stock = functools.partial(self._through_bodies, inner, collect)
             found[op] = functools.partial(self._differentiate, stock, node, body)
         return found

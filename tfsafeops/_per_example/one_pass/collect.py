@@ -33,7 +33,7 @@ from tfsafeops._per_example.ops.record import (
 from tfsafeops._per_example.ops.row_loop import RowLoop
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.trace import Shared
-from tfsafeops._tf import contexts, tf
+from tfsafeops._tf import contexts, opened, tf
 
 
 def forms_of(
@@ -71,16 +71,22 @@ class _Collector:
             if site[1] is body and site in backward.records:
                 with self._beside(outputs[0]):
                     self._split(outputs)
+        self._pass_all_on(body)
+
+    def in_body(self, body: Body, handover: Handover) -> Callable[[], None]:
+        self.collect(body)
+        return self._handed_over(body, handover)
+
+    def _pass_all_on(self, body: Optional[Body]) -> None:
         for node in self._nodes[body]:
             if node in self._terms:
                 with self._beside(node):
                     self._pass_on(node)
 
-    def in_body(self, body: Body, handover: Handover) -> Callable[[], None]:
-        self.collect(body)
+    def _handed_over(self, body: Body, handover: Handover) -> Callable[[], None]:
         arguments = [self._paths.graph.find(each, body) for each in body.graph.inputs]
         leaving = {
-            node: handover.form(node.inputs[0], self._forms[node])
+            node: handover.form(node.inputs[0], self._forms.pop(node))
             for node in arguments
             if node is not None and node in self._forms
         }
@@ -134,6 +140,9 @@ class _Collector:
 
     def _pass_on(self, node: Node) -> None:
         form = self._forms[node] = self._routes.bounded(node, merge(self._terms.pop(node)))
+        operands = [node.inputs[index] for index in self._shared_inputs(node)]
+        if any(each.body and each.body.op is node.op for each in operands):
+            return self._through_function(node, form, operands)
         for index in self._shared_inputs(node):
             if node.inputs[index].body is not node.body:
                 continue  # it is handed over
@@ -150,6 +159,24 @@ class _Collector:
                 continue
             self._terms[node.inputs[index]].append(pulled)
             self._routes.extend(node, node.inputs[index])
+
+    def _through_function(self, node: Node, form: Form, results: List[Node]) -> None:
+        """Pass on the form of weights that a cond or a call gives out, in one more backward op."""
+        bodies, arrivals = self._paths.graph.bodies[site_of(node)], []
+
+        def inside(graph: tf.Graph, _: Any) -> Any:
+            (body,) = (each for each in bodies if each.graph is graph)
+            for result in (each for each in results if each.body is body):
+                self._terms[result].append(form)
+                self._routes.extend(node, result)
+            self._pass_all_on(body)
+            handover = Handover(body, self._examples.count)
+            arrivals.append(self._handed_over(body, handover))
+            return [], handover.extras
+
+        opened.gradients(node.op, bodies[0].functions, [None] * len(node.op.outputs), inside)
+        for arrive in arrivals:
+            arrive()
 
     def _shared_inputs(self, node: Node) -> List[int]:
         states = self._backward.states

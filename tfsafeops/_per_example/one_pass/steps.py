@@ -35,7 +35,7 @@ class Steps:
                     self._stacks[entry] = handover.steps(_as_a_term(entry, found[index]))
             return found, handover.extras
 
-        return opened.gradients(op, body.functions, cotangents, inside, unused=(), zeros=places)
+        return opened.gradients(op, body.functions, cotangents, inside, zeros=places)
 
     def through_v1_entry(self, entry: Node, stock: Any, op: tf.Operation, gradient: Any) -> Any:
         loop = contexts.current_context(op.graph)

@@ -50,10 +50,10 @@ def _blocks_merge(node: Node, index: int) -> Optional[str]:
 
 
 def _blocks_join(node: Node, index: int) -> Optional[str]:
+    if len(node.inputs) == 1:
+        return None
     inner = node.inputs[index].body
-    if len(node.inputs) > 1 and (inner is None or inner.is_loop or not node.choosers):
-        return _loop_state(node, index)
-    return f"{node} makes weights in a function" if inner and inner.outer is node.body else None
+    return _loop_state(node, index) if inner and inner.is_loop else _blocks_merge(node, index)
 
 
 def _scanning(version: int) -> Example:

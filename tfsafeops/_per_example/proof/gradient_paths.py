@@ -117,7 +117,7 @@ class GradientPaths(Trace):
         operand = node.inputs[index]
         if node.caller is not None:
             self.in_functions.append(node)
-            if not _can_reach(node):
+            if not (_can_reach(node) and _can_reach(operand)):
                 return Unproved(f"{node} uses weights inside a function that one pass cannot open")
         if operand.tensor.dtype.base_dtype.is_complex:
             return Unproved(f"{node} takes complex weights")

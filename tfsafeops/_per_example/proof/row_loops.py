@@ -60,11 +60,7 @@ class _Loop:
     def closed(self, stack: Node) -> RowLoop:
         variable, write = self._variable, loops.write_of(plain(self._variable.following))
         array = plain(variable.initial)
-        if (
-            write is None
-            or plain(write.array) is not variable.head
-            or not self._counts(write.position)
-        ):
+        if write is None or not self._writes_own_row(write, array):
             raise _Flaw("step i does not just write row i")
         if not loops.is_new_array(array):
             raise _Flaw("the array that it fills is not a new one")
@@ -77,6 +73,17 @@ class _Loop:
         closed.frame, closed.entries = variable.frame, dict(self._whole)
         closed.tells_position = self._tells_position
         return closed
+
+    def _writes_own_row(self, write: loops.Write, array: Node) -> bool:
+        head, position = self._variable.head, plain(write.position)
+        # An array that starts empty has as many elements as there were steps.
+        appends = (
+            position.kind in ("TensorListLength", "TensorArraySizeV3")
+            and plain(position.inputs[-1]) is head
+            and loops.is_new_array(array)
+            and self._number(row_reads.size_of_array(array)) == 0
+        )
+        return plain(write.array) is head and (appends or self._counts(position))
 
     def _follow(self, element: Node, array: Node) -> None:
         """Find all that a step's `element` is computed from."""
