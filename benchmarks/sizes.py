@@ -36,6 +36,19 @@ LAYERS = {
     "gpu": _layers([256, 70, 512, 512], [256, 200, 256, 1024], [128, 70, 1500, 1500]),
     "tiny": _layers([5, 4, 14, 18]),
 }
+RESEARCH = {
+    name: [_named("batch steps width words", *size) for size in each]
+    for name, each in {
+        "cpu": [[32, 50, 128, 10000], [32, 35, 200, 50000], [256, 10, 256, 10000], [64, 32, 32, 0]],
+        "gpu": [
+            [256, 100, 256, 30000],
+            [128, 70, 512, 200000],
+            [4096, 10, 512, 100000],
+            [256, 64, 64, 0],
+        ],
+        "tiny": [[3, 4, 2, 9]] * 4,
+    }.items()
+}
 GROWTH = {
     "cpu": _named("batch steps units", 16, 16, 128),
     "gpu": _named("batch steps units", 128, 32, 256),

@@ -10,6 +10,7 @@ from benchmarks.targets import TARGETS, Results, Target, ratios
 
 SECTIONS = {
     "per-example": "Per-example work",
+    "research": "Sparse, sampled and structured models",
     "lstm": "The LSTM and GRU layers",
     "eager": "Eager calls",
     "growth": "Growth",

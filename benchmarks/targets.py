@@ -77,6 +77,7 @@ def _other_targets() -> List[Target]:
     built = functools.partial(Target, denominators=[names.PLAIN], section="building")
     loops = ["map_fn", "scan"]
     return [
+        Target("Clipped sum / plain step", names.CLIPPED, [names.PLAIN], 1.5, section="research"),
         Target("Eager / `tf.function`", names.EAGER, [names.IN_FUNCTION], 1.3, section="eager"),
         # Linear growth gives 10. The margin is for the caches that the larger case overflows.
         grown("Time at ten times the batch", names.MORE_EXAMPLES, limit=12),

@@ -112,7 +112,9 @@ def sparse_feature_columns(d):
     hashed = columns.categorical_column_with_hash_bucket("ids", 5, tf.int32)
     weighted = columns.weighted_categorical_column(hashed, "counts")
     deep = [columns.embedding_column(each, 2) for each in (tags, weighted)]
-    return _wide_and_deep(d, features, [tags, weighted], [*deep, columns.indicator_column(tags)])
+    return _wide_and_deep(
+        d, features, [tags, weighted], [*deep, *map(columns.indicator_column, (tags, weighted))]
+    )
 
 
 @listed(KINDS)
@@ -122,6 +124,22 @@ def factorisation_machine(d):
     pairs = tf.sparse.sparse_dense_matmul(x, factors) ** 2
     pairs -= tf.sparse.sparse_dense_matmul(squares, factors**2)
     return per_example(pairs + tf.sparse.sparse_dense_matmul(x, d.weight(6, 1)))
+
+
+@listed(KINDS)
+def sparse_features_with_dropout(d):
+    x = sparse_floats(d, (3, 1, 2))
+    x /= tf.sparse.reduce_sum(x, 1, keepdims=True)
+    kept = tf.sparse.retain(x, tf.random_uniform(tf.shape(x.values)) < 0.7) * 2.0
+    return per_example(tf.sparse.sparse_dense_matmul(kept, d.weight(6, 2)))
+
+
+@listed(KINDS)
+def sparse_batches_of_a_data_set(d):
+    rows = tf.SparseTensor([[0, 0], [0, 1], [2, 0]], np.int64([1, 4, 1]), [3, 2])
+    batches = tf.data.Dataset.from_tensor_slices(rows).repeat().batch(3)
+    words = tf.data.make_one_shot_iterator(batches).get_next()
+    return per_example(tf.nn.safe_embedding_lookup_sparse([d.weight(7, 3)], words))
 
 
 @listed(KINDS)
@@ -204,6 +222,13 @@ def real_tokens_put_back(d):
 
 
 @listed(KINDS)
+def last_step_by_a_mask(d):
+    hidden, last = dense(d, d.floats(4, 2), 3), tf.one_hot(lengths_of(d) - 1, 4, dtype=tf.int32)
+    picked = tf.boolean_mask(hidden, tf.cast(last, tf.bool))
+    return cross_entropy(picked * tf.dynamic_partition(hidden, last, 2)[1], d.ids(3))
+
+
+@listed(KINDS)
 def pieces_pooled_into_words(d):
     hidden = tf.tanh(dense(d, d.floats(4, 2), 3))
     count = tf.shape(hidden)[0]
@@ -242,6 +267,13 @@ def ctc_of_dense_labels(d):
     return tf.nn.ctc_loss_v2(
         1 + d.ids(3, 2, unknown=[1]), logits, lengths_of(d, (2, 1, 2)), lengths
     )
+
+
+@listed(KINDS)
+def keras_ctc(d):
+    probabilities = tf.nn.softmax(dense(d, d.floats(6, 2), 4))
+    lengths = [each[:, None] for each in (2 + lengths_of(d), lengths_of(d, (2, 1, 2)))]
+    return tf.keras.backend.ctc_batch_cost(d.ids(3, 2), probabilities, *lengths)
 
 
 @listed(KINDS)

@@ -102,6 +102,11 @@ def distinct_rows_normalised_together(d):
     return tf.gather(tf.nn.softmax(tf.gather(d.weight(7, 3), distinct), axis=0), places)
 
 
+def sums_over_equal_ids(d):
+    distinct, places = tf.unique(d.ids(7))
+    return tf.gather(tf.unsorted_segment_sum(_hidden(d), places, tf.size(distinct)), places)
+
+
 def distinct_labels_as_negatives(d):
     rows = tf.gather(d.weight(7, 3), tf.unique(d.ids(7))[0])
     return tf.reduce_logsumexp(tf.matmul(_hidden(d), rows, transpose_b=True), 1)
@@ -168,6 +173,7 @@ MIXING = [
     ids_counted_over_the_batch,
     rows_by_order_of_arrival,
     distinct_rows_normalised_together,
+    sums_over_equal_ids,
     distinct_labels_as_negatives,
     sampler_that_learns,
     labels_as_samples,
@@ -198,6 +204,12 @@ def _owner_as_a_feature(d):
     return tf.segment_sum(_items(d) * tf.to_float(owners)[:, None], owners)
 
 
+def _row_of_a_token_as_a_feature(d):
+    hidden, mask = dense(d, d.floats(4, 2), 1)[..., 0], tf.sequence_mask(lengths_of(d), 4)
+    chosen = hidden[mask] * tf.to_float(tf.where(mask)[:, 0])
+    return tf.unsorted_segment_sum(chosen, tf.where(mask)[:, 0], tf.shape(hidden)[0])
+
+
 def _padding_among_the_items(d):
     hidden = dense(d, d.floats(4, 2, unknown=[1]), 1)[..., 0]
     mask = hidden > 0
@@ -213,6 +225,7 @@ def _penalty_of_a_mean(d):
     "model, doubt",
     [
         (_owner_as_a_feature, "position"),
+        (_row_of_a_token_as_a_feature, "position"),
         (_padding_among_the_items, "padded length"),
         (_penalty_of_a_mean, "size of the batch"),
     ],

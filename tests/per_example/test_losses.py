@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.per_example.checker import Data, assert_close
+from tests.per_example.kinds import KINDS
 from tests.support import needs_tf2, run
 
 STEPS, CLASSES = 5, 3
@@ -46,6 +47,23 @@ def size_of(m):
     return tf.cast(tf.shape(m.x)[0], tf.float32)
 
 
+def real_tokens(m):
+    return [tf.boolean_mask(each, m.flags) for each in (m.labels, m.logits)]
+
+
+def over_the_count_of_real_tokens(m):
+    losses = cross_entropy(*real_tokens(m))
+    return tf.reduce_sum(losses / tf.cast(tf.shape(losses)[0], tf.float32))
+
+
+def sparse_features(m):
+    places = tf.where(m.flags)
+    words = tf.SparseTensor(
+        places, tf.gather_nd(m.labels, places) % 2, tf.shape(m.flags, out_type=tf.int64)
+    )
+    return tf.reduce_mean(tf.sin(tf.nn.safe_embedding_lookup_sparse([2 * m.kernel], words)))
+
+
 def by_keras(m):
     loss = tensorflow.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     return loss(m.labels, m.logits, m.mask)
@@ -69,6 +87,11 @@ LOSSES = {
     "flattened time-major": lambda m: flattened(m, (1, 0)),
     "tf.losses with decay": total_loss,
     "boolean_mask": lambda m: tf.reduce_mean(tf.boolean_mask(m.losses, m.flags)),
+    "boolean_mask first": lambda m: tf.reduce_mean(cross_entropy(*real_tokens(m))),
+    "tf.losses of real tokens": lambda m: tf.losses.sparse_softmax_cross_entropy(*real_tokens(m)),
+    "over the count of real tokens": over_the_count_of_real_tokens,
+    "a mask over its mean": lambda m: tf.reduce_mean(m.losses * (m.mask / tf.reduce_mean(m.mask))),
+    "sparse features": sparse_features,
     "heads in a list": lambda m: tf.reduce_mean([tf.reduce_max(m.losses), tf.nn.l2_loss(m.logits)]),
     "unrolled": lambda m: sum(map(tf.reduce_mean, tf.unstack(m.losses, axis=1))),
     "a root": lambda m: tf.norm(m.logits),
@@ -151,7 +174,8 @@ def test_examples_on_another_axis_keep_their_dropout_masks(fed):
     "loss_of",
     [
         lambda m: tf.reduce_mean(tf.square(m.logits - tf.reduce_mean(m.logits, 0))),
-        lambda m: tf.reduce_sum(m.losses * m.mask / tf.reduce_mean(m.mask)),
+        lambda m: tf.reduce_sum(tf.sin(m.losses / tf.reduce_mean(m.mask))),
+        lambda m: tf.reduce_sum(m.losses / tf.reduce_mean(m.losses, 0)),
         lambda m: tf.reduce_mean(tf.matmul(m.logits[:, 0], m.logits[:, 1], transpose_b=True)),
         lambda m: tf.reduce_mean(tf.nn.softmax(m.losses, 0) * m.losses),
         lambda m: tf.reduce_mean(tf.cumsum(m.losses)),
@@ -182,6 +206,14 @@ def test_a_static_size_that_may_be_another_tensors_is_refused():
     for count in (tf.size(x), tf.reduce_sum(tf.ones_like(data.ids(2, 7)))):
         with pytest.raises(tso.UnsupportedGraphError, match="Leave the batch size None"):
             tso.per_example_losses(total / tf.cast(count, x.dtype))
+
+
+@STATIC
+def test_sparse_inputs_do_not_lead_the_batch(static):
+    data = Data(static=static, dtype=tf.float32)
+    losses = KINDS["bag_with_empty_rows"](data)
+    found, expected = run([tso.per_example_losses(tf.reduce_mean(losses)), losses], data.feed)
+    assert_close(found, expected, 1e-6, "losses")
 
 
 def test_bad_input():
@@ -224,4 +256,25 @@ def test_the_compiled_loss_of_a_keras_model(jit_compile):
         losses = tensorflow.function(
             lambda x, y: tso.per_example_losses(loss(x, y)), specs, jit_compile=jit_compile
         )
+        np.testing.assert_allclose(losses(x, y), alone, 1e-5)
+
+
+@needs_tf2
+@pytest.mark.eager
+@pytest.mark.parametrize("ignored, last_axis", [(None, False), (0, False), (0, True)])
+def test_keras_losses_that_leave_tokens_out(ignored, last_axis):
+    keras = tensorflow.keras
+    table = keras.layers.Embedding(4, 3, mask_zero=ignored is None)
+    model = keras.Sequential([keras.Input([None]), table, keras.layers.Dense(4)])
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(True, ignore_class=ignored))
+    x = tf.constant([[1, 2, 3], [3, 0, 0], [2, 1, 0]])
+    y = x[..., None] if last_axis else x
+
+    def loss(x, y):
+        return model.compute_loss(x, y, model(x))
+
+    alone = [loss(x[i : i + 1], y[i : i + 1]) for i in range(3)]
+    for batch in (3, None):
+        specs = [tf.TensorSpec([batch, *each.shape[1:]], tf.int32) for each in (x, y)]
+        losses = tensorflow.function(lambda x, y: tso.per_example_losses(loss(x, y)), specs)
         np.testing.assert_allclose(losses(x, y), alone, 1e-5)

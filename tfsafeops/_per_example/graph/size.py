@@ -107,6 +107,15 @@ def may_be_whole(size: Size) -> bool:
     return is_whole(size) or any(power > 0 for power in symbols(size).values())
 
 
+def broadcast_parts(size: Size) -> FrozenSet[Size]:
+    """Return the sizes that were broadcast to give `size`."""
+    if isinstance(size, Product) and size.coefficient == 1 and len(size.powers) == 1:
+        ((symbol, power),) = size.powers
+        if power == 1 and symbol.broadcast_of:
+            return symbol.broadcast_of
+    return frozenset({size})
+
+
 def is_top_level(size: Size) -> bool:
     return all(symbol.top_level for symbol in symbols(size))
 

@@ -2,23 +2,24 @@
 
 import enum
 import functools
-from typing import Dict, List, NamedTuple, Optional, Set
+from typing import Any, Dict, List, NamedTuple, Optional, Set
 
 from tfsafeops._per_example.forms.examples import Examples
-from tfsafeops._per_example.forms.shapes import row_sums, sizes_of
+from tfsafeops._per_example.forms.shapes import as_matrix, reshaped, row_sums, sizes_of
 from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import Node, axes, tensor_of
+from tfsafeops._per_example.graph.node import Node, axes, dims, output_labels, sizes_for, tensor_of
 from tfsafeops._per_example.graph.ordering import sources_first
 from tfsafeops._per_example.graph.signature import UnknownAxes
+from tfsafeops._per_example.graph.size import of_symbol, symbols
 from tfsafeops._per_example.losses.folded import folded_sizes, readers_of_the_size
 from tfsafeops._per_example.losses.locating import Locator
 from tfsafeops._per_example.ops.elementwise import ADD_N
-from tfsafeops._per_example.ops.indexing import masked_by
-from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
+from tfsafeops._per_example.ops.record import Trait, first, has, is_a, record_of
 from tfsafeops._per_example.ops.reshapes import PACK
+from tfsafeops._per_example.ops.sources import is_zero
 from tfsafeops._per_example.proof.sources import may_hold_batch
 from tfsafeops._per_example.proof.view import ForwardGraph
-from tfsafeops._tf import tf
+from tfsafeops._tf import op_gradients, tf
 from tfsafeops.errors import ExamplesMixError, UnsupportedGraphError
 
 BY_HAND = "Pass the losses before they are reduced, with the examples on axis 0."
@@ -28,6 +29,7 @@ _ENTRY_BY_ENTRY = Trait.ELEMENTWISE | Trait.IDENTITY | Trait.SELECTS
 class _Kind(enum.IntEnum):
     SHARED = enum.auto()  # it is the same for each example, as weights and sizes are
     ROWS = enum.auto()  # the original has a part for each example
+    SCALED = enum.auto()  # and a statistic multiplies it, as it might have after the sum
     STATISTIC = enum.auto()  # the original is reduced across the examples
 
 
@@ -36,6 +38,7 @@ class _Part(NamedTuple):
 
     tensor: tf.Tensor
     kind: _Kind
+    chosen: Optional[tf.Tensor] = None  # along its next axis, the entries that a mask has left
 
 
 def refusal(reason: str) -> ExamplesMixError:
@@ -54,7 +57,7 @@ class Alone:
         # Labels and masks that are constants are known as such only once the losses are located.
         for node in reversed(graph.nodes):
             if has(node, Trait.REDUCES) and node not in locator.layouts and self._is_last(node):
-                for operand in self._operands(node):
+                for operand in node.inputs:
                     if operand in self._of_batch:
                         locator.locate(operand)
         batch = locator.batch
@@ -71,7 +74,7 @@ class Alone:
 
     def losses(self) -> tf.Tensor:
         def edges(node: Node) -> list:
-            operands = self._operands(node) if self._is_rebuilt(node) else []
+            operands = node.inputs if self._is_rebuilt(node) else []
             return [(operand, False) for operand in operands]
 
         for node in sources_first([self._graph.root], edges):
@@ -106,7 +109,7 @@ class Alone:
 
     def _is_rebuilt(self, node: Node) -> bool:
         """Say whether the part of `node` is made of those of its operands."""
-        if node not in self._of_batch or node in self._folded:
+        if node not in self._of_batch or node in self._folded or self._counted(node):
             return False
         found = self._locator.locate(node)
         if isinstance(found, Layout):
@@ -114,38 +117,71 @@ class Alone:
         is_pure = not (node.op.op_def.is_stateful or has(node, Trait.FED | Trait.JOIN))
         if node.signature and is_pure and self._graph.is_top_level(node):
             is_plain = has(node, _ENTRY_BY_ENTRY | Trait.REDUCES) or is_a(node, PACK)
+            is_plain |= node.kind in ("ExpandDims", "Squeeze")
             if found is None or is_plain or _is_reshape(node):
                 return True
         raise refusal(found) if found else _no_rule(node)
 
-    def _operands(self, node: Node) -> List[Node]:
-        masked = record_of(node).of_chosen and masked_by(node.inputs[0])
-        return list(masked or node.inputs)
+    def _counted(self, node: Node) -> Optional[Node]:
+        """Return the op that lists a mask's entries, if `node` is a multiple of their number."""
+        size = node.value[()] if node.is_known and not node.rank else 0
+        is_one = list(symbols(size).values()) == [1]
+        return self._locator.chooser(of_symbol(*symbols(size))) if is_one else None
 
     def _part(self, node: Node) -> _Part:
         if node not in self._of_batch:
             return _Part(node.tensor, _Kind.SHARED)
         if node in self._folded:
             return self._folded_size(node)
+        where = self._counted(node)
+        if where is not None:
+            count = row_sums(tf.cast(self._rows(where.inputs[0]), node.tensor.dtype))
+            return _Part(count * int(node.value[()].coefficient), _Kind.STATISTIC)
         if not self._is_rebuilt(node):
-            unfolding = self._examples.unfolding(node, self._locator.layouts[node])
-            if node.dims is None:
-                raise UnknownAxes
-            return _Part(self._examples.each_alone(tensor_of(node), unfolding), _Kind.ROWS)
-        parts = [self._parts[operand] for operand in self._operands(node)]
+            is_chosen = self._locator.layouts[node].items is not None
+            return self._put_back(node) if is_chosen else _Part(self._rows(node), _Kind.ROWS)
+        parts = [self._parts[operand] for operand in node.inputs]
         kinds = {part.kind for part in parts}
         if has(node, Trait.READS_SHAPE) and len(parts) == 1 and kinds != {_Kind.SHARED}:
+            if parts[0].chosen is not None:
+                raise _no_rule(node)
             own = sizes_of(parts[0].tensor, [0, *_shape(parts[0])])[1:]
             sizes = tf.convert_to_tensor(own, tf.int32)
             sizes = sizes if node.rank else tf.reduce_prod(sizes, 0)
             return _Part(tf.cast(sizes, node.tensor.dtype), _Kind.SHARED)
-        if kinds == {_Kind.SHARED} and self._operands(node) == node.inputs:
+        if kinds == {_Kind.SHARED}:
             return _Part(_copy(node, [part.tensor for part in parts]), _Kind.SHARED)
-        if kinds >= {_Kind.ROWS, _Kind.STATISTIC}:
-            raise refusal(f"{node} hands a statistic of the whole batch to each example")
+        kind = _kind_of(node, parts)
         if has(node, Trait.REDUCES):
             return _Part(self._reduced(node, parts), _Kind.STATISTIC)
-        return _Part(self._combined(node, parts), max(kinds))
+        chosen = next((part.chosen for part in parts if part.chosen is not None), None)
+        return _Part(self._combined(node, parts), kind, chosen)
+
+    def _rows(self, node: Node, tensor: Optional[tf.Tensor] = None) -> tf.Tensor:
+        """Stack each example's part of `node`, or of a `tensor` that starts with its axes."""
+        layout = self._locator.locate(node)
+        if node.dims is None:
+            raise UnknownAxes
+        if not isinstance(layout, Layout) or layout.items:
+            raise refusal(layout) if isinstance(layout, str) else _no_rule(node)
+        unfolding = self._examples.unfolding(node, layout)
+        return self._examples.each_alone(tensor_of(node) if tensor is None else tensor, unfolding)
+
+    def _put_back(self, node: Node) -> _Part:
+        """Return the entries that a mask chose, each in its old place."""
+        where = self._locator.chooser(dims(node)[0])
+        if where is None:
+            raise _no_rule(node)
+        flags, rest = where.inputs[0], sizes_for(node)[1:]
+        shape = [
+            tf.cast(size, tf.int64) if tf.is_tensor(size) else size
+            for size in sizes_for(flags) + rest
+        ]
+        whole = tf.scatter_nd(where.tensor, tensor_of(node), shape)
+        whole.set_shape([*flags.static_shape, *node.static_shape[1:]])
+        chosen = as_matrix(self._rows(flags))
+        stack = reshaped(self._rows(flags, whole), [self.count, sizes_of(chosen)[1], *rest])
+        return _Part(stack, _Kind.ROWS, chosen)
 
     def _folded_size(self, node: Node) -> _Part:
         sizes, is_filled, is_clear = self._folded[node]
@@ -162,11 +198,10 @@ class Alone:
     def _reduced(self, node: Node, parts: List[_Part]) -> tf.Tensor:
         stack, record = self._stack(parts[0]), record_of(node)
         rank = len(_shape(parts[0]))
-        if record.of_chosen and masked_by(node.inputs[0]):
-            flags = self._stack(parts[1])
-            if node.rank or flags.shape.ndims != 2:
+        if parts[0].chosen is not None:
+            if node.rank or not record.of_chosen:
                 raise _no_rule(node)
-            flags = flags[(..., *[None] * (rank - 1))]
+            flags = parts[0].chosen[(..., *[None] * (rank - 1))]
             chosen = tf.where_v2(flags, stack, tf.zeros([], stack.dtype))
             terms = tf.cast(flags, stack.dtype) + tf.zeros_like(stack)
             return record.of_chosen(row_sums(chosen), row_sums(terms))
@@ -181,6 +216,11 @@ class Alone:
             return tf.stack(list(map(self._stack, parts)), axis + (axis >= 0))
         if _is_reshape(node) and parts[0].kind is _Kind.STATISTIC:
             return tf.reshape(parts[0].tensor, [self.count, *node.static_shape])
+        if node.kind in ("ExpandDims", "Squeeze") and node.label_of(0) == 0:
+            sizes: Dict[Any, Any] = dict(enumerate(sizes_of(parts[0].tensor)[1:]))
+            return tf.reshape(
+                parts[0].tensor, [self.count, *(sizes.get(at, 1) for at in output_labels(node))]
+            )
         if has(node, Trait.FILLS) and len(parts) == 1:
             return _copy(node, [parts[0].tensor])
         if not has(node, _ENTRY_BY_ENTRY) or len(node.op.inputs) != len(parts):
@@ -206,6 +246,28 @@ class Alone:
         return tf.broadcast_to(part.tensor, [self.count, *sizes_of(part.tensor, _shape(part))])
 
 
+def _kind_of(node: Node, parts: List[_Part]) -> _Kind:
+    """Refuse a statistic that reaches the examples, unless it only scales their sum."""
+    kinds = [part.kind for part in parts]
+    has_rows = _Kind.ROWS in kinds or _Kind.SCALED in kinds
+    tainted = [at for at, kind in enumerate(kinds) if kind > _Kind.ROWS]
+    if not (has_rows and tainted):
+        return max(kinds)
+    keeps_zero, indices = (
+        record_of(node).keeps_zero,
+        list(node.signature.inputs if node.signature else ()),
+    )
+    is_number = kinds[tainted[0]] is _Kind.SCALED or not node.inputs[tainted[0]].rank
+    is_factor = keeps_zero and keeps_zero([at in tainted for at in indices])
+    is_divisor = keeps_zero is first and [kinds[at] for at in tainted] == [_Kind.STATISTIC]
+    is_linear = has(node, Trait.LINEAR) and (is_factor or is_divisor)
+    if has(node, Trait.SELECTS) and tainted[0]:
+        is_linear = is_zero(node.inputs[3 - tainted[0]])
+    if len(tainted) == 1 and is_number and is_linear:
+        return _Kind.SCALED
+    raise refusal(f"{node} hands a statistic of the whole batch to each example")
+
+
 def _shape(part: _Part) -> List[Optional[int]]:
     """Return the static shape for one example."""
     if part.tensor.shape.ndims is None:
@@ -221,11 +283,7 @@ def _is_reshape(node: Node) -> bool:
 
 
 def _copy(node: Node, inputs: List[tf.Tensor]) -> tf.Tensor:
-    op = node.op
-    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
-    dtypes = [output.dtype for output in op.outputs]
-    copy = tf.get_default_graph().create_op(op.type, inputs, dtypes, attrs=attrs)
-    return copy.outputs[node.tensor.value_index]
+    return op_gradients.with_inputs(node.op, inputs).outputs[node.tensor.value_index]
 
 
 def _no_rule(node: Node) -> UnsupportedGraphError:

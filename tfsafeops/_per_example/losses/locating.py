@@ -6,10 +6,13 @@ from tfsafeops._per_example.declarations import declaration_of
 from tfsafeops._per_example.graph.layout import Layout, unified
 from tfsafeops._per_example.graph.node import Node, dims
 from tfsafeops._per_example.graph.size import Size, likely, of_symbol, symbols
+from tfsafeops._per_example.ops.coordinates import Route
+from tfsafeops._per_example.ops.placing import places_of
+from tfsafeops._per_example.ops.record import Trait, has
 from tfsafeops._per_example.proof.separation import Values
 from tfsafeops._per_example.proof.sources import brings_data
 from tfsafeops._per_example.proof.trace import Shared, Start, State, Unproved, mixing
-from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._per_example.proof.view import ForwardGraph, ancestors_of
 from tfsafeops.errors import InvalidArgumentError
 
 NAME_THE_EXAMPLES = "Pass as examples a tensor whose axis runs over the examples."
@@ -26,10 +29,13 @@ class Locator:
             for node in graph.nodes
             if brings_data(node) and node.dims != () and not declaration_of(node.op, None)
         ]
+        if examples is None:
+            fed = _dense_among(graph, fed)
         self.leader, self.axis = examples or _leading_input(fed), axis
         self.batch: Size = dims(self.leader)[axis]
         alike = [node for node in fed if axis == 0 and _may_lead(node, self.batch)]
         self.inputs = {**dict.fromkeys(alike, Layout(0)), self.leader: Layout(axis)}
+        self._choosers = [node for node in graph.nodes if node.kind == "Where" and node.dims]
         self._failures: Dict[Node, Optional[str]] = {}
 
     def locate(self, node: Node) -> Union[Layout, str, None]:
@@ -38,15 +44,29 @@ class Locator:
             return self.layouts[node]
         if node not in self._failures:
             reasons = []
-            for layout in _candidates(node, self.batch):
+            chosen = self._of_chosen(node)
+            for layout in [chosen] if chosen else _candidates(node, self.batch):
                 trace = _Attempt(self._graph, Start(node, layout, self.batch), self.layouts)
                 reasons.append(self._flaw(trace.states))
-                if reasons[-1] is None and self._is_anchored(trace.states):
+                if reasons[-1] is None and (chosen or self._is_anchored(trace.states)):
                     found = trace.states.items()
                     self.layouts.update({n: s for n, s in found if isinstance(s, Layout)})
                     return layout
             self._failures[node] = next(filter(None, reasons), None)
         return self._failures[node]
+
+    def chooser(self, size: Size) -> Optional[Node]:
+        """Return the op that lists the entries which a mask chose, if `size` counts these."""
+        matches = (each for each in self._choosers if likely(dims(each)[0]) == likely(size))
+        return next(matches, None)
+
+    def _of_chosen(self, node: Node) -> Optional[Layout]:
+        where = self.chooser(node.dims[0]) if node.dims else None
+        flags = where and self.locate(where.inputs[0])
+        if where is None or not isinstance(flags, Layout) or flags.items:
+            return None
+        within = places_of(where.inputs[0], flags, self.batch)
+        return Route(where, where, flags.axis).lift(within, self.batch)[0]
 
     def _expected(self, node: Node) -> Optional[Layout]:
         return self.layouts.get(node) or self.inputs.get(node)
@@ -58,6 +78,7 @@ class Locator:
         for node, state in states.items():
             expected = self._expected(node)
             is_guess = self._is_named and node is not self.leader and node not in self.layouts
+            is_guess |= isinstance(state, Layout) and bool(state.items) and node in self.inputs
             if expected is None or is_guess or _agree(state, expected):
                 continue
             if isinstance(state, Unproved):
@@ -87,6 +108,18 @@ def _agree(state: State, expected: Optional[Layout]) -> bool:
 
 def _may_lead(node: Node, batch: Size) -> bool:
     return not node.dims or node.dims[0] == batch or bool(symbols(node.dims[0]))
+
+
+def _dense_among(graph: ForwardGraph, fed: List[Node]) -> List[Node]:
+    """Leave out the coordinates, the values and the shapes of sparse and ragged inputs."""
+    states: Dict[Node, State] = {}
+    pooled = [node for node in reversed(graph.nodes) if has(node, Trait.POOLS) and node.dims]
+    for node in pooled:
+        if node not in states:
+            states.update(Values(graph, Start(node, Layout(0), dims(node)[0])).states)
+    shapes = {node for node in ancestors_of(pooled) if node.value is not None} - set(states)
+    dense = [n for n in fed if n not in shapes and not getattr(states.get(n), "items", None)]
+    return dense or pooled[:1]
 
 
 def _leading_input(fed: List[Node]) -> Node:

@@ -27,7 +27,6 @@ from tfsafeops._per_example.ops.row_loop import RowLoop
 from tfsafeops._per_example.ops.vouched import FUSED
 from tfsafeops._per_example.proof.gradient_paths import GradientPaths
 from tfsafeops._per_example.proof.inlining import Copy
-from tfsafeops._per_example.proof.picking import own_rows
 from tfsafeops._per_example.proof.trace import Shared, State
 from tfsafeops._tf import contexts, op_gradients, opened, tf, xla
 
@@ -115,7 +114,7 @@ class BackwardPass:
         checks = [guess.asserted(_ADVICE) for guess in guesses if conditions is None]
         if self.examples.doubtful and not any(paths.is_assumed(*pair) for pair in inside):
             # Which rows were picked says nothing of sizes, and XLA must know these.
-            sized = [each.holds for each in guesses if not own_rows(each.node, paths.batch)]
+            sized = [condition for each in guesses for condition in each.of_sizes]
             fits = functools.reduce(tf.logical_and, sized, tf.constant(True))
             self.examples.rows = tf.where_v2(fits, count, 1)
         self.examples.unfold_after(checks)

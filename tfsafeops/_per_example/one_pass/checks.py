@@ -25,6 +25,7 @@ class Guess(NamedTuple):
     axis: int
     like: tf.Tensor
     count: Any
+    of_sizes: List[tf.Tensor]  # the part of `holds` that reads no values
 
     def asserted(self, advice: str) -> tf.Operation:
         return assertion(
@@ -68,6 +69,7 @@ class Checks:
                 conditions.append(self._fits(like, layout, may_be_one))
             self._done.add((key, place))
         conditions += record_of(node).assumes(node) if meets else []
+        of_sizes = list(conditions)
         table = own_rows(node, self._examples.size)
         placing = placing_of(node, layout, self._examples.size)
         conditions += map(self._agrees, placing.claims if placing else ())
@@ -78,7 +80,7 @@ class Checks:
         if not conditions:
             return None
         holds = functools.reduce(tf.logical_and, conditions)
-        return Guess(holds, node, layout.axis, like, self._examples.count)
+        return Guess(holds, node, layout.axis, like, self._examples.count, of_sizes)
 
     def _fits(self, like: tf.Tensor, layout: Layout, may_be_one: bool) -> tf.Tensor:
         shape = tf.shape(like)
@@ -107,8 +109,6 @@ class Checks:
         if label not in labels:
             return tf.constant(True)
         examples, indices = self._examples, tensor_of(node.inputs[1])
-        if None in labels:
-            indices = indices[..., axis]
         unfolding = examples.unfolding(node, layout)._replace(
             axis=labels.index(label), may_not_fit=not self.fits_always(node, layout)
         )

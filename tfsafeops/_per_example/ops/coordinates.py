@@ -12,7 +12,7 @@ from tfsafeops._per_example.graph.layout import Items, Layout, Listing
 from tfsafeops._per_example.graph.node import Node, dims, entries, integers
 from tfsafeops._per_example.graph.ordering import sources_first
 from tfsafeops._per_example.graph.signature import UnknownAxes
-from tfsafeops._per_example.graph.size import Size, is_whole, product
+from tfsafeops._per_example.graph.size import Size, is_whole, likely, product
 from tfsafeops._per_example.ops.control_flow import JOIN
 from tfsafeops._per_example.ops.elementwise import ADD, CAST, MUL
 from tfsafeops._per_example.ops.record import Hop, Trait, has, is_a
@@ -77,8 +77,8 @@ class Route:
                 layout = layout.items.within
             elif isinstance(step, _Digit):
                 assert layout.inner is not None
-                outer = layout.outer and product([layout.outer], over=[step.before])
-                inner = product([layout.inner], over=[step.after])
+                outer = layout.outer and _quotient(layout.outer, step.before)
+                inner = _quotient(layout.inner, step.after)
                 if not is_whole(inner) or not is_whole(outer or 1):
                     return None
                 layout = layout._replace(outer=outer, inner=inner)
@@ -127,6 +127,11 @@ class Route:
             self.hops += hops
             self.steps.append(digit)
         return digit is not None
+
+
+def _quotient(size: Size, divisor: Size) -> Size:
+    exact = product([size], over=[divisor])
+    return exact if is_whole(exact) else likely(exact)
 
 
 def listing_of(node: Node, column: Column, key: Hashable = None) -> Listing:

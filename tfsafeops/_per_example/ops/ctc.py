@@ -7,7 +7,7 @@ from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.signature import Labels, Signature
 from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops import placing
-from tfsafeops._per_example.ops.record import Placing, define
+from tfsafeops._per_example.ops.record import Placing, Trait, define
 from tfsafeops._per_example.ops.sample import Sample
 from tfsafeops._tf import tf
 
@@ -45,6 +45,7 @@ define(
     _sparse,
     _aligning,
     attributes="preprocess_collapse_repeated ctc_merge_repeated ignore_longer_outputs_than_inputs",
+    traits=Trait.POOLS,
     places=_labels,
     from_start=lambda node, index, axis: index == 1,
     stops_at={(0, 0): 3},

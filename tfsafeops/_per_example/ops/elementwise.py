@@ -12,6 +12,7 @@ from tfsafeops._per_example.graph.node import (
     dims,
     entries,
     input_labels,
+    integers,
     labels,
     output_labels,
     tensor_of,
@@ -184,10 +185,18 @@ def _cast(node: Node, index: int, form: Form) -> Form:
 
 
 _define(
-    """Abs Asinh Atan Ceil Elu Erf Floor Neg Relu Relu6 Rint Round Selu Sign Sin Softsign Square
+    """Abs Asinh Atan Ceil Elu Erf Floor Relu Relu6 Rint Round Selu Sign Sin Softsign Square
     Tanh""",
     _any,
     keeps_zero=all,
+)
+_define(
+    "Neg",
+    lambda s, op: (_any(s, op), tf.ones([s.size, op(-2)])),
+    keeps_zero=all,
+    value=lambda node: values.array(
+        [-each for each in integers(node.inputs[0])], values.operand(node).shape
+    ),
 )
 _define("BesselI0e BesselI1e Cos Erfc Sigmoid Softplus", _any)
 _define(

@@ -78,8 +78,7 @@ def _define_gather(types: str, example: Example, find_axis: Callable[[Node], int
         return into_rows(form, tf.reshape(tensor_of(node.inputs[1]), [-1]), shape)
 
     def places(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
-        is_flat = not find_axis(node) and node.inputs[1].rank == 1
-        return placing.picked(node, [None], layout, batch) if is_flat else None
+        return None if find_axis(node) else placing.picked(node, [None], layout, batch)
 
     define(
         types,
@@ -133,18 +132,15 @@ _define_gather(
 def _gather_nd(node: Node) -> Signature:
     *leading, depth = dims(node.inputs[1])
     if not isinstance(depth, int):  # most likely the tuples name single entries
-        depth, node.assumed_rank = len(dims(node.inputs[0])), True
+        rest = (node.tensor.shape.ndims or len(leading)) - len(leading)
+        depth, node.assumed_rank = len(dims(node.inputs[0])) - rest, node.tensor.shape.ndims is None
     table, picks = labels(node.inputs[0]), tuple(("pick", i) for i in range(len(leading)))
     return Signature(picks + table[depth:], {0: table, 1: (*picks, None)})
 
 
 def _picked_by_tuples(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
-    *leading, depth = node.inputs[1].static_shape
-    return (
-        placing.picked(node, list(range(depth)), layout, batch)
-        if len(leading) == 1 and depth
-        else None
-    )
+    depth = len(dims(node.inputs[0])) + len(dims(node.inputs[1])) - 1 - len(dims(node))
+    return placing.picked(node, list(range(depth)), layout, batch) if depth else None
 
 
 def _rows_by_tuples(meeting: Meeting) -> Form:
@@ -167,7 +163,6 @@ define(
     attributes="bad_indices_policy",
     traits=Trait.READS_VARIABLE,
     from_start=always,
-    own_rows=own_rows.by_column,
     places=_picked_by_tuples,
     rules={0: Rule(_rows_by_tuples, lambda node, index: bool(node.inputs[1].static_shape[-1]))},
 )
@@ -288,18 +283,23 @@ define("HashTableV2", None, _by_key, attributes="container shared_name use_node_
 
 
 def _counting(s: Sample, op: Any) -> tf.Tensor:
-    ids = tf.constant([2, 0, 2])
-    settings = {"UniqueV2": [ids, [0]], "ListDiff": [ids, [0]]}
-    found = tf.nest.flatten(op(*settings.get(op.__name__, [ids, [0, 1, 0], 2])))[0]
+    found = op(tf.constant([2, 0, 2]), [0])[0]
     return s.floats(3) * tf.cast(tf.reduce_sum(found), tf.float32)
 
 
+def _partition(node: Node) -> Signature:
+    data, count = labels(node.inputs[0]), len(dims(node.inputs[1]))
+    return Signature((None, *data[count:]), {0: data, 1: data[:count]})
+
+
+define("ListDiff UniqueV2", None, _counting, traits=Trait.SIZED_BY_VALUES)
 define(
-    "DynamicPartition ListDiff UniqueV2",
-    None,
-    _counting,
+    "DynamicPartition",
+    _partition,
+    lambda s, op: op(s.floats(3, 2), tf.one_hot(s.ids(3), 3, dtype=tf.int32), 2)[1],
     attributes="num_partitions",
     traits=Trait.SIZED_BY_VALUES,
+    places=placing.partitioned,
 )
 
 

@@ -3,7 +3,6 @@
 The indices only suggest that. `Checks` confirms it in every run.
 """
 
-import itertools
 from typing import Any, List, Optional, Tuple
 
 import numpy as np
@@ -22,7 +21,6 @@ from tfsafeops._per_example.ops.record import (
     has,
     is_a,
 )
-from tfsafeops._per_example.ops.reshapes import CONCAT, PACK, TRANSPOSE
 from tfsafeops._per_example.ops.slices import only_adds_axes
 from tfsafeops._per_example.ops.sources import CONSTANT, RANGE
 from tfsafeops._tf import tensors
@@ -70,33 +68,15 @@ def _expect_a_counter(terms: List[Node], batch: Size) -> None:
         expect_equal(known[0], batch)
 
 
-def by_column(gather: Node, batch: Size) -> Optional[OwnRows]:
-    """Return the layout of a table, if one column of the index tuples is `range(batch)`."""
-    indices = _source(gather.inputs[1])
-    transposed = is_a(indices, TRANSPOSE)
-    joined = _source(indices.inputs[0]) if transposed else indices
-    if is_a(joined, PACK):
-        columns, axis = joined.inputs, joined.attr("axis")
-    elif is_a(joined, CONCAT):
-        columns = list(itertools.takewhile(lambda part: dims(part)[-1] == 1, joined.inputs[:-1]))
-        axis = entries(joined.inputs[-1])[0]
-    else:
-        return None
-    _expect_a_counter(columns, batch)
-    counting = [i for i, column in enumerate(columns) if _stride(column, batch) == 1]
-    if len(counting) != 1 or transposed != (axis == 0):
-        return None
-    (own,) = counting
-    return OwnRows(Layout(own), dims(gather.inputs[0])[own], _source(columns[own]), 1)
-
-
 def _stride(node: Node, batch: Size) -> Optional[Size]:
-    """Return `k` if `node` is `range(batch) * k`."""
+    """Return `k` if `node` is `range(batch) * k`, or constant rows that differ by that."""
     node = _source(node)
     if is_a(node, CONSTANT):
-        values = tensors.constant(node.op).ravel()
-        counts = len(values) == batch != 1 and (values == np.arange(len(values)) * values[1]).all()
-        return int(values[1]) if counts and values[1] > 0 else None
+        values = tensors.constant(node.op)
+        if not isinstance(batch, int) or batch < 2 or values.size % batch or not values.size:
+            return None
+        steps = np.unique(np.diff(values.reshape(batch, -1), axis=0))
+        return int(steps[0]) if steps.size == 1 and steps[0] > 0 else None
     count = _count(node)
     return entries(node.inputs[2])[0] if count and likely(count) == likely(batch) else None
 

@@ -9,9 +9,10 @@ from tfsafeops._per_example.graph.layout import Items, Layout, Listing, unified
 from tfsafeops._per_example.graph.node import Node, dims
 from tfsafeops._per_example.graph.size import Size, likely, product
 from tfsafeops._per_example.ops.coordinates import Column, Route, chosen, listing_of
-from tfsafeops._per_example.ops.record import Claim, Placing, Trait, behind, has, is_a
+from tfsafeops._per_example.ops.record import Claim, Hop, Placing, Trait, behind, has, is_a
 from tfsafeops._per_example.ops.reshapes import regrouped
 from tfsafeops._per_example.ops.sources import VARIABLE
+from tfsafeops._tf import tf
 
 _DISTINCT = "distinct"
 
@@ -50,22 +51,24 @@ def scattered(
 
 
 def picked(
-    node: Node, columns: List[Column], layout: Layout, batch: Size, index: int = 1
+    node: Node, columns: List[Column], layout: Layout, batch: Size, index: int = 1, data: int = 0
 ) -> Optional[Placing]:
-    """For a gather with a list of indices, whose `columns` go to the first axes of its table."""
-    table, indices = node.inputs[0], node.inputs[index]
-    if layout.axis or len(dims(node)) != 1 + len(dims(table)) - len(columns):
+    """For a gather. The `columns` of its indices go to the first axes of its table."""
+    table, indices = node.inputs[data], node.inputs[index]
+    sizes = dims(indices) if columns == [None] else dims(indices)[:-1]
+    if layout.axis >= len(sizes):
         return None
     if columns == [None] and is_distinct_place(indices):
         return among_distinct(node, layout)
-    if is_a(behind(table, Trait.KEEPS_ORDER), VARIABLE):
+    if layout.items is None and is_a(behind(table, Trait.KEEPS_ORDER), VARIABLE):
         return None
-    own = places_of(node, layout, batch)
+    own = _flat(layout, sizes, batch)
     routes = [Route(node, indices, column) for column in columns]
     lowered = [route.lower(own) for route in routes]
     found = next((each._replace(axis=axis) for axis, each in enumerate(lowered) if each), None)
-    if found is None and layout.items is not None:
-        found = _likely_layout(table, len(columns), layout.items, batch, _is_masking(routes))
+    flags = _mask_of(routes)
+    if found is None and (layout.items or (flags and _marks_one_each(flags))):
+        found = _likely_layout(table, len(columns), layout.items, batch, flags is not None)
     if found is None or not found.may_fit(dims(table)[found.axis], batch):
         return None
     route, within = routes[found.axis], places_of(table, found, batch)
@@ -73,13 +76,18 @@ def picked(
     claims = []
     if not (is_exact and unified(lifted, own)):
         claims.append(Claim(Items(listing_of(indices, columns[found.axis]), within), own))
-    return Placing({0: found, index: layout}, route.hops, [], claims)
+    return Placing({data: found, index: layout}, route.hops, [], claims)
 
 
-def _is_masking(routes: List[Route]) -> bool:
-    """Say whether a gather takes the entries at which flags of the table's own axes are true."""
+def _mask_of(routes: List[Route]) -> Optional[Node]:
+    """Return the flags, if a gather takes the entries of its table at which these are true."""
     last = routes[0].hops[-1].coordinates
-    return last.kind == "Where" and last.inputs[0].rank == len(routes)
+    return last.inputs[0] if last.kind == "Where" and last.inputs[0].rank == len(routes) else None
+
+
+def _marks_one_each(flags: Node) -> bool:
+    """Say whether each example likely has as many true flags as any other."""
+    return behind(flags, Trait.KEEPS_ORDER).kind == "OneHot"
 
 
 def flagged(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
@@ -89,12 +97,36 @@ def flagged(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
         return None
     if layout.items and layout.items.listing == listing and layout[1:3] == (1, 1):
         found = regrouped([product(dims(flags))], dims(flags), layout.items.within, batch)
-        return found and Placing({0: found})
-    found = layout.items and _likely_layout(flags, len(dims(flags)), layout.items, batch, True)
-    if not found:
+        return found and Placing({0: found}, [_own_rows_of(node, found)])
+    found = _likely_layout(flags, len(dims(flags)), layout.items, batch, True)
+    if not found or not (layout.items or _marks_one_each(flags)):
         return None
     items = Items(listing_of(node, found.axis), places_of(flags, found, batch))
-    return Placing({0: found}, claims=[Claim(items, places_of(node, layout, batch))])
+    return Placing(
+        {0: found}, [_own_rows_of(node, found)], [], [Claim(items, places_of(node, layout, batch))]
+    )
+
+
+def _own_rows_of(where: Node, flags: Layout) -> Hop:
+    """Say which column holds the examples' positions, whoever reads it."""
+    return Hop(where, where, None if dims(where)[1] == 1 else flags.axis)
+
+
+def partitioned(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    """For a partition by one-hot numbers, by which each example picks one of its steps."""
+    numbers = node.inputs[1]
+    found = _padded(numbers, dims(numbers), batch)
+    if layout.axis or not found or not _marks_one_each(numbers):
+        return None
+    listing = Listing(
+        node,
+        dims(node)[0],
+        lambda: tf.where(tf.equal(tf.reshape(numbers.tensor, [-1]), node.tensor.value_index)),
+    )
+    claim = Claim(
+        Items(listing, _flat(found, dims(numbers), batch)), places_of(node, layout, batch)
+    )
+    return Placing({0: found, 1: found}, claims=[claim])
 
 
 def is_distinct_place(indices: Node) -> bool:
@@ -132,12 +164,12 @@ def _flat(layout: Layout, sizes: Iterable[Size], batch: Size) -> Layout:
 
 
 def _likely_layout(
-    node: Node, rank: int, items: Items, batch: Size, is_of_the_batch: bool
+    node: Node, rank: int, items: Optional[Items], batch: Size, is_of_the_batch: bool
 ) -> Optional[Layout]:
     """Guess where the examples lie in the first axes of a tensor from which `items` are picked."""
-    sizes, within = dims(node)[:rank], items.within
+    sizes, within = dims(node)[:rank], items.within if items else Layout(0)
     is_nested = within.items is not None and rank == 1
-    if is_nested and likely(sizes[0]) == likely(within.units(batch)):
+    if is_nested and node.reads_feeds and likely(sizes[0]) == likely(within.units(batch)):
         return within
     if not (is_of_the_batch or node.holds_batch_data):
         return None
@@ -147,14 +179,16 @@ def _likely_layout(
 def _padded(node: Node, sizes: Iterable[Size], batch: Size) -> Optional[Layout]:
     """Guess the layout of first axes that have the same room for every example, if they seem to."""
     sizes = list(sizes)
-    flattened = len(sizes) == 1
+    size, flattened = sizes[0], len(sizes) == 1
     if flattened:
         sizes = _before_flattening(node)
     if len(sizes) < 2:
         return None
     is_second = likely(sizes[1]) == likely(batch) != likely(sizes[0])
     if flattened:
-        return Layout(0, None, 1) if is_second else Layout(0, 1, None)
+        rest = product([size], over=[sizes[int(is_second)]])
+        known = rest if isinstance(rest, int) else None
+        return Layout(0, known, 1) if is_second else Layout(0, 1, known)
     return Layout(int(is_second))
 
 

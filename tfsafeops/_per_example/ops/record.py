@@ -46,6 +46,7 @@ class Trait(enum.Flag):
     ARRAY = enum.auto()  # it makes, changes or reads a TensorArray or a tensor list
     PICKS = enum.auto()  # each entry of the output is one of the inputs' entries
     LOOKS_UP = enum.auto()  # it makes a row of each id
+    POOLS = enum.auto()  # it makes a row of the items that name it
     LISTS = enum.auto()  # it makes items, and the rows that they belong to
     SUMS = enum.auto()  # along the labels that the output lacks
     LINEAR = enum.auto()  # in each input whose zero gives zero, or in all together
@@ -83,6 +84,11 @@ class Placing(NamedTuple):
     lists: Sequence[Node] = ()  # whose entries say whose each item is
     claims: Sequence[Claim] = ()  # which a run has to confirm
     further: Mapping[Node, Layout] = {}  # what is read in place of some inputs
+
+    @property
+    def needs_coordinates(self) -> bool:
+        """Whether a run has to read them, to find the examples or to confirm a claim."""
+        return bool(self.claims) or any(each and each.items for each in self.inputs.values())
 
     def joined(self, other: "Placing") -> "Placing":
         return Placing(

@@ -114,18 +114,28 @@ def _factors_before(
         return Layout(0, 1, None) if before == 1 else None
     batch_symbols = {s for s, power in symbols(likely(batch)).items() if power > 0}
     holders = [i for i, size in enumerate(operand) if batch_symbols & set(symbols(likely(size)))]
-    doubtful = []
+    doubtful: List[Any] = []
+    last_resorts: List[Layout] = []
     for axis, size in enumerate(operand):
         factors = product([before], over=operand[:axis]), product([after], over=operand[axis + 1 :])
         guesses = [likely(factor) for factor in factors]
+        stated = [factor if isinstance(factor, int) else None for factor in factors]
+        is_open = stated.count(None) == 1 and symbols(factors[stated.index(None)])
+        if (
+            is_open
+            and holders in ([], [axis])
+            and Layout(axis, stated[0], stated[1]).may_fit(size, batch)
+        ):
+            last_resorts.append(
+                Layout(axis, stated[0], stated[1])
+            )  # sizes that a run knows make up the rest
         if size == 1 or not all(map(may_be_whole, guesses)):
             continue
         if all(power > 0 for guess in guesses for power in symbols(guess).values()):
             return _settled(axis, *factors)
         if any(isinstance(factor, int) for factor in factors) and holders in ([], [axis]):
             doubtful.append(_settled(axis, *factors))
-    if not doubtful and before == 1 and holders in ([], [0]) and all(map(symbols, operand[:2])):
-        return Layout(0, 1, None)  # a width that only a run knows makes up the rest
+    doubtful = doubtful or sorted(last_resorts, key=lambda each: each.stated != [1])[:1]
     return doubtful[0] if len(doubtful) == 1 else None
 
 

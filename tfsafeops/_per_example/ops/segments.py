@@ -19,16 +19,22 @@ from tfsafeops._per_example.graph.node import (
 )
 from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes
 from tfsafeops._per_example.graph.size import Size
-from tfsafeops._per_example.ops import own_rows, placing, ragged
+from tfsafeops._per_example.ops import own_rows, placing, ragged, record
 from tfsafeops._per_example.ops.coordinates import key_of, listing_of
 from tfsafeops._per_example.ops.lookups import PADDED_ROWS
 from tfsafeops._per_example.ops.products import arranged
-from tfsafeops._per_example.ops.record import Meeting, Placing, Rule, Trait, define, first
+from tfsafeops._per_example.ops.record import Meeting, Placing, Rule, Trait, first
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._per_example.ops.sources import constant_in
 from tfsafeops._tf import tf
 
 Places = Callable[[Node, Layout, Size], Optional[Placing]]
+
+
+def _define(
+    types: str, axes: Any, example: Example, traits: Trait = Trait.NONE, **facts: Any
+) -> None:
+    record.define(types, axes, example, traits=traits | Trait.POOLS, **facts)
 
 
 def listed(s: Sample, width: int = 3) -> Tuple[tf.Tensor, tf.Tensor]:
@@ -83,7 +89,7 @@ def _segmenting(s: Sample, op: Any) -> Any:
 
 
 def _define_segments(types: str, **facts: Any) -> None:
-    define(
+    _define(
         types,
         _into_segments,
         _segmenting,
@@ -154,7 +160,7 @@ def _define_bag(name: str, power: float) -> None:
         tables = [(s.weight(3, 2), ids), (tf.gather(s.weight(3, 2), distinct), found)]
         return [op(*pair, segments, *count) for pair in tables]
 
-    define(
+    _define(
         f"SparseSegment{name} SparseSegment{name}WithNumSegments",
         signature,
         example,
@@ -203,7 +209,7 @@ def _multiplying(s: Sample, op: Any) -> Any:
     )
 
 
-define(
+_define(
     "SparseTensorDenseMatMul",
     _sparse_product,
     _multiplying,
@@ -233,7 +239,7 @@ def _define_scatter(
             return found
         return found._replace(inputs={**found.inputs, base: layout})
 
-    define(types, signature, example, places=places, **facts)
+    _define(types, signature, example, places=places, **facts)
 
 
 def _scattering(s: Sample, op: Any) -> Any:
@@ -274,7 +280,7 @@ def _to_dense(node: Node) -> Signature:
     )
 
 
-define(
+_define(
     "SparseToDense",
     _to_dense,
     lambda s, op: op(listed(s)[0], tf.cast([s.size, 3], tf.int64), 1.0, 0.5),
@@ -306,7 +312,7 @@ def _summing(s: Sample, op: Any) -> tf.Tensor:
     return tf.reshape(op(*listed(s), tf.cast([s.size, 3], tf.int64), [1]), [-1])
 
 
-define(
+_define(
     "SparseReduceSum",
     lambda node: Signature((None,), {0: ("item", None), 1: ("item",)}, any_rank=True),
     _summing,
@@ -339,7 +345,7 @@ def _counting(s: Sample, op: Any) -> Any:
     return by_row if op.__name__ == "Bincount" else (by_row, op(s.ids(4, 3), 4, tf.zeros([0])))
 
 
-define(
+_define(
     "Bincount DenseBincount",
     _counts,
     _counting,
@@ -382,7 +388,7 @@ def _padding_rows(s: Sample, op: Any) -> tf.Tensor:
     return op([s.size, 3], values, 0.0, [splits], ["ROW_SPLITS"])
 
 
-define(
+_define(
     f"{PADDED_ROWS} RaggedTensorToTensor",
     _from_ragged,
     _padding_rows,

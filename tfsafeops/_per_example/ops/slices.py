@@ -221,6 +221,12 @@ def _splitting(data: int, axis: int) -> dict:
     return {"axes": _changing(find, data), "pull": _into_box(box), "keeps_zero": all}
 
 
+def _piece_value(node: Node) -> np.ndarray:
+    items, sizes, piece = values.vector(node), integers(node.inputs[1]), node.tensor.value_index
+    sizes = [len(items) - sum(sizes) - 1 if size < 0 else size for size in sizes]
+    return values.array(items[sum(sizes[:piece]) :][: sizes[piece]])
+
+
 def _before_split(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
     if axes(node.inputs[0], len(dims(node))) != [layout.axis]:
         raise UnknownAxes
@@ -234,7 +240,13 @@ define(
     **_splitting(data=1, axis=0),
 )
 define(
-    "SplitV", example=lambda s, op: op(s.floats(4, 3), [1, 3], 1, 2), **_splitting(data=0, axis=2)
+    "SplitV",
+    example=lambda s, op: (
+        op(s.floats(4, 3), [1, 3], 1, 2),
+        tf.ones(op(tf.shape(s.floats(2, 3)), [2, 1], 0, 2)[0]),
+    ),
+    value=_piece_value,
+    **_splitting(data=0, axis=2),
 )
 UNPACK = define(
     "Unpack",

@@ -3,12 +3,12 @@
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from tfsafeops._per_example.graph.layout import Items, Layout, Listing
-from tfsafeops._per_example.graph.node import Node, dims, labels
+from tfsafeops._per_example.graph.node import Node, dims, integers, labels
 from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes
 from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops import placing
-from tfsafeops._per_example.ops.coordinates import list_key
-from tfsafeops._per_example.ops.record import Claim, Placing, Trait, define
+from tfsafeops._per_example.ops.coordinates import Route, list_key
+from tfsafeops._per_example.ops.record import Claim, Hop, Placing, Trait, always, define
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._per_example.ops.segments import listed
 from tfsafeops._tf import tf
@@ -51,7 +51,8 @@ def define_listing(
         else:
             return None
         sparse, dense = find_operands(node)
-        found = Placing(dict.fromkeys(dense, within), claims=claims)
+        rows = [] if node.tensor.value_index else [Hop(node, node, None if node.rank == 1 else 0)]
+        found = Placing(dict.fromkeys(dense, within), rows, claims=claims)
         for indices, values in sparse:
             part = placing.scattered(node, indices, 0, [values], within, batch)
             if part is None:
@@ -136,6 +137,7 @@ define_listing(
     lambda s, op: _summed(s, *op(*map(list, zip(_sparse(s), _sparse(s))), 1)[:2]),
     _several,
     attributes="concat_dim",
+    shows=lambda node: node.inputs[2 * node.attr("N") : -1],
 )
 define_listing("SparseCross", _crossing, _several, attributes="hashed_output num_buckets hash_key")
 define_listing("SparseCrossHashed", _crossing, _several, shared=(-3, -2, -1))
@@ -145,6 +147,44 @@ define_listing(
     lambda node: ([], [0]),
     shared=(1,),
     attributes="skip_empty maxsplit",
+)
+
+
+def _from_the_origin(node: Node) -> Operands:
+    if any(integers(node.inputs[3])):
+        raise UnknownAxes
+    return _one(node)
+
+
+define_listing(
+    "SparseSlice",
+    lambda s, op: _summed(s, *op(*_sparse(s), [0, 0], tf.cast([s.size, 2], tf.int64))[:2]),
+    _from_the_origin,
+    shows=lambda node: [node.inputs[4]],
+)
+
+
+def _scaled_by_row(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    """The dense operand is shared, unless it has the sparse one's rank and several rows."""
+    sizes = dims(node.inputs[3])
+    if len(sizes) != dims(node.inputs[2])[0] or sizes[0] == 1:
+        return Placing({}, Route(node, node.inputs[0], 0).hops)
+    return placing.picked(node, [0], layout, batch, index=0, data=3)
+
+
+def _scaling(s: Sample, op: Any) -> Any:
+    places, values, shape = _sparse(s)
+    factors = tf.constant([2.0, 3.0, 4.0]), 2 + tf.sin(s.floats(1))
+    return [_summed(s, places, op(places, values, shape, each)) for each in factors]
+
+
+define(
+    "SparseDenseCwiseDiv SparseDenseCwiseMul",
+    Signature(("item",), {0: ("item", None), 1: ("item",), 3: ()}),
+    _scaling,
+    sizing=(2,),
+    places=_scaled_by_row,
+    from_start=always,
 )
 
 

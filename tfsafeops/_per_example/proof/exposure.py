@@ -25,7 +25,7 @@ class Exposure:
         self._graph, self._states, self._on_path = trace.graph, trace.states, on_path
         self._batch = trace.batch
         self._origins, self._show = origins, origins.follow
-        self._padding = Padding(trace.graph, trace.batch, on_path)
+        self._padding = Padding(trace, on_path)
 
     def examine(self, node: Node) -> None:
         """Follow the sizes that show in the value of `node`."""

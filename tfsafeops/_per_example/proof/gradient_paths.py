@@ -68,7 +68,7 @@ class GradientPaths(Trace):
             )
         found = super().operand_state(node, index, state)
         placing = isinstance(state, Layout) and placing_of(node, state, self.batch)
-        if placing and not is_checkable(self.graph, node, placing):
+        if placing and placing.needs_coordinates and not is_checkable(self.graph, node, placing):
             self.in_functions += [node] * (node.caller is not None)
             return Unproved(f"{node} finds its rows by index inside a loop, a branch or a function")
         if isinstance(found, Layout) and is_distinct(found):
@@ -91,7 +91,7 @@ class GradientPaths(Trace):
         if not (record_of(node).regroup or placing) or signature is None:
             return False
         fits = node.dims is not None and layout.follows_from(node.dims[layout.axis], self.batch)
-        return node.label_of(layout.axis) is None and not fits
+        return (placing is not None or node.label_of(layout.axis) is None) and not fits
 
     def assumes_rank(self, node: Node) -> bool:
         if node.dims is None or node.tensor.shape.ndims is not None:

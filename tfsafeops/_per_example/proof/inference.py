@@ -16,6 +16,7 @@ from tfsafeops._per_example.graph.size import (
     Product,
     Size,
     Symbol,
+    broadcast_parts,
     expect_equal,
     likely,
     of_symbol,
@@ -241,7 +242,7 @@ class _Sizes:
     def _broadcast(self, node: Node, axis: int, sizes: List[Size]) -> Size:
         if len(set(sizes)) == 1:
             return sizes[0]
-        parts = frozenset().union(*map(_broadcast_parts, sizes))
+        parts = frozenset().union(*map(broadcast_parts, sizes))
         if parts not in self._broadcasts:
             for other in sizes[1:]:
                 self.expect_alike(other, sizes[0])
@@ -250,11 +251,3 @@ class _Sizes:
             if sizes[0] in self._flattened:
                 self._flattened[size] = self._flattened[sizes[0]]
         return self._broadcasts[parts]
-
-
-def _broadcast_parts(size: Size) -> FrozenSet[Size]:
-    if isinstance(size, Product) and size.coefficient == 1 and len(size.powers) == 1:
-        ((symbol, power),) = size.powers
-        if power == 1 and symbol.broadcast_of:
-            return symbol.broadcast_of
-    return frozenset({size})

@@ -8,7 +8,7 @@ from tfsafeops._per_example.graph.node import Node, dims
 from tfsafeops._per_example.graph.size import Size, likely
 from tfsafeops._per_example.ops.coordinates import column_behind
 from tfsafeops._per_example.ops.placing import is_distinct
-from tfsafeops._per_example.ops.record import Placing, Trait, has, is_a, record_of
+from tfsafeops._per_example.ops.record import Placing, Trait, has, is_a
 from tfsafeops._per_example.ops.sources import CONSTANT
 from tfsafeops._per_example.proof.sources import brings_data, is_source
 from tfsafeops._per_example.proof.trace import Trace
@@ -34,7 +34,7 @@ def regroups_examples(node: Node, placing: Placing, batch: Size) -> bool:
 
 def goes_by_arrival(node: Node, layout: Layout) -> bool:
     """Say whether a row for a distinct id comes from its place, which the other examples decide."""
-    if not is_distinct(layout) or has(node, Trait.FILLS) or record_of(node).places:
+    if not is_distinct(layout) or has(node, Trait.FILLS) or node.kind == "Unique":
         return False
     return is_source(node) or (node.signature is not None and not node.signature.inputs)
 

@@ -4,13 +4,15 @@ import enum
 import numbers
 from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Set
 
+from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import Node
-from tfsafeops._per_example.graph.size import Size, likely, product, symbols
+from tfsafeops._per_example.graph.size import Size, likely, product
 from tfsafeops._per_example.ops import loops
 from tfsafeops._per_example.ops.indexing import ONE_HOT
 from tfsafeops._per_example.ops.loops import plain
 from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
 from tfsafeops._per_example.ops.sources import RANGE, is_zero
+from tfsafeops._per_example.proof.trace import Trace
 from tfsafeops._per_example.proof.view import ForwardGraph
 
 
@@ -39,9 +41,9 @@ _ELEMENTS = "elements"
 class Padding:
     """Finds the tails of all tensors. A gradient can pass only through those `on_path`."""
 
-    def __init__(self, graph: ForwardGraph, batch: Size, on_path: Set[Node]) -> None:
-        self._batch, self._on_path = batch, on_path
-        self._unexamined: Optional[ForwardGraph] = graph  # most models never ask
+    def __init__(self, trace: Trace, on_path: Set[Node]) -> None:
+        self._batch, self._states, self._on_path = trace.batch, trace.states, on_path
+        self._unexamined: Optional[ForwardGraph] = trace.graph  # most models never ask
         self._tails: Dict[Node, Dict[Direction, Tail]] = {}
 
     def _find_all(self, graph: ForwardGraph) -> None:
@@ -68,12 +70,10 @@ class Padding:
 
     def reshaped_axis(self, node: Node, axis: int) -> Optional[int]:
         """Return where a reshape puts its operand's `axis`, if that stays in one piece."""
-        before, after = node.inputs[0].dims or (), node.dims or ()
+        before, after = map(self._sizes_for_one, (node.inputs[0], node))
 
         def place(sizes: Any, at: int) -> List[Size]:
-            return [
-                self._without_batch(product(part)) for part in (sizes[at : at + 1], sizes[at + 1 :])
-            ]
+            return [product(part) for part in (sizes[at : at + 1], sizes[at + 1 :])]
 
         return next(
             (at for at in range(len(after)) if place(after, at) == place(before, axis)), None
@@ -97,10 +97,12 @@ class Padding:
         # Each step fills an element of its own, and the array starts with zeros.
         return element if element.holds is Holds.ZERO and is_new else Tail(Holds.COUNT)
 
-    def _without_batch(self, size: Size) -> Size:
-        size, batch = likely(size), likely(self._batch)
-        is_held = symbols(batch).keys() & symbols(size).keys()
-        return product([size], over=[batch]) if is_held else size
+    def _sizes_for_one(self, node: Node) -> List[Size]:
+        """Return the likely sizes of `node` in a batch of one example."""
+        sizes, state = list(node.dims or ()), self._states.get(node)
+        if isinstance(state, Layout) and state.axis < len(sizes):
+            sizes[state.axis] = product(state.factors(sizes[state.axis], self._batch))
+        return list(map(likely, sizes))
 
     def _find(self, node: Node) -> Dict[Direction, Tail]:
         if is_a(node, RANGE):

@@ -7,6 +7,7 @@ from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.signature import UnknownAxes
 from tfsafeops._per_example.graph.size import Size, likely, product
+from tfsafeops._per_example.ops.placing import is_distinct
 from tfsafeops._per_example.ops.record import OwnRows, Placing, Trait, behind, has, is_a, record_of
 from tfsafeops._per_example.ops.slices import only_adds_axes
 from tfsafeops._per_example.ops.sources import VARIABLE
@@ -33,7 +34,7 @@ def own_rows(node: Node, batch: Size) -> Optional[OwnRows]:
 def placing_of(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     """Say where the examples lie in the inputs, if `node` moves entries by their coordinates."""
     find = record_of(node).places
-    if find is None or node.signature is None or (own_rows(node, batch) and not layout.items):
+    if find is None or node.signature is None or (is_distinct(layout) and node.kind != "Unique"):
         return None
     if (layout, batch) not in node.placings:
         try:

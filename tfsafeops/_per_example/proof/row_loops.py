@@ -6,7 +6,15 @@ from typing import Any, Dict, List, Mapping, Optional, Set
 from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._per_example.declarations import declaration_of
 from tfsafeops._per_example.graph.node import Node
-from tfsafeops._per_example.graph.size import Size, Symbol, is_top_level, likely, product, symbols
+from tfsafeops._per_example.graph.size import (
+    Size,
+    Symbol,
+    broadcast_parts,
+    is_top_level,
+    likely,
+    product,
+    symbols,
+)
 from tfsafeops._per_example.ops import loops
 from tfsafeops._per_example.ops.control_flow import ENTER, JOIN, SWITCH
 from tfsafeops._per_example.ops.elementwise import AND
@@ -108,6 +116,10 @@ class _Loop:
         if node.is_known and all(map(is_top_level, node.value.flat)):
             self._sizes += [node] * any(map(symbols, node.value.flat))
             return []
+        start = self._start_of_state(node.inputs[0]) if has(node, Trait.READS_SHAPE) else None
+        if start is not None and len(node.inputs) == 1:
+            self._whole.setdefault(start, [])
+            return []
         read = self._row_read(node)
         if read is not None:
             self._rows[read.source] = None
@@ -123,6 +135,20 @@ class _Loop:
         return (
             node.inputs[:1] if is_a(node, SWITCH) and self._is_own(node.inputs[0]) else node.inputs
         )
+
+    def _start_of_state(self, node: Node) -> Optional[Node]:
+        """Return the first value of the state that `node` is, if no step changes its shape."""
+        head = plain(node)
+        variable = loops.variable_of(head)
+        if variable is None or not self._is_own(head):
+            return None
+        shapes = [each.dims or () for each in (variable.initial, head, variable.following)]
+        if not shapes[0] or len(set(map(len, shapes))) > 1:
+            return None
+        for first, now, then in zip(*shapes):
+            if not broadcast_parts(then) <= broadcast_parts(first) | {now}:
+                return None
+        return variable.initial.inputs[0] if is_a(variable.initial, ENTER) else variable.initial
 
     def _is_entry(self, node: Node) -> bool:
         """Say whether `node` brings a tensor into the body, which is the same in every step."""

@@ -123,13 +123,13 @@ class Separation(Values):
         self.is_confirmed = True  # each layout is proved, or is asserted in the run
         super().__init__(graph)
         # Sizes come second, since only the layouts tell which of them are the batch's.
-        origins = SizeOrigins(graph, self.batch, self.doubts)
+        origins = SizeOrigins(self, self.doubts)
         exposure = Exposure(self, on_path, origins)
         examined: Set[Node] = set()
         while len(examined) < len(self.states):
             for node in [node for node in self.states if node not in examined]:
                 examined.add(node)
-                if node not in self._counters:
+                if node not in self._counters and node not in self._longest:
                     exposure.examine(node)
             while origins.deciding:
                 node, reader = origins.deciding.pop()

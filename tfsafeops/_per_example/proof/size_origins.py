@@ -2,6 +2,7 @@
 
 from typing import Any, List, NamedTuple, Optional, Set, Tuple, Union
 
+from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.size import Size, Symbol, likely, symbols
 from tfsafeops._per_example.ops.elementwise import SUB
@@ -11,7 +12,7 @@ from tfsafeops._per_example.ops.reductions import MAX
 from tfsafeops._per_example.proof.doubts import Doubts
 from tfsafeops._per_example.proof.padding import lengths_in
 from tfsafeops._per_example.proof.sources import brings_data
-from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._per_example.proof.trace import Trace
 from tfsafeops._tf import tf
 
 ANY_FED = "any fed length"
@@ -42,8 +43,17 @@ _Step = Tuple[Union[Size, Symbol, Axis, Node], Sight]
 class SizeOrigins:
     """Notes its `doubts`, and collects in `deciding` the values that decide a size that shows."""
 
-    def __init__(self, graph: ForwardGraph, batch: Size, doubts: Doubts) -> None:
-        self._graph, self._batch, self._doubts = graph, batch, doubts
+    def __init__(self, trace: Trace, doubts: Doubts) -> None:
+        self._graph, self._doubts = trace.graph, doubts
+        # Even a static batch may pass through tensors that leave its size unknown.
+        rows = [
+            size
+            for node, state in trace.states.items()
+            if isinstance(state, Layout) and state.is_plain and isinstance(trace.batch, int)
+            for size in (node.dims or ())[state.axis : state.axis + 1]
+            if list(symbols(size).values()) == [1]
+        ]
+        self._batch_sizes = {trace.batch, *rows}
         self.deciding: List[Tuple[Node, Node]] = []  # each with the op to which it shows
         self._seen: Set[Any] = set()
 
@@ -68,12 +78,15 @@ class SizeOrigins:
         if getattr(size, "coefficient", 1) < 1:
             sight = sight._replace(masked_by=None)
         is_quotient = min(symbols(size).values(), default=0) < 0
-        if is_quotient and not symbols(likely(size)).keys() & symbols(likely(self._batch)).keys():
+        if is_quotient and not symbols(likely(size)).keys() & self._batch_symbols():
             sight = sight._replace(past_examples=True)  # the batch's size cancels
         return [(symbol, sight) for symbol in symbols(size)]
 
+    def _batch_symbols(self) -> Set[Symbol]:
+        return {symbol for size in self._batch_sizes for symbol in symbols(likely(size))}
+
     def _behind_symbol(self, symbol: Symbol, sight: Sight) -> List[_Step]:
-        if symbol.likely() in symbols(likely(self._batch)):
+        if symbol.likely() in self._batch_symbols():
             if not sight.past_examples:
                 self._doubts.of_batch_size(sight.reader)
             return []
