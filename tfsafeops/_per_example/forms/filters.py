@@ -2,11 +2,13 @@
 
 from typing import List, NamedTuple, Sequence, Tuple
 
+import numpy as np
+
 from tfsafeops._per_example.forms.chunks import Chunks, Select
 from tfsafeops._per_example.forms.factored import Factored, Heads, Outer
 from tfsafeops._per_example.forms.form import Norms, elements
 from tfsafeops._per_example.forms.shapes import leading_size, scale_rows, sizes_of, times
-from tfsafeops._tf import tf
+from tfsafeops._tf import devices, tf, xla
 
 
 class Window(NamedTuple):
@@ -56,6 +58,8 @@ class Filter(Factored):
         window = self.window
         if window.depthwise or len(window.shape) != 4 or set(window.dilations) != {1}:
             return super().weighted_sum(weights)  # not every device has these kernels
+        if xla.is_compiling() and not devices.has_gpu():
+            return super().weighted_sum(weights)  # in a branch, this kernel becomes a naive loop
         images, cotangents = self.parts
         return tf.nn.conv2d_backprop_filter(
             _as_batch(images),
@@ -81,6 +85,8 @@ def _patches(images: tf.Tensor, extent: Sequence[int], window: Window) -> tf.Ten
     def planar(
         planes: tf.Tensor, sizes: Sequence[int], strides: Sequence[int], rates: Sequence[int]
     ) -> tf.Tensor:
+        if planes.shape[1:].is_fully_defined() and not devices.has_gpu():
+            return _gathered(planes, list(zip(sizes, strides, rates)), window.padding)
         ksizes, strides, rates = ([1, *each, 1] for each in (sizes, strides, rates))
         return tf.raw_ops.ExtractImagePatches(
             images=planes, ksizes=ksizes, strides=strides, rates=rates, padding=window.padding
@@ -95,6 +101,28 @@ def _patches(images: tf.Tensor, extent: Sequence[int], window: Window) -> tf.Ten
     _, height, width, entries = sizes_of(flat)
     columns = tf.reshape(flat, [batch, depth, height * width, entries])
     return planar(columns, *([each[0], 1] for each in settings))
+
+
+def _gathered(planes: tf.Tensor, axes: List[Tuple[int, int, int]], padding: str) -> tf.Tensor:
+    """`ExtractImagePatches` by gathers, which copy runs of numbers where it copies single ones.
+
+    Each of the two `axes` has the filter's size, its stride and its dilation.
+    """
+    batch, *plane, channels = sizes_of(planes)
+    margins, places = [], []
+    for length, (size, stride, rate) in zip(plane, axes):
+        reach = (size - 1) * rate + 1
+        count = -(-(length if padding == "SAME" else length - reach + 1) // stride)
+        missing = max((count - 1) * stride + reach - length, 0)
+        margins.append([missing // 2, missing - missing // 2])
+        places.append(np.add.outer(np.arange(count) * stride, np.arange(size) * rate))
+    (height, tall), (width, wide) = (each.shape for each in places)
+    padded = tf.pad(planes, [[0, 0], *margins, [0, 0]]) if np.any(margins) else planes
+    lines = tf.gather(padded, places[1].astype(np.int32), axis=2)
+    lines = tf.reshape(lines, [batch, (plane[0] + sum(margins[0])) * width, wide * channels])
+    of_patches = places[0][:, None] * width + np.arange(width)[:, None]
+    patches = tf.gather(lines, of_patches.astype(np.int32), axis=1)
+    return tf.reshape(patches, [batch, height, width, tall * wide * channels])
 
 
 def _as_batch(part: tf.Tensor) -> tf.Tensor:
