@@ -16,7 +16,7 @@ constexpr int kVectorBytes = 64, kTileVectors = 4;
 #include "loops.h"
 }  // namespace like_avx512
 namespace like_neon {
-constexpr int kVectorBytes = 16, kTileVectors = 4;
+constexpr int kVectorBytes = 16, kTileVectors = 3;
 #include "loops.h"
 }  // namespace like_neon
 

@@ -26,7 +26,7 @@ from tests.lstm.reference import (
 from tests.lstm.test_eager import STYLES, outputs_and_gradients
 from tests.support import needs_keras_2, needs_kernel, needs_tf2, run, session
 from tfsafeops._rnn.recurrence import compiled
-from tfsafeops._tf import native
+from tfsafeops._tf import devices, native
 
 slow = pytest.mark.slow
 
@@ -59,6 +59,12 @@ def test_a_graph_has_the_kernel_only_if_it_is_asked_for(no_warnings):
     assert used() == [False, False, True]
 
 
+def test_another_process_is_not_expected_to_have_the_kernel(monkeypatch):
+    monkeypatch.setattr(devices, "eager_device", lambda: "/job:worker/task:0")
+    with compiled.compiled_in_graphs():
+        assert not uses_kernel(tso.gru_layer(2)(fed(X)))
+
+
 def test_without_the_kernel_only_true_warns(monkeypatch, no_warnings):
     monkeypatch.setattr(compiled, "failure", lambda: "was not built")
     layer = tso.lstm_layer(2)
@@ -73,7 +79,8 @@ def test_without_the_kernel_only_true_warns(monkeypatch, no_warnings):
 
 @needs_kernel
 @pytest.mark.parametrize(
-    "options, reason", [({"dtype": "float16"}, "not in float16"), ({"activation": "elu"}, "tanh")]
+    "options, reason",
+    [({"dtype": "float16"}, "not in float16"), ({"activation": "softmax"}, "tanh")],
 )
 def test_what_the_kernel_lacks_is_named(options, reason):
     x = fed(X.astype(options.get("dtype", "float32")))
@@ -157,7 +164,7 @@ def test_by_default_only_eager_calls_take_it(created):
 @needs_tf2
 @pytest.mark.eager
 def test_hard_sigmoid_is_that_of_the_keras_in_use(created):
-    ours, stock = twins("gru", activation="relu", recurrent_activation="hard_sigmoid")
+    ours, stock = twins("gru", activation=tf.nn.relu, recurrent_activation="hard_sigmoid")
     found, expected = (outputs_and_gradients("gru", layer, layer) for layer in (ours, stock))
     assert_all_close(found, expected, TOLERANCE)
     assert created

@@ -16,6 +16,12 @@ def eager_device() -> str:
     return internal("eager.context:context")().device_name
 
 
+def is_local_cpu() -> bool:
+    """Whether no open eager `tf.device` scope asks for another process or kind of device."""
+    asked = tf.DeviceSpec.from_string(eager_device())
+    return asked.job in (None, "localhost") and asked.device_type in (None, "CPU")
+
+
 def building_for_gpu() -> bool:
     """Whether an op made now would run on a GPU: it is asked for, or there and not ruled out."""
     asked = "" if tf.executing_eagerly() else tf.constant(0, name="device_probe").device

@@ -4,7 +4,7 @@
 namespace tfsafeops {
 namespace {
 #ifdef __aarch64__
-constexpr int kVectorBytes = 16, kTileVectors = 4;
+constexpr int kVectorBytes = 16, kTileVectors = 3;
 constexpr char kName[] = "NEON";
 #else
 constexpr int kVectorBytes = 16, kTileVectors = 2;

@@ -54,6 +54,8 @@ def simplest(activation: Activation) -> Activation:
     """Return `activation` in the fewest ops."""
     if activation is keras.activations.tanh or activation is tf.tanh:
         return tanh
+    if activation is tf.nn.relu:
+        return keras.activations.relu
     if activation is keras.activations.hard_sigmoid and not KERAS_3:
         return keras_2_hard_sigmoid
     return tf.sigmoid if activation is keras.activations.sigmoid else activation

@@ -18,7 +18,7 @@ from tfsafeops._rnn.recurrence.operands import (
     Settings,
     SumGradients,
 )
-from tfsafeops._tf import callers, native, tf
+from tfsafeops._tf import callers, devices, native, tf
 from tfsafeops._tf.keras import KERAS_3, keras
 from tfsafeops.errors import FallbackWarning
 
@@ -57,7 +57,8 @@ def failure() -> str:
 
 def is_chosen(compiled: Optional[bool], dtype: tf.DType, settings: Settings) -> bool:
     """Say whether a layer on a CPU uses the kernel. Warn if it asked to, and cannot."""
-    if not (tf.executing_eagerly() or _preference.in_graphs if compiled is None else compiled):
+    by_default = (tf.executing_eagerly() or _preference.in_graphs) and devices.is_local_cpu()
+    if not (by_default if compiled is None else compiled):
         return False
     if failure():
         obstacle = f"{failure()}. To get it, {library.REMEDY}"
@@ -86,7 +87,6 @@ def _number_of(activation: Activation) -> Optional[int]:
     """Return its `Activation` in problem.h."""
     keras_3_hard_sigmoid = keras.activations.hard_sigmoid if KERAS_3 else None
     known = [tanh, tf.sigmoid, keras_2_hard_sigmoid, keras_3_hard_sigmoid, keras.activations.relu]
-    activation = keras.activations.relu if activation is tf.nn.relu else activation
     return next((number for number, each in enumerate(known) if each is activation), None)
 
 

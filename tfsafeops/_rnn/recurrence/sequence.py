@@ -31,22 +31,24 @@ def choose_engine(
     operands: Operands, settings: Settings, allow_cudnn: bool, use_kernel: Optional[bool]
 ) -> Optional[Engine]:
     activations, dtype = (settings.activation, settings.gate), operands.kernel.dtype
-    if fixed_gradients.tracing_for_saved_model() or not all(
-        is_elementwise(each, operands.units, dtype) for each in activations
-    ):
+    if fixed_gradients.tracing_for_saved_model():
         return None
-    if xla.is_compiling():
+    under_xla, on_gpu = xla.is_compiling(), devices.building_for_gpu()
+    is_compiled = not (under_xla or on_gpu) and compiled.is_chosen(use_kernel, dtype, settings)
+    if not all(is_elementwise(each, operands.units, dtype) for each in activations):
+        return None
+    if under_xla:
         # XLA can size the faster engine's list only here.
         is_sized = xla.is_outermost() and operands.inputs.shape.is_fully_defined()
-        return BLOCKED if is_sized and not devices.building_for_gpu() else STACKED
+        return BLOCKED if is_sized and not on_gpu else STACKED
     in_eager_program = fixed_gradients.in_eager_program()
-    if devices.building_for_gpu():
+    if on_gpu:
         return (
             CUDNN
             if in_eager_program and allow_cudnn and cudnn.fits(operands, settings)
             else STACKED
         )
-    engine = compiled.COMPILED if compiled.is_chosen(use_kernel, dtype, settings) else BLOCKED
+    engine = compiled.COMPILED if is_compiled else BLOCKED
     return engine.deferred() if in_eager_program and not fixed_gradients.is_taping() else engine
 
 
