@@ -6,7 +6,6 @@ import math
 import os
 import platform
 import re
-import sys
 import warnings
 from pathlib import Path
 from typing import Dict
@@ -38,11 +37,6 @@ def start_tensorflow(xla: bool = False, graphs: bool = True) -> None:
 
 def compiles_with_xla() -> bool:
     return _xla
-
-
-def allow_tensorflow_privacy() -> None:
-    """Set that package's own switch, so that it loads only the modules that are asked for."""
-    sys.skip_tf_privacy_import = True
 
 
 def machine() -> Dict[str, str]:
