@@ -56,8 +56,8 @@ GROWTH = {
 }
 # Building takes the same time at any width, so only the depth is real.
 _DEEP = {
-    "transformer": _named("batch steps width layers words", 4, 8, 16, 12, 30),
-    "unrolled_lstm": _named("batch steps units", 4, 500, 16),
+    "transformer": _named("batch steps width layers words", 4, 8, 16, 6, 30),
+    "unrolled_lstm": _named("batch steps units", 4, 200, 16),
 }
 DEEP = {
     "cpu": _DEEP,

@@ -24,7 +24,7 @@ class _CallCandidate(Candidate):
         self._device = DEVICES[device]
         units = len(problem.weights["lstm.recurrent"])
         layer = tso.lstm_layer(
-            units, recurrent_dropout=RATE, implementation=2, return_sequences=True, compiled=True
+            units, recurrent_dropout=RATE, implementation=2, return_sequences=True
         )
 
         def step(x: tf.Tensor, cotangent: tf.Tensor) -> Any:

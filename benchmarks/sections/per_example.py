@@ -12,6 +12,7 @@ from benchmarks.comparison import Entry, compare
 from benchmarks.graphs import DEVICES, GraphCandidate, Setting, config_for, dense
 from benchmarks.models import Model, Stage
 from benchmarks.sections import Table, table
+from benchmarks.startup import compiles_with_xla
 
 Method = Callable[[Model], Sequence[tf.Tensor]]
 Expected = Dict[str, List[np.ndarray]]
@@ -121,11 +122,13 @@ def _entries(case: str, size: sizes.Size, setting: Setting) -> Iterator[Entry]:
     yield Entry(names.PLAIN, on_device(plain, stays=False), expected[names.PLAIN], 1.5, peer=False)
     yield Entry(names.WRITING, on_device(_writing), share=0.3, peer=False)
     for name, method in OURS.items():
-        share = 1.5 if name in (names.PER_EXAMPLE, names.CLIPPED) else 0.3
-        yield Entry(name, on_device(method), expected[name], share, peer=False)
+        is_timed = name in (names.PER_EXAMPLE, names.CLIPPED)  # the others' targets are of memory
+        if is_timed or not compiles_with_xla():
+            yield Entry(name, on_device(method), expected[name], 1.5 * is_timed, peer=False)
 
     rows, clipped = expected[names.PER_EXAMPLE], expected[names.CLIPPED]
-    yield Entry(names.VECTORIZED, on_device(_vectorized_map, stays=False), rows, 0.3)
+    if not compiles_with_xla():
+        yield Entry(names.VECTORIZED, on_device(_vectorized_map, stays=False), rows, 0.3)
     if setting.frameworks and case in _IN_PEERS:
         wanted = dict.fromkeys([names.OPACUS, names.JAX], rows)
         wanted.update(dict.fromkeys(names.CLIPPING_PEERS, clipped))
