@@ -42,12 +42,12 @@ def give_out(call: tf.Operation, functions: Functions, wanted: List[tf.Tensor]) 
     body.outputs.extend(tensor for tensor in wanted if id(tensor) not in known)
     added = body.outputs[len(call.outputs) :]
     if added:
-        name, outer_graph = body.name, body.outer_graph
-        body.name = f"{name}_opened_{internal('framework.ops:uid')()}"
-        body.outer_graph = call.graph
-        call._set_func_attr("f", internal("ops.control_flow_util_v2:create_new_tf_function")(body))
-        if owner is not None:  # other ops call it too, and its later gradients must keep in step
-            body.name, body.outer_graph = name, outer_graph
+        name = f"{body.name}_opened_{internal('framework.ops:uid')()}"
+        _define(name, body, call.graph)
+        call._set_func_attr("f", name)
+        if owner is None:
+            body.name = name
+        else:  # other ops call it too, and its later gradients must keep in step
             owner._cached_function_pairs.clear()
             owner._attrs = {key: each for key, each in owner._attrs.items() if key != _SWAPPABLE}
         call._set_type_list_attr("Tout", body.output_types)
@@ -55,6 +55,14 @@ def give_out(call: tf.Operation, functions: Functions, wanted: List[tf.Tensor]) 
         internal("ops.while_v2:_copy_handle_data")(added, call.outputs[-len(added) :])
     outside = {**{id(inner): outer for inner, outer in zip(body.outputs, call.outputs)}, **outside}
     return [outside[id(tensor)] for tensor in wanted]
+
+
+def _define(name: str, body: tf.Graph, graph: tf.Graph) -> None:
+    module = internal("eager.polymorphic_function.atomic_function", "eager.function")
+    if hasattr(module, "from_func_graph"):
+        graph._add_function_recursive(module.from_func_graph(name, body, {}))
+    else:
+        module._EagerDefinedFunction(name, body, body.inputs, body.outputs, {}).add_to_graph(graph)
 
 
 def _as_given(tensor: tf.Tensor) -> tf.Tensor:
