@@ -50,6 +50,19 @@ def test_steps_that_cancel_to_a_sum_30000_times_smaller(length):
     assert np.linalg.norm(clipped) == pytest.approx(bound, rel=0.02)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [2, None])
+def test_the_norms_of_a_layer_as_wide_as_a_vocabulary(length):
+    x = tf.placeholder(tf.float64, [None, length, 9])
+    kernel = tf.Variable(np.random.normal(size=[9, 4096]))
+    ys = tf.reduce_sum(tf.sin(tf.tensordot(x, kernel, 1)), [1, 2])
+    norms = tso.per_example_gradient_norms(ys, kernel, method="one_pass")
+    for inputs in (np.random.normal(size=[batch, 2, 9]) for batch in (0, 3)):
+        found, weights = run([norms, kernel], {x: inputs})
+        rows = np.einsum("btm,btn->bmn", inputs, np.cos(inputs @ weights))
+        np.testing.assert_allclose(found, np.linalg.norm(rows, axis=(1, 2)))
+
+
 @METHODS
 def test_a_zero_gradient_gives_no_nan(method):
     data = Data()

@@ -2,7 +2,7 @@
 
 from typing import Any, Callable, List, Sequence, Tuple
 
-from tfsafeops._per_example.forms.chunks import Select
+from tfsafeops._per_example.forms.chunks import Chunks, Select, everything
 from tfsafeops._per_example.forms.form import Dense, Form, Norms, elements, product_of
 from tfsafeops._per_example.forms.shapes import (
     Shape,
@@ -14,7 +14,9 @@ from tfsafeops._per_example.forms.shapes import (
     squared_row_norms,
     static_shape,
 )
-from tfsafeops._tf import tf, xla
+from tfsafeops._tf import devices, tf, xla
+
+_WIDE = 4096
 
 
 class Factored(Form):
@@ -116,9 +118,20 @@ class Outer(Factored):
         return tf.matmul(*(tf.square(p * r) for p, r in zip(parts, ratios)), transpose_a=True)
 
     def _gram_norms(self) -> Norms:
-        left, right = (tf.matmul(part, part, transpose_b=True) for part in self.parts)
+        left, right = map(_gram, self.parts)
         diagonals = product_of(tf.matrix_diag_part(left), tf.matrix_diag_part(right))
         return Norms(row_sums(left * right), row_sums(diagonals.squared + diagonals.magnitude))
+
+
+def _gram(part: tf.Tensor) -> tf.Tensor:
+    def of(select: Select) -> tf.Tensor:
+        rows = select(part)
+        return tf.matmul(rows, rows, transpose_b=True)
+
+    # On a CPU, TensorFlow 2 multiplies one wide matrix twice as fast as each of a batch of them.
+    if elements(part.shape.as_list()[2:]) < _WIDE or xla.is_compiling() or devices.has_gpu():
+        return of(everything)
+    return Chunks(part, None).concatenate(of, part.dtype)
 
 
 class _ByGram(Outer):
