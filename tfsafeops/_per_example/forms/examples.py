@@ -98,7 +98,11 @@ class Examples:
         widths = [times(sizes[axis] for axis in group) for group in groups]
         if None not in known and None not in static_shape(widths):
             return reshaped(tensor, [-1, times(known), *widths])
-        return reshaped(tensor, [self.count, -1 if None in known else times(known), *widths])
+        if None not in known:
+            return reshaped(tensor, [self.count, times(known), *widths])
+        # In an empty batch, a -1 could come out differently for each of two factors.
+        of_one_term = tf.maximum(times([self.count, *widths]), 1)
+        return reshaped(tensor, [self.count, tf.raw_ops.Size(input=tensor) // of_one_term, *widths])
 
     def each_alone(self, tensor: tf.Tensor, unfolding: Unfolding) -> tf.Tensor:
         """Stack what `tensor` would be on each example's batch of one."""
