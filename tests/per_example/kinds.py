@@ -87,6 +87,16 @@ KINDS["bag_with_a_norm_limit"] = _bag("sqrtn", max_norm=0.5)
 KINDS["bag_with_empty_rows"] = _bag("mean", weighted=True, safe=True)
 
 
+@listed(KINDS)
+def bags_of_sentences_in_one_table(d):
+    table, words = d.weight(7, 3), tf.where(tf.reshape(d.ids(4, 2, 3), [-1, 3]) > 0)
+    rows = tf.sparse.segment_mean(
+        table, *tf.unstack(tf.to_int32(words), axis=1)[::-1], None, 2 * tf.size(d.ids(2))
+    )
+    title = tf.nn.embedding_lookup_sparse(table, sparse_ids(d), None)
+    return per_example(tf.reshape(rows, [-1, 2, 3]) * title[:, None] + tf.nn.l2_loss(table))
+
+
 def _wide_and_deep(d, features, wide, deep):
     hidden = tf.tanh(dense(d, columns.input_layer(features, deep), 2))
     return per_example(hidden + columns.linear_model(features, wide, 2))

@@ -12,7 +12,14 @@ from tests.per_example.models import dense
 from tests.support import KERAS_3, needs_contrib, run
 
 QUICK = ["sampled_softmax", "bag_with_empty_rows", "real_tokens_put_back"]
-REDUCED = {"tied_sampled_softmax_over_tokens", "partitioned_nce", "weighted_bag", "deep_sets"}
+REDUCED = {
+    "tied_sampled_softmax_over_tokens",
+    "partitioned_nce",
+    "partitioned_bag",
+    "factorisation_machine",
+    "bags_of_sentences_in_one_table",
+    "deep_sets",
+}
 # What they are warned of, and rightly so.
 DOUBTED = {"crf_of_unknown_length": "padded length", "ids_of_unknown_rank": "rank is unknown"}
 

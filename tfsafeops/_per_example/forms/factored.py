@@ -238,6 +238,12 @@ class Rows(Factored):
     def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Rows":
         return Rows(first, second, self.row_count)
 
+    def renumbered(self, ids: tf.Tensor, row_count: int) -> "Rows":
+        """Return the form of a table, of which this one's rows are the rows `ids`."""
+        places, values = self.parts
+        # Padding names place 0, even if there is none.
+        return Rows.within(tf.gather(tf.pad(ids, [[0, 1]]), places), values, row_count)
+
     def is_compact_when_formed(self, terms: Any) -> Any:
         return False
 

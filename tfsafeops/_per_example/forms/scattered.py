@@ -14,9 +14,7 @@ def into_rows(form: Form, ids: tf.Tensor, shape: Any) -> Form:
     """Return the form of a table of `shape`, given that of its rows `ids`. Others are dropped."""
     width = times(shape[1:])
     if isinstance(form, Rows) and form.shape[1] == width:
-        places, values = form.parts
-        # Padding names place 0, even if there is none.
-        table: Form = Rows.within(tf.gather(tf.pad(ids, [[0, 1]]), places), values, shape[0])
+        table: Form = form.renumbered(ids, shape[0])
     elif isinstance(form, Outer) and None not in form.shape and form.shape[1] == width:
         table = Scattered(form, ids, shape[0])
     else:

@@ -98,7 +98,8 @@ def merge(forms: Sequence[Form]) -> Form:
             joins = isinstance(term, (Dense, Derived, Scaled, Placed)) or (
                 isinstance(term, Factored) and term.is_stackable
             )
-            groups[type(term), term.key if joins else id(term), joins].append(term)
+            kind = Rows if isinstance(term, Rows) else type(term)
+            groups[kind, term.key if joins else id(term), joins].append(term)
     terms: List[Form] = []
     for (_, _, joins), group in groups.items():
         terms += _joined(group) if joins and len(group) > 1 else group

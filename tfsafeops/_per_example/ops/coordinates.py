@@ -102,7 +102,8 @@ class Route:
             self.steps += chosen(node, column or 0)
         elif node.kind == "SparseReshape" and column == 0:
             self._follow(node, node.inputs[0], 0)
-            self.steps.append(_Reshaped(dims(node)[1] == dims(node.inputs[0])[1]))
+            if not _keeps_rows(node):
+                self.steps.append(_Reshaped(dims(node)[1] == dims(node.inputs[0])[1]))
         elif _gathers_rows(node, column):
             self._follow(node, node.inputs[1], None)
             self._follow(node, node.inputs[0], column)
@@ -229,6 +230,16 @@ def _column_behind(node: Node, column: Column) -> Optional[Tuple[Node, Column]]:
         if is_a(joined, CONCAT) and joined.rank == 1 and len(joined.inputs) - 1 == dims(rows)[0]:
             return joined.inputs[column], None
     return None
+
+
+def _keeps_rows(reshape: Node) -> bool:
+    """Say whether a sparse tensor surely has as many rows after its reshape as before."""
+    before, after = reshape.inputs[1:]
+    return (
+        before.value is not None
+        and after.value is not None
+        and (before.value.flat[0] == after.value.flat[0] is not None)
+    )
 
 
 def _hands_on(node: Node) -> bool:

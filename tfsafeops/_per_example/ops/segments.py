@@ -2,6 +2,7 @@
 
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
+from tfsafeops._per_example.forms.bags import Bags
 from tfsafeops._per_example.forms.examples import Unfolding
 from tfsafeops._per_example.forms.factored import Rows
 from tfsafeops._per_example.forms.form import Form
@@ -123,6 +124,11 @@ def _rows_by_item(
 ) -> Rows:
     """Each item adds its place's row of `rows`, times its scale, to the row `ids` of a table."""
     examples, node = meeting.examples, meeting.node
+    row_count = sizes_for(meeting.operand)[_row_axis(node)]
+    if meeting.unfolding.layout.is_plain:
+        own = examples.stacked(rows, meeting.unfolding, [[1]])
+        owners = tf.minimum(tf.cast(listing.places(), tf.int32), examples.count - 1)
+        return Bags(ids, scales, owners, tf.squeeze(own, 1), row_count)
     within = placing.places_of(node, meeting.unfolding.layout, examples.size)
     by_item = Unfolding(0, 1, 1, layout=Layout(0, items=Items(listing, within)))
     # Padding these few numbers costs less than padding the rows that they pick.
@@ -130,7 +136,7 @@ def _rows_by_item(
     ids, places, scales = (examples.stacked(each, by_item, []) for each in numbers)
     values = tf.gather(tf.pad(rows, [[0, 1], [0, 0]]), places)
     values = tf.math.multiply_no_nan(values, tf.expand_dims(scales, 2))
-    return Rows(tf.cast(ids, tf.int64), values, sizes_for(meeting.operand)[_row_axis(node)])
+    return Rows(tf.cast(ids, tf.int64), values, row_count)
 
 
 def _row_axis(node: Node) -> int:

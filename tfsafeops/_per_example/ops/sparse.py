@@ -2,11 +2,13 @@
 
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
+import numpy as np
+
 from tfsafeops._per_example.graph.layout import Items, Layout, Listing
-from tfsafeops._per_example.graph.node import Node, dims, integers, labels
+from tfsafeops._per_example.graph.node import Node, dims, entries, integers, labels
 from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxes
 from tfsafeops._per_example.graph.size import Size
-from tfsafeops._per_example.ops import placing
+from tfsafeops._per_example.ops import placing, values
 from tfsafeops._per_example.ops.coordinates import Route, list_key
 from tfsafeops._per_example.ops.record import Claim, Hop, Placing, Trait, always, define
 from tfsafeops._per_example.ops.sample import Example, Sample
@@ -53,8 +55,8 @@ def define_listing(
         sparse, dense = find_operands(node)
         rows = [] if node.tensor.value_index else [Hop(node, node, None if node.rank == 1 else 0)]
         found = Placing(dict.fromkeys(dense, within), rows, claims=claims)
-        for indices, values in sparse:
-            part = placing.scattered(node, indices, 0, [values], within, batch)
+        for indices, items in sparse:
+            part = placing.scattered(node, indices, 0, [items], within, batch)
             if part is None:
                 return None
             found = found.joined(part)
@@ -199,10 +201,17 @@ def _reshaped(node: Node) -> Signature:
     return Signature(("item", None), {0: ("item", None)})
 
 
+def _new_shape(node: Node) -> np.ndarray:
+    if not node.tensor.value_index:
+        raise UnknownAxes
+    return values.array(None if size == -1 else size for size in entries(node.inputs[2]))
+
+
 define(
     "SparseReshape",
     _reshaped,
     _reshaping,
+    value=_new_shape,
     sizing=(1, 2),
     from_start=lambda node, index, axis: index == 0,
     # Whoever reads the rows claims that they stay. Then only a second axis can move the columns.
