@@ -10,7 +10,8 @@ import tfsafeops as tso
 from tests.privacy import test_fit
 from tests.privacy.oracle import assert_close
 from tests.privacy.test_fit import fit
-from tests.support import KERAS_3
+from tests.support import KERAS_3, TF1, needs_kernel
+from tfsafeops._privacy import step
 
 pytestmark = [*test_fit.pytestmark, pytest.mark.filterwarnings("error::tfsafeops.FallbackWarning")]
 keras = tensorflow.keras
@@ -24,7 +25,7 @@ SPARSE = "sparse_categorical_crossentropy"
 
 
 def convolutional():
-    frozen = layers.Conv2D(2, 1, trainable=False, input_shape=[6, 6, 1])
+    frozen = layers.Conv2D(2, 1, trainable=False)  # with no input shape, so the call builds it
     decayed = layers.Dense(3, "softmax", kernel_regularizer=keras.regularizers.l2(0.1))
     middle = [layers.Conv2D(2, 3, activation="relu"), layers.MaxPool2D(), layers.Flatten()]
     return keras.Sequential([frozen, *middle, decayed]), {"loss": SPARSE}, IMAGES, CLASSES
@@ -73,9 +74,8 @@ def recurrent(kind, sequences):
         convolutional,
         several_inputs_and_outputs,
         subclassed,
-        recurrent(layers.LSTM, False),
-        recurrent(layers.GRU, False),
-        recurrent(tso.LSTM, False),
+        recurrent(layers.LSTM, True),
+        recurrent(tso.GRU, False),
     ],
 )
 def test_a_step_is_the_mean_of_the_examples_clipped_steps(make):
@@ -95,10 +95,29 @@ def test_a_step_is_the_mean_of_the_examples_clipped_steps(make):
         model.set_weights(before)
         model.train_on_batch(*part([example]))
         steps.append([after - start for after, start in zip(model.get_weights(), before)])
-    norms = np.array([np.linalg.norm(np.hstack([*map(np.ravel, step)])) for step in steps])
+    norms = np.array([np.linalg.norm(np.hstack([*map(np.ravel, one)])) for one in steps])
     assert norms.max() > BOUND
     moves = [np.tensordot(np.minimum(1, BOUND / norms) / 5, each, 1) for each in zip(*steps)]
     assert_close(found, [start + move for start, move in zip(before, moves)])
+
+
+@pytest.mark.slow
+@needs_kernel
+def test_the_compiled_kernel_is_used_in_the_step_alone(monkeypatch):
+    built, stock = [], step.clipped_sums
+
+    def noting(loss, *others, **options):
+        built.extend(op.type for op in loss.graph.get_operations()[before:])
+        return stock(loss, *others, **options)
+
+    monkeypatch.setattr(step, "clipped_sums", noting)
+    model = keras.Sequential([tso.LSTM(1, input_shape=[3, 1])])
+    model.compile("sgd", "mse")
+    before = len(model.output.graph.get_operations()) if TF1 else 0
+    config = model.to_json()
+    fit(model, VECTORS[..., None], CLASSES, batch_size=5)
+    assert any(each.startswith("Tfsafeops") for each in built)
+    assert model.to_json() == config
 
 
 @pytest.mark.slow

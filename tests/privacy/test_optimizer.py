@@ -75,6 +75,23 @@ def test_other_forms_of_the_loss(form):
 
 
 @pytest.mark.slow
+def test_in_a_function_the_loss_is_not_run_on_an_empty_batch():
+    model, optimizer = Fed(), private()
+
+    def loss(x, y):
+        with tf.control_dependencies([tf.Assert(tf.size(y) > 0, [y])]):
+            return tf.reduce_mean(model(x, y))
+
+    @tf.function
+    def step(x, y):
+        optimizer.minimize(loss, var_list=model.weights, args=(x, y))
+        return y
+
+    found = model.after(step(model.x, model.y), slice(0), slice(None))
+    assert_close(found, oracle.after_a_step(1.5, 10))
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not TF1, reason="TensorFlow Privacy 0.2.2 is for TensorFlow 1")
 def test_the_step_is_tensorflow_privacys(monkeypatch):
     monkeypatch.setattr(sys, "skip_tf_privacy_import", True, raising=False)

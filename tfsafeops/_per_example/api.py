@@ -117,7 +117,9 @@ def clipped_gradient_sum(
     return settings.run(build, ys, args, xs, clip_norm)
 
 
-def private_sums(ys: tf.Tensor, xs: Any, clip_norm: Any, check: Callable[[Plan], None]) -> Results:
+def private_sums(
+    ys: tf.Tensor, xs: Any, clip_norm: Any, check: Callable[[Plan], None], never_empty: bool
+) -> Results:
     """Return the clipped sums, if one example's effect is proved to stay within `clip_norm`.
 
     `check` may refuse the plan for reasons of its own, before anything is built.
@@ -129,10 +131,12 @@ def private_sums(ys: tf.Tensor, xs: Any, clip_norm: Any, check: Callable[[Plan],
     def build() -> Results:
         return call.clipped_sum(clip_norm, proof, privacy.KEEP_APART)
 
-    # With oneDNN, the gradient of a max pool aborts the process on an empty batch.
-    if VERSION < (2, 0) or not any("MaxPool" in node.kind for node in call.plan.paths.on_path):
+    # With oneDNN, the gradient of a pool aborts the process on an empty batch.
+    is_pooled = VERSION >= (2, 0) and any("Pool" in node.kind for node in call.plan.paths.on_path)
+    if never_empty or not is_pooled or ys.shape.num_elements():
         return build()
-    return tf.cond(tf.size(ys) > 0, build, lambda: call.results({}, []), strict=True)
+    zeros = call.results({}, [])
+    return tf.cond(tf.size(ys) > 0, build, lambda: zeros, strict=True)
 
 
 @without_autograph

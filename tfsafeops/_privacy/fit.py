@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Union
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Mapping, Optional, Sequence, Union
 
 import numpy as np
 
@@ -63,7 +63,7 @@ def fit_private(
     data, count, validation = fit_data.training_and_validation(
         (x, y, sample_weight), class_weight, validation_data, validation_split
     )
-    if y is None and getattr(model, "loss", None):
+    if y is None and getattr(model, "loss", None) and not trainee.overrides("compute_loss"):
         raise InvalidArgumentError("y is None, but the model is compiled with a loss. Pass y.")
     rate = arguments.sampling_rate("batch_size", batch_size, count)
     epochs = arguments.whole_number("epochs", epochs)
@@ -72,11 +72,11 @@ def fit_private(
         arguments.whole_number("examples_at_once", at_once),
         arguments.checked_seed(seed),
     )
-    ends = [int(epoch * count // batch_size) for epoch in range(1, epochs + 1)]
+    steps = int(epochs * count // batch_size)
     account: Dict[str, Any] = {"sampling_rate": rate, "delta": delta}
-    multiplier = _multiplier(epsilon, noise_multiplier, steps=ends[-1], **account)
+    multiplier = _multiplier(epsilon, noise_multiplier, steps=steps, **account)
     spent = functools.partial(compute_epsilon, noise_multiplier=multiplier, **account)
-    budget = spent(steps=ends[-1])
+    budget = spent(steps=steps)
     clip_norm = noise.checked_clip_norm(clip_norm, multiplier > 0, tensors=False)
     progress = Progress(verbose, epochs)
     given = _checked_callbacks(callbacks)
@@ -103,7 +103,8 @@ def fit_private(
         samples=count,
     )
     # Fewer steps spend no more than all of them do, whatever the accountant's rounding.
-    run = _Run(trainee, calls, progress, train, lambda steps: min(spent(steps=steps), budget))
+    run = _Run(trainee, calls, progress, train, lambda done: min(spent(steps=done), budget))
+    ends = (int(epoch * count // batch_size) for epoch in range(1, epochs + 1))
     return run.fit(ends, step.metric_names, validation, min(math.ceil(batch_size), at_once))
 
 
@@ -122,7 +123,7 @@ class _Run:
         self._progress, self._train, self._spent = progress, train, spent
         self._steps = 0
 
-    def fit(self, ends: List[int], names: List[str], validation: Any, batch_size: int) -> Any:
+    def fit(self, ends: Iterable[int], names: List[str], validation: Any, batch_size: int) -> Any:
         history, logs = self._model.history, {}
         self._model.stop_training = False
         self._calls.on_train_begin()
@@ -199,7 +200,7 @@ def _checked_model(model: Any) -> training.Trainee:
         )
     trainee = training.trainee_of(model)
     by_hand = "Write the loop with tso.private_optimizer and tso.poisson_batches."
-    if trainee.has_own_step:
+    if trainee.overrides("train_step"):
         raise UnsupportedGraphError(
             f"{type(model).__name__} has its own train_step, which fit_private would pass over. "
             f"Put the loss in compute_loss or add_loss. Or else: {by_hand}"

@@ -27,7 +27,11 @@ def mark_released(gradients: Iterable[tf.Tensor], release: Any) -> None:
 def releases_behind(gradient: Any) -> Optional[List[Any]]:
     """Return the marks that `gradient` is computed from, or None if it reads data past them."""
     found, seen = [], set()
-    pending = [gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient]
+    pending = (
+        [gradient.values, gradient.indices]
+        if isinstance(gradient, tf.IndexedSlices)
+        else [gradient]
+    )
     while pending:
         tensor = _outermost(pending.pop())
         if hasattr(tensor, _MARK):
@@ -48,8 +52,10 @@ def check_assignments(forward: ForwardGraph, clip_norm: Any, metrics: Sequence[A
     graph = forward.root.op.graph
     from_batch = forward.descendants(_batch(forward), lambda node, index: True)
     seeds = [node.caller or node.op for node in from_batch]
-    _batch_ops(graph).update(dict.fromkeys(seeds))
-    reached = _reached(op for op in seeds if op.graph is graph)
+    for op in seeds:
+        _batch_ops(op.graph)[op] = None
+    around = tensors.enclosing_graphs(graph)
+    reached = _reached(op for op in seeds if op.graph in around)
     for bound in tf.nest.flatten(clip_norm):
         if isinstance(bound, tf.Tensor) and not tensors.is_eager(bound) and bound.op in reached:
             raise ExamplesMixError(
@@ -62,7 +68,7 @@ def check_assignments(forward: ForwardGraph, clip_norm: Any, metrics: Sequence[A
     for op, handle in written:
         name = is_private and is_private(handle)
         # In a session, another optimizer's step runs only if it is asked for.
-        if name and not graph.building_function and _is_of_an_optimizer(op):
+        if name and not op.graph.building_function and _is_of_an_optimizer(op):
             trained = trained or name
         elif name:
             line = callers.users_line(op)

@@ -5,16 +5,12 @@ import inspect
 import re
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, TypeVar, cast
 
-from tfsafeops._per_example import arguments as per_example_arguments
-from tfsafeops._per_example import callables
 from tfsafeops._privacy import arguments, leaks, noise
-from tfsafeops._privacy.mechanism import Mechanism, replica_device
-from tfsafeops._privacy.sums import clipped_sums
+from tfsafeops._privacy.calls import Clipper, is_trainable, listed
+from tfsafeops._privacy.mechanism import Mechanism
 from tfsafeops._tf import callers, optimizers, tf
 from tfsafeops._tf.autograph import without_autograph
-from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import (
-    FallbackWarning,
     InvalidArgumentError,
     SafetyWarning,
     UnsupportedGraphError,
@@ -56,6 +52,8 @@ def private_optimizer(
     """
     if is_private(optimizer):
         raise InvalidArgumentError("optimizer is private already. Pass the plain optimizer.")
+    if isinstance(optimizer, optimizers.Proxy):  # a safe one, and these gradients are safe anyway
+        optimizer = optimizer.__wrapped__
     if inspect.isclass(optimizer) or not hasattr(optimizer, "apply_gradients"):
         raise InvalidArgumentError(
             f"optimizer is {optimizer!r}. Pass an instance, such as tf.train.AdamOptimizer() or "
@@ -82,9 +80,8 @@ def is_private(optimizer: Any) -> bool:
 class _PrivateOptimizer(optimizers.Proxy):
     def __init__(self, optimizer: Any, settings: Dict[str, Any]) -> None:
         super().__init__(optimizer, private_optimizer, settings)
-        self._self_clip_norm, *others = settings.values()
-        self._self_mechanism = Mechanism(*others)
-        self._self_closures_traced = 0
+        clip_norm, *others = settings.values()
+        self._self_clipper, self._self_mechanism = Clipper(clip_norm), Mechanism(*others)
 
     def _self_method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @without_autograph
@@ -137,58 +134,15 @@ class _PrivateOptimizer(optimizers.Proxy):
                 "A LossScaleOptimizer around a private one would have it clip scaled gradients. "
                 "Leave it out, or use tso.fit_private."
             )
-        if callables.is_traced(loss, args):
-            sums = self._self_sums_eagerly(loss, var_list, args)
-        else:
-            sums = self._self_sums(loss(*args) if callable(loss) else loss, var_list)
-        variables = _listed(var_list)
-        trained = list(filter(_is_trainable, variables))
-        clip_norm = self._self_bounds(variables)
+        sums = self._self_clipper.sums(loss, var_list, args)
+        variables = listed(var_list)
+        trained, bounds = (
+            list(filter(is_trainable, variables)),
+            self._self_clipper.bounds(variables),
+        )
         with tf.name_scope("private_gradients"):
-            found = iter(self._self_mechanism.release(sums, trained, clip_norm))
-        return [(next(found) if _is_trainable(each) else None, each) for each in variables]
-
-    def _self_sums(self, loss: Any, var_list: Any) -> List[tf.Tensor]:
-        variables = _listed(var_list)
-        trained = list(filter(_is_trainable, variables))
-        if not trained and not tf.executing_eagerly():
-            raise InvalidArgumentError(
-                "There are no variables to train. Build the model first, or pass them as var_list."
-            )
-        return clipped_sums(loss, trained, self._self_bounds(variables))
-
-    def _self_sums_eagerly(self, loss: Any, var_list: Any, args: Any) -> List[tf.Tensor]:
-        if var_list is None:
-            raise InvalidArgumentError("In eager mode, pass the variables to train as var_list.")
-        variables = _listed(var_list)
-        if variables and any(
-            getattr(each, "shape", ())[:1] == (0,) for each in tf.nest.flatten(args)
-        ):
-            trained = map(backing_variable, filter(_is_trainable, variables))
-            return [tf.zeros(each.shape, each.dtype) for each in trained]
-        if not args:
-            loss = self._self_anew(loss)
-        build = without_autograph(lambda losses, *_: self._self_sums(losses, var_list))
-        settings = (self._self_mechanism, replica_device(), *map(id, variables))
-        return callables.with_losses(build, settings, loss, args, [])
-
-    def _self_anew(self, loss: Callable[[], Any]) -> Callable[[], Any]:
-        """A function without arguments finds its batch elsewhere, so no trace of it stays right."""
-        self._self_closures_traced += 1
-        if self._self_closures_traced == 2:
-            callers.warn(
-                "The loss is traced anew in each step, which is slow. Have it take the batch, and "
-                "pass args=(batch,); or make this call in a tf.function.",
-                FallbackWarning,
-            )
-        return lambda: loss()
-
-    def _self_bounds(self, variables: Sequence[Any]) -> Any:
-        clip_norm = self._self_clip_norm
-        if not isinstance(clip_norm, list):
-            return clip_norm
-        per_example_arguments.check_number_of_bounds(clip_norm, len(variables))
-        return [bound for bound, each in zip(clip_norm, variables) if _is_trainable(each)]
+            found = iter(self._self_mechanism.release(sums, trained, bounds))
+        return [(next(found) if is_trainable(each) else None, each) for each in variables]
 
 
 class _TrainOptimizer(_PrivateOptimizer):
@@ -256,19 +210,6 @@ class _KerasOptimizer(_PrivateOptimizer):
             return [self.minimize(loss, params)]
         except UnsupportedGraphError as error:  # `fit` leaves the sizes of its targets open
             raise type(error)(f"{error} {_FOR_KERAS}") from None
-
-
-def _listed(var_list: Any) -> List[Any]:
-    if var_list is None:
-        resources = tf.get_collection(tf.GraphKeys.TRAINABLE_RESOURCE_VARIABLES)
-        return [*tf.trainable_variables(), *resources]
-    return tf.nest.flatten(var_list() if callable(var_list) else var_list)
-
-
-def _is_trainable(variable: Any) -> bool:
-    """A step counter that was left trainable gets no gradient, as from any optimizer."""
-    dtype = getattr(backing_variable(variable), "dtype", None)
-    return not (isinstance(dtype, tf.DType) and (dtype.is_integer or dtype.is_bool))
 
 
 def _check_use_of_config() -> None:

@@ -27,7 +27,8 @@ def step_for(
     structure = tf.nest.map_structure(lambda each: each is not None, data)
 
     def purpose() -> Any:
-        held = [trainee.compilation, trainee.model.optimizer, *trainee.weights()]
+        weights = trainee.weights() if trainee.model.built else []
+        held = [trainee.compilation, trainee.model.optimizer, *weights]
         return specs, structure, clip_norm, [_Same(each) for each in held]
 
     with trainee.as_compiled():
@@ -55,15 +56,19 @@ class Step:
         self._totals: Any = None
 
         @without_autograph
-        def add(*arrays: tf.Tensor) -> Any:
+        def forward(*arrays: tf.Tensor) -> Any:
             given = iter(arrays)
-            x, y, weights = tf.nest.map_structure(
-                lambda has: next(given) if has else None, structure
-            )
+            data = tf.nest.map_structure(lambda has: next(given) if has else None, structure)
             with compiled_in_graphs():
-                loss, logs, updates = trainee.forward(x, y, weights)
+                return trainee.forward(*data)
+
+        @without_autograph
+        def add(*arrays: tf.Tensor) -> Any:
+            logs, updates, loss = forward(*arrays)
             variables = _checked_weights(trainee, loss, clip_norm)
-            sums = clipped_sums(loss, variables, clip_norm, trainee.metric_variables())
+            sums = clipped_sums(
+                loss, variables, clip_norm, trainee.metric_variables(), never_empty=True
+            )
             self._totals = self._totals or Totals(sums)
             self.metric_names = list(logs)
             return logs, [*updates, optimizers.as_op(self._totals.add(sums))]
@@ -78,6 +83,8 @@ class Step:
         def discard() -> Any:
             return {}, [optimizers.as_op(self._totals.drain())]
 
+        if trainee.makes_variables:  # such a function is traced twice, and this one is quick
+            training.traced(forward, specs)
         number = tf.TensorSpec([], tf.float64)
         self._add = training.traced(add, specs)
         self._update = training.traced(update, [tf.TensorSpec([2], tf.int64), number, number])

@@ -16,14 +16,18 @@ from tfsafeops.errors import ExamplesMixError, InvalidArgumentError, Unsupported
 
 
 def clipped_sums(
-    loss: Any, variables: Sequence[Any], clip_norm: Any, metrics: Sequence[Any] = ()
+    loss: Any,
+    variables: Sequence[Any],
+    clip_norm: Any,
+    metrics: Sequence[Any] = (),
+    never_empty: bool = False,
 ) -> List[tf.Tensor]:
     """Return a dense sum for each variable. The variables of `metrics` may follow the batch."""
 
     def check(plan: Plan) -> None:
         leaks.check_assignments(plan.graph, clip_norm, metrics)
 
-    sums = private_sums(_one_for_each_example(loss), variables, clip_norm, check)
+    sums = private_sums(_one_for_each_example(loss), variables, clip_norm, check, never_empty)
     return sums if len(sums) == 1 else tf.tuple(sums)  # no update may overtake another's sum
 
 
@@ -50,7 +54,9 @@ def _one_for_each_example(loss: Any) -> tf.Tensor:
     try:
         return per_example_losses(loss, examples)
     except ExamplesMixError as error:
-        raise ExamplesMixError(f"{privacy.KEEP_APART} {error}") from None
+        raise ExamplesMixError(
+            f"This loss cannot be trained privately: {error} {privacy.KEEP_APART}"
+        ) from None
     except (InvalidArgumentError, UnsupportedGraphError) as error:
         raise type(error)(
             "Private training takes a scalar loss apart with tso.per_example_losses, whose result "

@@ -48,8 +48,13 @@ class Trainee:
         return self.model._loss_tracker if KERAS_3 else self.model.compiled_loss
 
     @property
-    def has_own_step(self) -> bool:
-        return self.model.train_step.__module__.partition(".")[0] not in ("keras", "tf_keras")
+    def makes_variables(self) -> bool:
+        """Whether the next `forward` does."""
+        parts = [getattr(self.model, name, None) for name in ("_compile_loss", "_compile_metrics")]
+        return not all(getattr(each, "built", True) for each in (self.model, *parts))
+
+    def overrides(self, method: str) -> bool:
+        return getattr(self.model, method).__module__.partition(".")[0] not in ("keras", "tf_keras")
 
     @property
     def is_distributed(self) -> bool:
@@ -87,8 +92,8 @@ class Trainee:
         finally:
             self.model._set_trainable_state(current)
 
-    def forward(self, x: Any, y: Any, weights: Any) -> Tuple[Any, Logs, List[Any]]:
-        """Build the training loss, the running metrics, and the layers' own updates."""
+    def forward(self, x: Any, y: Any, weights: Any) -> Tuple[Logs, List[Any], Any]:
+        """Build the running metrics, the layers' own updates, and the training loss."""
         model = self.model
         if KERAS_3:
             takes_phase = getattr(model, "_call_has_training_arg", True)
@@ -98,7 +103,7 @@ class Trainee:
         else:
             outputs = model(x, training=True)
             loss = model.compute_loss(x, y, outputs, weights)
-        return loss, dict(model.compute_metrics(x, y, outputs, weights)), []
+        return dict(model.compute_metrics(x, y, outputs, weights)), [], loss
 
     def reset_metrics(self) -> None:
         self.model.reset_metrics()
@@ -125,7 +130,8 @@ class Trainee:
         """Put the optimizer's moving averages in place, and forget the batches' metrics."""
         finalize = getattr(self.model.optimizer, "finalize_variable_values", None)
         if finalize is not None:
-            finalize(self.weights())
+            with self.as_compiled():
+                finalize(self.weights())
         self.reset_metrics()
 
 
@@ -135,11 +141,12 @@ class _FedModel(Trainee):
     It is called once more, on inputs of known sizes and in the training phase for certain.
     """
 
-    has_own_step = False
-
     @property
     def compilation(self) -> Any:
         return self.model._training_endpoints[0]
+
+    def overrides(self, method: str) -> bool:
+        return False  # its `fit` calls neither `train_step` nor `compute_loss`
 
     def metric_variables(self) -> List[Any]:
         metrics = [self._mean_loss(), *self.model._get_training_eval_metrics()]
@@ -170,7 +177,7 @@ class _FedModel(Trainee):
             for each, state in zip(holders, before):
                 vars(each).update(state)
 
-    def forward(self, x: Any, y: Any, weights: Any) -> Tuple[Any, Logs, List[Any]]:
+    def forward(self, x: Any, y: Any, weights: Any) -> Tuple[Logs, List[Any], Any]:
         model, layers = self.model, self.layers
         for layer in layers:
             kept = [each for each in layer._losses if not _is_of_a_call(each)]
@@ -198,7 +205,7 @@ class _FedModel(Trainee):
         values = [self._mean_loss()(loss, sample_weight=tf.cast(size, tf.float32))]
         values += [each._call_result for each in model._get_training_eval_metrics()]
         updates = [each for layer in layers if layer.trainable for each in layer._updates]
-        return loss, dict(zip(model.metrics_names, values)), updates
+        return dict(zip(model.metrics_names, values)), updates, loss
 
     def _output_loss(self, endpoint: Any, output: Any, target: Any, weights: Any, mask: Any) -> Any:
         """As `_prepare_total_loss` has it, in which a mask is one more weight."""
