@@ -25,6 +25,13 @@ IN_FUNCTION = "tso.lstm_layer, in tf.function"
 PYTORCH = "PyTorch LSTM, no dropout"
 MATMULS = "three matmuls"
 
+FIT = "Model.fit"
+PRIVATE_FIT = "tso.fit_private"
+PRIVATE_FIT_LAYER = "tso.fit_private, with tso.lstm_layer"
+LARGE_BATCH = "tso.fit_private, 8 times the batch"
+LARGE_BATCH_IN_PARTS = "tso.fit_private, 8 times the batch, in parts"
+OPACUS_EPOCH = "Opacus, an epoch"
+
 STOCK = "stock"
 SAFE = "tso"
 

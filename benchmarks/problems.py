@@ -7,6 +7,9 @@ import numpy as np
 CLASSES = 10
 HEADS = 4
 CLIP_NORM = 0.1
+NOISE_MULTIPLIER = 1.1
+LEARNING_RATE = 0.01
+EPOCH_STEPS = 16
 NORM_EPSILON = 1e-5
 # Where a flattened result is read, modulo its size, to compare it without copying all of it.
 SAMPLED = np.random.RandomState(0).randint(2**62, size=1024, dtype=np.int64)
@@ -22,6 +25,11 @@ class Problem(NamedTuple):
 
 def sample(array: np.ndarray) -> np.ndarray:
     return np.ravel(array)[SAMPLED % np.size(array)]
+
+
+def epoch(problem: Problem) -> List[np.ndarray]:
+    """Inputs and labels for an epoch of batches that are as large as the problem's."""
+    return [np.concatenate([array] * EPOCH_STEPS) for array in problem[1:]]
 
 
 class _Draws:

@@ -13,6 +13,7 @@ SECTIONS = {
     "research": "Sparse, sampled and structured models",
     "lstm": "The LSTM and GRU layers",
     "eager": "Eager calls",
+    "private": "An epoch of private training",
     "growth": "Growth",
     "drop-in": "Ordinary use",
     "building": "Building the graph",

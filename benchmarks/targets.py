@@ -91,7 +91,26 @@ def _other_targets() -> List[Target]:
     ]
 
 
-TARGETS = [*_per_example_targets(), *_lstm_targets(), *_other_targets()]
+def _private_targets() -> List[Target]:
+    target = functools.partial(Target, section="private")
+    ours = {"`fit_private`": names.PRIVATE_FIT, "With `lstm_layer`": names.PRIVATE_FIT_LAYER}
+    memory = functools.partial(target, numerator=names.LARGE_BATCH_IN_PARTS, figure="peak_bytes")
+    return [
+        *(target(f"{label} / stock `fit`", name, [names.FIT], 1.3) for label, name in ours.items()),
+        *(
+            target(f"{label} / Opacus", name, [names.OPACUS_EPOCH], 1)
+            for label, name in ours.items()
+        ),
+        memory(
+            "Memory, 8 batches in 8 parts / 1 batch", denominators=[names.PRIVATE_FIT], limit=1.5
+        ),
+        memory(
+            "Memory, 8 batches in 8 parts / at once", denominators=[names.LARGE_BATCH], limit=0.25
+        ),
+    ]
+
+
+TARGETS = [*_per_example_targets(), *_lstm_targets(), *_private_targets(), *_other_targets()]
 
 
 def ratios(target: Target, results: Results) -> Dict[str, float]:

@@ -11,9 +11,10 @@ from benchmarks.sizes import Size
 
 
 class Frameworks:
-    def __init__(self, python: str, on_gpu: bool) -> None:
+    def __init__(self, python: str, on_gpu: bool, kind: str = "peers") -> None:
+        """`kind` is "peers" for PyTorch and JAX, or "keras"."""
         self._process = subprocess.Popen(
-            [python, "-m", "benchmarks.peers.worker", "gpu" if on_gpu else "cpu"],
+            [python, "-m", "benchmarks.peers.worker", "gpu" if on_gpu else "cpu", kind],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},

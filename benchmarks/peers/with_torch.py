@@ -8,6 +8,7 @@ import opacus
 import torch
 from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
 from opacus.layers import DPLSTM
+from opacus.optimizers import DPOptimizer
 from torch import nn
 from torch.nn import functional
 
@@ -166,6 +167,34 @@ class _GhostClipping(_PerExample):
         return {each: each.grad[None] for each in self._network.parameters() if each.requires_grad}
 
 
+class _Epoch(_PerExample):
+    """Opacus' optimizer on Poisson batches, which are indexed at once and skip a `DataLoader`."""
+
+    def __init__(self, case: str, problem: problems.Problem, device: str) -> None:
+        super().__init__(case, problem, device)
+        self._data = [torch.tensor(each, device=self._device) for each in problems.epoch(problem)]
+        trained = [each for each in self._network.parameters() if each.requires_grad]
+        self._optimizer = DPOptimizer(
+            torch.optim.SGD(trained, problems.LEARNING_RATE / len(problem.inputs)),
+            noise_multiplier=problems.NOISE_MULTIPLIER,
+            max_grad_norm=problems.CLIP_NORM,
+            expected_batch_size=len(problem.inputs),
+            loss_reduction="sum",
+        )
+
+    def run(self) -> None:
+        for _ in range(problems.EPOCH_STEPS):
+            chosen = torch.rand(len(self._data[0])) < 1 / problems.EPOCH_STEPS
+            if chosen.any():
+                self._model(*(each[chosen] for each in self._data)).sum().backward()
+                self._optimizer.step()
+                self._optimizer.zero_grad(set_to_none=True)
+        _waited(None, self._device)
+
+    def values(self, result: None) -> List[np.ndarray]:
+        return []
+
+
 class _Layer:
     def __init__(self, case: str, problem: problems.Problem, device: str) -> None:
         self._device = _device(device)
@@ -196,5 +225,6 @@ PEERS = {
     names.OPACUS: _PerExample,
     names.OPACUS_CLIPPED: _Clipping,
     names.OPACUS_GHOST: _GhostClipping,
+    names.OPACUS_EPOCH: _Epoch,
     names.PYTORCH: _Layer,
 }

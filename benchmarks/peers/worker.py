@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks import problems
 from benchmarks.comparison import Row, describe
+from benchmarks.startup import start_tensorflow
 
 
 def _resident_bytes(field: str) -> int:
@@ -38,7 +39,16 @@ class Worker:
         self._makers: Dict[str, Callable[..., Any]] = {}
         self._peers: Dict[str, Any] = {}
 
-    def start(self) -> Dict[str, str]:
+    def start_keras(self) -> Dict[str, str]:
+        if self._device == "cpu":
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        start_tensorflow(graphs=False)
+        from benchmarks import fits
+
+        self._makers = fits.PEERS
+        return {}
+
+    def start_peers(self) -> Dict[str, str]:
         os.environ["JAX_PLATFORMS"] = "cuda" if self._device == "gpu" else "cpu"
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         from benchmarks.peers import with_jax, with_torch
@@ -84,7 +94,7 @@ def main() -> None:
             answer = {"failure": describe(error)}
         print(json.dumps(answer), file=answers, flush=True)
 
-    serve("start")
+    serve(f"start_{sys.argv[2]}")
     for line in sys.stdin:
         serve(*json.loads(line))
 
