@@ -1,4 +1,4 @@
-"""What clipping costs on models that find their rows by index, or hold a backward pass."""
+"""What clipping costs on models that find rows by index, or hold a backward pass or a loop."""
 
 import functools
 from typing import Any, Callable, Dict, Iterator, List, Tuple
@@ -12,6 +12,7 @@ from benchmarks.comparison import Entry, compare
 from benchmarks.graphs import GraphCandidate, Setting, dense
 from benchmarks.models import Stage
 from benchmarks.sections import Table, table
+from tfsafeops._tf.tensors import backing_variable
 
 TAGS, FIELDS = 20, 8
 
@@ -34,6 +35,11 @@ class _Parts:
         for variable in tf.trainable_variables()[len(self.weights) :]:
             if "input_layer" in variable.name or "linear_model" in variable.name:
                 self.weights.append(self._stage.adopt(variable, self._floats(variable.shape, 0.1)))
+
+    def adopt_layer(self, layer: Any, shape: tf.TensorShape) -> None:
+        layer.build(shape)
+        for variable in map(backing_variable, layer.weights):
+            self.weights.append(self._stage.adopt(variable, self._floats(variable.shape, 0.1)))
 
     def floats(self, *shape: int) -> tf.Tensor:
         return self._fed(self._floats(shape, 1))
@@ -109,8 +115,22 @@ def gradient_penalty(parts: _Parts, batch: int, steps: int, width: int, words: i
     return critic(fake) - critic(real) + 10 * tf.square(slopes - 1)
 
 
+def _recurrent(
+    kind: str, parts: _Parts, batch: int, steps: int, width: int, words: int
+) -> tf.Tensor:
+    """A classifier around one of Keras' own layers. In a function, its loop is a v2 one."""
+    vectors = tf.gather(parts.weight(words, width), parts.ids(0, words, batch, steps))
+    layer = getattr(tf.keras.layers, kind)(width)
+    parts.adopt_layer(layer, vectors.shape)
+    last = tf.function(lambda x: layer(x), autograph=False)(vectors)
+    return tf.nn.softplus(parts.dense(last, 1) * parts.floats(batch, 1))
+
+
 MODELS: Dict[str, Callable[..., tf.Tensor]] = {
-    model.__name__: model for model in (crf, sampled_softmax, feature_columns, gradient_penalty)
+    **{
+        model.__name__: model for model in (crf, sampled_softmax, feature_columns, gradient_penalty)
+    },
+    **{f"keras_{kind.lower()}": functools.partial(_recurrent, kind) for kind in ("LSTM", "GRU")},
 }
 
 
