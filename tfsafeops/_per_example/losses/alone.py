@@ -253,10 +253,8 @@ def _kind_of(node: Node, parts: List[_Part]) -> _Kind:
     tainted = [at for at, kind in enumerate(kinds) if kind > _Kind.ROWS]
     if not (has_rows and tainted):
         return max(kinds)
-    keeps_zero, indices = (
-        record_of(node).keeps_zero,
-        list(node.signature.inputs if node.signature else ()),
-    )
+    assert node.signature is not None
+    keeps_zero, indices = record_of(node).keeps_zero, list(node.signature.inputs)
     is_number = kinds[tainted[0]] is _Kind.SCALED or not node.inputs[tainted[0]].rank
     is_factor = keeps_zero and keeps_zero([at in tainted for at in indices])
     is_divisor = keeps_zero is first and [kinds[at] for at in tainted] == [_Kind.STATISTIC]

@@ -15,6 +15,7 @@ from tfsafeops._per_example.ops import (  # noqa: F401
     reshapes,
     row_loop,
     sampling,
+    scatters,
     segments,
     slices,
     sources,

@@ -10,7 +10,7 @@ from tfsafeops._per_example.graph.node import Node, dims
 from tfsafeops._per_example.graph.size import Size, likely, product
 from tfsafeops._per_example.ops.coordinates import Column, Route, chosen, listing_of
 from tfsafeops._per_example.ops.record import Claim, Hop, Placing, Trait, behind, has, is_a
-from tfsafeops._per_example.ops.reshapes import regrouped
+from tfsafeops._per_example.ops.regrouping import regrouped
 from tfsafeops._per_example.ops.sources import VARIABLE
 from tfsafeops._tf import tf
 

@@ -22,11 +22,8 @@ from tfsafeops._per_example.graph.node import (
 from tfsafeops._per_example.graph.signature import FIRST_AXIS_KEPT, Signature, UnknownAxes, without
 from tfsafeops._per_example.graph.size import (
     Size,
-    is_top_level,
     likely,
-    may_be_whole,
     product,
-    symbols,
 )
 from tfsafeops._per_example.ops import values
 from tfsafeops._per_example.ops.record import (
@@ -40,6 +37,7 @@ from tfsafeops._per_example.ops.record import (
     rank_changed_by,
 )
 from tfsafeops._per_example.ops.reductions import along
+from tfsafeops._per_example.ops.regrouping import regrouped
 from tfsafeops._per_example.ops.sample import Sample
 from tfsafeops._per_example.ops.sources import rank_from
 from tfsafeops._tf import op_gradients, tf
@@ -82,61 +80,6 @@ def _reshaped_sizes(node: Node) -> Sequence[Optional[Size]]:
         others = [size for size in sizes if size is not None]
         sizes[sizes.index(None)] = product(node.inputs[0].dims, over=others)
     return sizes
-
-
-def _settled(axis: int, outer: Size, inner: Size) -> Optional[Layout]:
-    """Return a layout for exact factors, stated in terms that hold throughout the graph."""
-    exact = [factor if isinstance(factor, int) else None for factor in (outer, inner)]
-    if exact == [None, None]:
-        if not is_top_level(inner) and not is_top_level(outer):
-            return None
-        exact = [None, inner] if is_top_level(inner) else [outer, None]  # type: ignore[list-item]
-    # A likely constant is claimed too: it is checked wherever the layout is relied on.
-    claims = [f if isinstance(f, int) else None for f in (likely(outer), likely(inner))]
-    return Layout(axis, exact[0] or claims[0], exact[1] or claims[1])
-
-
-def regrouped(
-    output: Sequence[Size], operand: Optional[Sequence[Size]], layout: Layout, batch: Size
-) -> Optional[Layout]:
-    """Return the layout before a reshape from the sizes `operand` to the sizes `output`."""
-    found = _factors_before(output, operand, layout._replace(items=None), layout.units(batch))
-    return found and found._replace(items=layout.items)
-
-
-def _factors_before(
-    output: Sequence[Size], operand: Optional[Sequence[Size]], layout: Layout, batch: Size
-) -> Optional[Layout]:
-    outer, inner = layout.factors(output[layout.axis], batch)
-    before = product([*output[: layout.axis], outer])
-    after = product([inner, *output[layout.axis + 1 :]])
-    if operand is None:
-        return Layout(0, 1, None) if before == 1 else None
-    batch_symbols = {s for s, power in symbols(likely(batch)).items() if power > 0}
-    holders = [i for i, size in enumerate(operand) if batch_symbols & set(symbols(likely(size)))]
-    doubtful: List[Any] = []
-    last_resorts: List[Layout] = []
-    for axis, size in enumerate(operand):
-        factors = product([before], over=operand[:axis]), product([after], over=operand[axis + 1 :])
-        guesses = [likely(factor) for factor in factors]
-        stated = [factor if isinstance(factor, int) else None for factor in factors]
-        is_open = stated.count(None) == 1 and symbols(factors[stated.index(None)])
-        if (
-            is_open
-            and holders in ([], [axis])
-            and Layout(axis, stated[0], stated[1]).may_fit(size, batch)
-        ):
-            last_resorts.append(
-                Layout(axis, stated[0], stated[1])
-            )  # sizes that a run knows make up the rest
-        if size == 1 or not all(map(may_be_whole, guesses)):
-            continue
-        if all(power > 0 for guess in guesses for power in symbols(guess).values()):
-            return _settled(axis, *factors)
-        if any(isinstance(factor, int) for factor in factors) and holders in ([], [axis]):
-            doubtful.append(_settled(axis, *factors))
-    doubtful = doubtful or sorted(last_resorts, key=lambda each: each.stated != [1])[:1]
-    return doubtful[0] if len(doubtful) == 1 else None
 
 
 def _reshape(node: Node) -> Signature:

@@ -10,9 +10,9 @@ from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxe
 from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops import placing, values
 from tfsafeops._per_example.ops.coordinates import Route, list_key
+from tfsafeops._per_example.ops.pools import listed
 from tfsafeops._per_example.ops.record import Claim, Hop, Placing, Trait, always, define
 from tfsafeops._per_example.ops.sample import Example, Sample
-from tfsafeops._per_example.ops.segments import listed
 from tfsafeops._tf import tf
 
 # The positions of each sparse input's coordinates and values, and those of the dense inputs.
