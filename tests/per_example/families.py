@@ -302,15 +302,18 @@ def hierarchical_attention(d):
     return tf.reduce_mean(cross_entropy(dense(d, document, 3), d.ids(3)))
 
 
-class GnmtCell(rnn.MultiRNNCell):
-    """Only the first layer attends, and each later one reads its attention."""
+def gnmt_cell(cells):
+    """Only the first layer attends, and the next one reads its attention."""
 
-    def __call__(self, inputs, state, scope=None):
-        with tf.variable_scope("first"):
-            inputs, first = self._cells[0](inputs, state[0])
-        with tf.variable_scope("second"):
-            inputs, second = self._cells[1](tf.concat([inputs, first.attention], -1), state[1])
-        return inputs, (first, second)
+    class GnmtCell(rnn.MultiRNNCell):
+        def __call__(self, inputs, state, scope=None):
+            with tf.variable_scope("first"):
+                inputs, first = cells[0](inputs, state[0])
+            with tf.variable_scope("second"):
+                inputs, second = cells[1](tf.concat([inputs, first.attention], -1), state[1])
+            return inputs, (first, second)
+
+    return GnmtCell(cells)
 
 
 @listed(CONTRIB)
@@ -324,7 +327,7 @@ def gnmt(d):
     attention = seq2seq.BahdanauAttention(2, tf.transpose(memory, [1, 0, 2]), lengths, True)
     first = seq2seq.AttentionWrapper(rnn.BasicLSTMCell(2), attention, output_attention=False)
     second = rnn.ResidualWrapper(rnn.BasicLSTMCell(2), lambda x, y: tf.split(x, [2, 2], -1)[0] + y)
-    cell, batch = GnmtCell([first, second]), tf.size(lengths)
+    cell, batch = gnmt_cell([first, second]), tf.size(lengths)
     helper = seq2seq.TrainingHelper(tf.gather(table, target), target_lengths, time_major=True)
     decoder = seq2seq.BasicDecoder(cell, helper, cell.zero_state(batch, tf.float32))
     outputs = seq2seq.dynamic_decode(decoder, output_time_major=True)[0].rnn_output

@@ -7,10 +7,8 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.cli.launch import ROOT
-from tests.per_example import kinds, models
 from tests.per_example.checker import Data, assert_close, check, draws_masks, quick_only
 from tests.per_example.families import CONTRIB, KINDS
-from tests.per_example.test_keras_kinds import MODELS as KERAS_MODELS
 from tests.support import needs_contrib, session
 
 FAMILIES = {**KINDS, **CONTRIB}
@@ -42,5 +40,5 @@ def test_the_manual_lists_what_is_tested():
     page = (ROOT / "docs" / "models.md").read_text("utf-8")
     cells = re.findall(r"(?m)\| (`[^|]*`) \|$", page)
     named = set(re.findall(r"\w+", " ".join(cells)))
-    others = {*kinds.KINDS, *kinds.CONTRIB, *models.FEED_FORWARD, *models.LOOPS, *KERAS_MODELS}
-    assert set(FAMILIES) <= named <= others | set(FAMILIES)
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/per_example/*.py"))
+    assert set(FAMILIES) <= named <= set(re.findall(r'(?:def |")(\w+)', tests))

@@ -217,6 +217,21 @@ def _row_of_a_token_as_a_feature(d):
     return tf.unsorted_segment_sum(chosen, tf.where(mask)[:, 0], tf.shape(hidden)[0])
 
 
+def _a_table_by_owner(d):
+    owners = _owners(d)
+    return tf.segment_sum(_items(d) * tf.gather(np.float32([[1], [-1], [2]]), owners), owners)
+
+
+def _owners_summed(d):
+    owners = _owners(d)
+    return tf.segment_sum(_items(d), owners) * tf.to_float(tf.segment_sum(owners, owners))[:, None]
+
+
+def _a_table_by_step(d):
+    hidden, table = _hidden(d), tf.constant([1.0, -1.0, 2.0])
+    return tf.map_fn(lambda i: hidden[i] * table[i], tf.range(tf.shape(hidden)[0]), tf.float32)
+
+
 def _padding_among_the_items(d):
     hidden = dense(d, d.floats(4, 2, unknown=[1]), 1)[..., 0]
     mask = hidden > 0
@@ -233,6 +248,9 @@ def _penalty_of_a_mean(d):
     [
         (_owner_as_a_feature, "position"),
         (_row_of_a_token_as_a_feature, "position"),
+        (_a_table_by_owner, "position"),
+        (_owners_summed, "position"),
+        (_a_table_by_step, "position"),
         (_padding_among_the_items, "padded length"),
         (_penalty_of_a_mean, "size of the batch"),
     ],
@@ -278,6 +296,14 @@ def test_a_run_confirms_whose_the_items_are(model, apart, mixed):
         check(ys, d, method="auto", reductions=False, mixes=True)
         with pytest.raises(tf.errors.InvalidArgumentError, match="allow_mixing"):
             run(tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0), d.feed)
+
+
+def test_a_run_finds_a_gradient_that_is_summed_over_the_batch():
+    d = data()
+    hidden, shift = _hidden(d), d.fed(np.float32([[1, 2, 3]]), [None, 3])
+    ys = hidden * tf.gradients(tf.sin(hidden + shift), shift)[0]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="allow_mixing"):
+        run(tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1.0), d.feed)
 
 
 @pytest.mark.slow

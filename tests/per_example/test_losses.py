@@ -199,11 +199,46 @@ def test_what_it_cannot_rebuild_is_refused(static):
             tso.per_example_losses(loss)
 
 
+@STATIC
+@pytest.mark.parametrize("mean", [tf.reduce_mean, tf.losses.compute_weighted_loss])
+def test_the_gradient_of_a_mean_over_the_batch_is_refused(mean, static):
+    _, m = tagger(static=static)
+    loss = mean(tf.sin(m.logits))
+    with pytest.raises((tso.UnsupportedGraphError, tso.ExamplesMixError), match="batch|together"):
+        tso.per_example_losses(loss + tf.nn.l2_loss(tf.gradients(loss, m.x)[0]))
+
+
+def test_a_penalty_with_as_many_entries_as_the_losses():
+    data = Data(3, static=True, dtype=tf.float32)
+    kernel = data.weight(2, 3)
+    errors, gram = tf.square(data.floats(2) @ kernel), tf.matmul(kernel, kernel, transpose_a=True)
+    penalty = tf.losses.mean_squared_error(np.eye(3), gram)
+    losses = tso.per_example_losses(tf.reduce_mean(errors) + penalty)
+    found, errors_, penalty = run([losses, errors, penalty], data.feed)
+    assert_close(found, errors_.mean(1) + penalty, 1e-5, "losses")
+    by_hand = tf.reduce_sum(gram) / tf.to_float(tf.size(gram))
+    with pytest.raises(tso.UnsupportedGraphError, match="Leave the batch size None"):
+        tso.per_example_losses(tf.reduce_mean(errors) + by_hand)
+
+
+def test_items_are_not_taken_for_examples():
+    table, values = tf.Variable(tf.ones([6])), tf.placeholder(tf.int32, [None])
+    words = tf.RaggedTensor.from_row_lengths(values, tf.placeholder(tf.int64, [None]))
+    dense = tf.reduce_mean(tf.placeholder(tf.float32, [2, 6]) @ table[:, None])
+    for loss in (
+        tf.reduce_mean(tf.gather(table, words)),
+        tf.reduce_mean(tf.gather(table, values)) + dense,
+    ):
+        with pytest.raises(tso.InvalidArgumentError, match="unclear which is the batch"):
+            tso.per_example_losses(loss)
+
+
 def test_a_static_size_that_may_be_another_tensors_is_refused():
     data = Data(3, static=True)
     x = data.floats(3)
     total = tf.reduce_sum(x @ data.weight(3, 3))
-    for count in (tf.size(x), tf.reduce_sum(tf.ones_like(data.ids(2, 7)))):
+    unread = data.ids(2, 7)
+    for count in (tf.size(x), tf.size(unread), tf.reduce_sum(tf.ones_like(unread))):
         with pytest.raises(tso.UnsupportedGraphError, match="Leave the batch size None"):
             tso.per_example_losses(total / tf.cast(count, x.dtype))
 
@@ -214,6 +249,15 @@ def test_sparse_inputs_do_not_lead_the_batch(static):
     losses = KINDS["bag_with_empty_rows"](data)
     found, expected = run([tso.per_example_losses(tf.reduce_mean(losses)), losses], data.feed)
     assert_close(found, expected, 1e-6, "losses")
+
+
+def test_a_batch_that_is_only_sparse():
+    words = tf.SparseTensor(
+        tf.placeholder(tf.int64, [None, 2]), tf.placeholder(tf.int64, [None]), [3, 2]
+    )
+    vectors = tf.nn.safe_embedding_lookup_sparse([tf.constant([[1.0], [2.0]])], words)
+    losses = tso.per_example_losses(tf.reduce_mean(vectors))
+    assert list(run(losses, {words.indices: [[0, 0], [2, 1]], words.values: [1, 0]})) == [2, 0, 1]
 
 
 def test_bad_input():

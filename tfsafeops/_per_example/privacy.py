@@ -101,8 +101,9 @@ def confirm_separation(proof: Separation, count: Any, advice: str = _ALLOW) -> L
         is_guess = regrouped or node.assumed_rank or own_rows(node, proof.batch) or placing
         is_outside = is_checkable(proof.graph, node, placing or Placing({}))
         if is_guess and is_outside and all(map(is_top_level, [*state.stated, state.units(1)])):
-            # What is broadcast from one row holds no example's data, unless items were sent there.
-            guess = checks.guess(node, state, node.tensor, may_be_one=not placing)
+            # What is broadcast from one row holds no example's data, unless it was sent there.
+            is_gathered = bool(placing) or has(node, Trait.SUMS)
+            guess = checks.guess(node, state, node.tensor, may_be_one=not is_gathered)
             if guess is not None:
                 found.append(guess._replace(holds=guess.holds | (count <= 1)).asserted(advice))
     return found

@@ -11,7 +11,11 @@ from tfsafeops._per_example.graph.node import Node, axes, dims, output_labels, s
 from tfsafeops._per_example.graph.ordering import sources_first
 from tfsafeops._per_example.graph.signature import UnknownAxes
 from tfsafeops._per_example.graph.size import of_symbol, symbols
-from tfsafeops._per_example.losses.folded import folded_sizes, readers_of_the_size
+from tfsafeops._per_example.losses.folded import (
+    folded_sizes,
+    gradients_of_means,
+    readers_of_the_size,
+)
 from tfsafeops._per_example.losses.locating import Locator
 from tfsafeops._per_example.ops.elementwise import ADD_N
 from tfsafeops._per_example.ops.record import Trait, first, has, is_a, record_of
@@ -64,6 +68,7 @@ class Alone:
         self._folded = folded_sizes(graph, locator.layouts, batch) if isinstance(batch, int) else {}
         self._of_batch |= self._reached([*locator.layouts, *self._folded])
         self.size_readers = readers_of_the_size(graph, self._folded)
+        self.size_readers += gradients_of_means(graph, locator.layouts)
         self._scaled = self._scaled_rows()
         leader = locator.leader
         if leader not in locator.layouts:

@@ -37,8 +37,10 @@ def per_example_losses(
     locator = Locator(graph, named, axis % (named.rank or 1) if named else 0)
     with building(loss, "per_example_losses"):
         if locator.batch == 1:
+            locator.check_guess()
             return tf.reshape(loss, [1])
         alone = Alone(graph, locator)
+        locator.check_guess()
         losses = alone.losses()
         losses.set_shape([alone.count if isinstance(alone.count, int) else None])
         proof = Separation(analyse(losses, {}), set())

@@ -6,7 +6,7 @@ Only its name tells such a size from a number that the user wrote.
 import contextlib
 import copy
 import re
-from typing import Dict, List, Mapping, NamedTuple
+from typing import Dict, List, Mapping, NamedTuple, Set
 
 import numpy as np
 
@@ -14,11 +14,11 @@ from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.signature import UnknownAxes
 from tfsafeops._per_example.ops import values
-from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
+from tfsafeops._per_example.ops.record import Trait, behind, first, has, is_a, record_of
 from tfsafeops._per_example.ops.reductions import PRODUCT
-from tfsafeops._per_example.ops.sources import CONSTANT, VARIABLE
+from tfsafeops._per_example.ops.sources import CONSTANT, VARIABLE, constant_in
 from tfsafeops._per_example.proof.sources import carries_values, is_source
-from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._per_example.proof.view import ForwardGraph, ancestors_of
 from tfsafeops._tf import tensors
 
 _SIZES = re.compile(r"(^|/)(Shape|Size|num_elements)(_\d+)?$")
@@ -40,6 +40,7 @@ def folded_sizes(
     rows = [node for node in layouts if node.dims and None not in node.static_shape]
     reduced = [node for node in rows if _reductions(graph, node)]
     weights = [node for node in graph.nodes if is_a(node, VARIABLE) and node.dims is not None]
+    of_rows = graph.descendants(list(layouts), lambda node, index: True)
     for node in graph.nodes:
         is_constant = is_a(node, CONSTANT)
         if node in layouts or node.dims is None or not (is_constant or has(node, Trait.FILLS)):
@@ -55,12 +56,17 @@ def folded_sizes(
         matches = [each for each in (reduced if is_sure else rows) if _measures(sizes, each)]
         options = [_for_one(sizes, layouts[each].axis, batch) for each in matches]
         fits_a_weight = any(_measures(sizes, weight) for weight in weights)
+        multiples = [at for at, size in enumerate(sizes.flat) if size and not size % batch]
+        is_a_penalty = bool(multiples) and _divides_a_penalty(graph, node, sizes, of_rows)
+        if is_a_penalty and (is_sure or not options):
+            continue
+        fits_a_weight |= is_a_penalty
         if options:
             agree = all(np.array_equal(option, options[0]) for option in options)
             found[node] = Folded(options[0], is_filled, is_sure or (agree and not fits_a_weight))
-        elif sizes.size and sizes.flat[0] == batch and not fits_a_weight:
+        elif multiples and not fits_a_weight and (not is_filled or sizes.flat[0] == batch):
             # It may measure a part of the batch that the loss does not read.
-            found[node] = Folded(_for_one(sizes, 0, batch), is_filled, False)
+            found[node] = Folded(_for_one(sizes, multiples[0], batch), is_filled, False)
     return found
 
 
@@ -75,13 +81,48 @@ def readers_of_the_size(graph: ForwardGraph, folded: Mapping[Node, Folded]) -> L
             twin.value = values.array(folded[node].sizes.ravel().tolist(), node.static_shape)
         elif read and node.is_known:
             twin.inputs = [changed.get(operand, operand) for operand in node.inputs]
-            with contextlib.suppress(UnknownAxes):
+            with contextlib.suppress(UnknownAxes, ValueError):
                 twin.value = (record_of(node).value or (lambda _: None))(twin)
         elif any(carries_values(node, index) for index in read):
             readers.append(node)
         if twin.value is not node.value and not np.array_equal(twin.value, node.value):
             changed[node] = twin
+    filled = [node for node, each in folded.items() if each.is_filled]
+    readers += [node for node in graph.descendants(filled, carries_values) if node.rank == 0]
     return [node for node in readers if node.tensor.dtype.is_floating]
+
+
+def gradients_of_means(graph: ForwardGraph, layouts: Mapping[Node, Layout]) -> List[Node]:
+    """Return where a backward pass divides by the entries of a mean over the examples.
+
+    It spreads a gradient along their axis, and divides by the number of copies as a constant.
+    """
+    found = []
+    for node in layouts:
+        spread = node.inputs[0] if node.kind == "RealDiv" else None
+        if spread is None or spread.kind not in ("BroadcastTo", "Tile") or spread not in layouts:
+            continue
+        shapes = [each.dims and each.static_shape or () for each in (spread, spread.inputs[0])]
+        if spread.inputs[0] not in layouts and None not in (*shapes[0], *shapes[1]):
+            copies = np.prod(shapes[0]) / np.prod(shapes[1])
+            found += [node] * bool(constant_in(behind(node.inputs[1], Trait.KEEPS_ORDER)) == copies)
+    return found
+
+
+def _divides_a_penalty(
+    graph: ForwardGraph, node: Node, sizes: np.ndarray, of_rows: Set[Node]
+) -> bool:
+    """Say whether `node` divides a sum that has its `sizes` and reads no example."""
+    counts = graph.descendants([node], lambda each, index: each not in of_rows)
+    sums = [
+        each.inputs[0]
+        for each in counts
+        if record_of(each).keeps_zero is first and each.inputs[0] not in counts
+    ]
+    return any(
+        has(each, Trait.REDUCES) and each.inputs[0].dims and _measures(sizes, each.inputs[0])
+        for each in ancestors_of(sums)
+    )
 
 
 def _reductions(graph: ForwardGraph, node: Node) -> List[Node]:

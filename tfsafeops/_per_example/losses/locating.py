@@ -1,5 +1,6 @@
 """Finding where the examples lie in the tensors that a scalar loss reduces."""
 
+import re
 from typing import Dict, Iterator, List, Optional, Union
 
 from tfsafeops._per_example.declarations import declaration_of
@@ -8,9 +9,10 @@ from tfsafeops._per_example.graph.node import Node, dims
 from tfsafeops._per_example.graph.size import Size, likely, of_symbol, symbols
 from tfsafeops._per_example.ops.coordinates import Route
 from tfsafeops._per_example.ops.placing import places_of
-from tfsafeops._per_example.ops.record import Trait, has
+from tfsafeops._per_example.ops.record import Trait, behind, has, is_a, record_of
+from tfsafeops._per_example.ops.sources import CONSTANT
 from tfsafeops._per_example.proof.separation import Values
-from tfsafeops._per_example.proof.sources import brings_data
+from tfsafeops._per_example.proof.sources import brings_data, is_source
 from tfsafeops._per_example.proof.trace import Shared, Start, State, Unproved, mixing
 from tfsafeops._per_example.proof.view import ForwardGraph, ancestors_of
 from tfsafeops.errors import InvalidArgumentError
@@ -54,6 +56,31 @@ class Locator:
                     return layout
             self._failures[node] = next(filter(None, reasons), None)
         return self._failures[node]
+
+    def check_guess(self) -> None:
+        """Raise if the input that was taken for the batch may not be it."""
+        for node in () if self._is_named else self._graph.nodes:
+            doubt = self._doubt_about(node)
+            if doubt is not None:
+                raise InvalidArgumentError(
+                    f"It is unclear which is the batch: {self.leader} seemed to be, but {doubt}. "
+                    f"{NAME_THE_EXAMPLES}"
+                )
+
+    def _doubt_about(self, node: Node) -> Optional[str]:
+        if has(node, Trait.LAYER) and node not in self.layouts:
+            rows = behind(node.inputs[0], Trait.KEEPS_ORDER)
+            is_fed = brings_data(rows) and not declaration_of(rows.op, None)
+            if rows not in self.inputs and rows not in self.layouts and rows.dims:
+                is_other = is_fed or (self.batch == 1 and is_source(rows) and is_a(rows, CONSTANT))
+                return f"{node} takes {rows} as one" if is_other else None
+        # The rows of such items are no input of the loss, so only TensorFlow's names tell of them.
+        is_reduced = has(node, Trait.REDUCES) and not node.rank and "RaggedReduce" in node.op.name
+        is_decoded = brings_data(node) and re.search("Sparse|Ragged", node.op.type)
+        layout = self.layouts.get(node.inputs[0] if is_reduced else node)
+        if (is_reduced or is_decoded) and layout is not None and layout.items is None:
+            return f"{node} has the items of a sparse or ragged batch, and not its examples"
+        return None
 
     def chooser(self, size: Size) -> Optional[Node]:
         """Return the op that lists the entries which a mask chose, if `size` counts these."""
@@ -117,9 +144,23 @@ def _dense_among(graph: ForwardGraph, fed: List[Node]) -> List[Node]:
     for node in pooled:
         if node not in states:
             states.update(Values(graph, Start(node, Layout(0), dims(node)[0])).states)
-    shapes = {node for node in ancestors_of(pooled) if node.value is not None} - set(states)
+    settings = [
+        node.inputs[at] for node in pooled for at in record_of(node).sizing if at < len(node.inputs)
+    ]
+    shapes = {*settings, *(node for node in ancestors_of(pooled) if node.value is not None)} - set(
+        states
+    )
     dense = [n for n in fed if n not in shapes and not getattr(states.get(n), "items", None)]
-    return dense or pooled[:1]
+    return dense or [_in_its_shape(graph, node) for node in pooled[:1]]
+
+
+def _in_its_shape(graph: ForwardGraph, pooled: Node) -> Node:
+    """A lookup reshapes its rows to those of the sparse input, whose number may be static."""
+    same = graph.descendants([pooled], lambda node, _: has(node, Trait.SELECTS | Trait.IDENTITY))
+    readers = (each for node in graph.nodes if node in same for each in graph.readers(node))
+    return next(
+        (each for each in readers if each.kind == "Reshape" and (each.rank or 0) > 1), pooled
+    )
 
 
 def _leading_input(fed: List[Node]) -> Node:

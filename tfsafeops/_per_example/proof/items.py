@@ -58,7 +58,8 @@ class Coordinates:
         return any(
             not self._takes_other_columns(reader, node)
             for reader in self._trace.graph.readers(node)
-            if reader not in self._readers[node] and self._reads(reader, node)
+            if reader not in self._readers[node] or reader.inputs.count(node) > 1
+            if self._reads(reader, node)
         )
 
     def _reads(self, reader: Node, node: Node) -> bool:

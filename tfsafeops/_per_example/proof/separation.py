@@ -165,7 +165,7 @@ class Separation(Values):
                 )
             if items.goes_by_arrival(node, state):
                 return f"the examples pick rows of {node} by the order of the batch's distinct ids"
-            if self._tells_position(node):
+            if self._tells_position(node) or self._picks_by_position(node):
                 self.doubts.of_position(node)
             if self._is_unchecked(node, state):
                 self.doubts.of_unchecked(node)
@@ -209,7 +209,8 @@ class Separation(Values):
         placing = self.placings.get(node)
         if placing and placing.claims:
             return not is_checkable(self.graph, node, placing)
-        return not self.graph.is_top_level(node) and self._is_a_guess(node, layout)
+        may_sum = has(node, Trait.SUMS) and not placing and node.label_of(layout.axis) is None
+        return not self.graph.is_top_level(node) and (may_sum or self._is_a_guess(node, layout))
 
     def _is_a_guess(self, node: Node, layout: Layout) -> bool:
         if own_rows(node, self.batch):
@@ -224,6 +225,17 @@ class Separation(Values):
     def _is_read_by_row(self, node: Node) -> bool:
         state = self.states.get(node)
         return isinstance(state, Layout) or getattr(state, "use", None) is Use.UNALIGNED
+
+    def _picks_by_position(self, node: Node) -> bool:
+        """Say whether the examples of a fed batch take their rows from a table that is not fed."""
+        if not (node.reads_feeds and (node in self.placings or isinstance(node, RowLoop))):
+            return False
+        tables = [each for each in node.inputs if not each.reads_feeds]
+        return any(
+            is_source(each) and isinstance(self.states.get(each), Layout)
+            for each in ancestors_of(tables)
+            if each not in self._coordinates
+        )
 
     def _tells_position(self, node: Node) -> bool:
         if isinstance(node, RowLoop):
