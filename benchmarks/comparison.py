@@ -74,7 +74,9 @@ def _try_out(candidate: Candidate, entry: Entry, row: Row, seconds: float) -> in
     if first["seconds"] > 2 * seconds and entry.peer:
         row["seconds"].append(first["seconds"])
         return 0
-    return int(np.clip(round(seconds * entry.share / first["seconds"]), _FEWEST_RUNS, _MOST_RUNS))
+    # A first run is cold, and may be traced.
+    usual = candidate.run() if first["seconds"] < seconds else first["seconds"]
+    return int(np.clip(round(seconds * entry.share / usual), _FEWEST_RUNS, _MOST_RUNS))
 
 
 def largest_error(values: Sequence[Any], expected: Sequence[np.ndarray]) -> float:

@@ -31,6 +31,15 @@ def _reset_peak() -> Optional[int]:
     return None
 
 
+def _wait_until_idle() -> None:
+    """PyTorch's threads spin after their work, and would take a core from the next candidate."""
+    for _ in range(50):
+        start = time.process_time()
+        time.sleep(0.005)  # longer than the tick at which other threads' time is counted
+        if time.process_time() - start < 0.001:
+            return
+
+
 class Worker:
     """A peer has `run`, which waits for its result, and `values`, which samples that result."""
 
@@ -76,7 +85,9 @@ class Worker:
     def run(self, name: str) -> float:
         start = time.perf_counter()
         self._peers[name].run()
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        _wait_until_idle()
+        return seconds
 
     def close(self, name: str) -> None:
         del self._peers[name]

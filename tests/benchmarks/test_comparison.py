@@ -28,7 +28,8 @@ def test_candidates_take_turns_and_share_the_time():
     log = []
     quick, slow = compare([entry("q", log, seconds=0.125), entry("s", log, seconds=0.25)], 1)
     assert (quick["seconds"], slow["seconds"]) == ([0.125] * 8, [0.25] * 4)
-    assert log[:6].count("s") == log[6:].count("s") == 2
+    assert log[:2] == ["q", "s"], "they warm up"
+    assert log[2:8].count("s") == log[8:].count("s") == 2
 
 
 def test_only_a_very_slow_peer_is_timed_by_its_first_run():
