@@ -52,11 +52,19 @@ def _lstm_targets() -> List[Target]:
     one_mask = names.COMPILED.format(names.LSTM_ONE_MASK)
     forms = (names.LSTM_ONE_MASK, names.GRU_ONE_MASK, names.LSTM_GATE_MASKS, names.GRU_GATE_MASKS)
     paths = (("compiled", names.COMPILED, [3] * 4), ("portable", names.PORTABLE, [1.5, 2, 2, 2]))
-    portable = names.PORTABLE.format(names.LSTM_ONE_MASK)
     return [
         of("Compiled LSTM / three matmuls", one_mask, [names.MATMULS], 1.3),
         of("Compiled LSTM / PyTorch without dropout", one_mask, [names.PYTORCH], 1),
-        of("Portable / compiled LSTM", portable, [one_mask], 1.3, at_least=True),
+        *(
+            of(
+                f"Portable / compiled {form}",
+                names.PORTABLE.format(form),
+                [names.COMPILED.format(form)],
+                1.3,
+                at_least=True,
+            )
+            for form in forms[:2]
+        ),
         *(
             of(
                 f"Keras / {word} {form}",
