@@ -7,6 +7,8 @@ QUICK = -m 'not slow'
 # The other environments do without the benchmarks and their libraries.
 TEST_TOOLS = hypothesis pytest pytest-xdist setuptools wheel
 LIBRARY_ONLY = --ignore tests/benchmarks
+# One request for all three targets, since each install builds the kernel again.
+DEVELOPMENT = scripts/environment .venv any -e '.[test,lint]'
 PY36 = scripts/environment .venv-py36 py36 -e . tensorflow-gpu==1.15.5 $(TEST_TOOLS)
 
 demo:
@@ -14,11 +16,11 @@ demo:
 	@.venv/bin/python -m tfsafeops demo $(ARGS)
 
 test:
-	@scripts/environment .venv any -e '.[test]'
+	@$(DEVELOPMENT)
 	.venv/$(PYTEST) $(QUICK) $(ARGS)
 
 test-all:
-	@scripts/environment .venv any -e '.[test,lint]'
+	@$(DEVELOPMENT)
 	.venv/$(PYTEST) $(ARGS)
 
 random-graphs:
@@ -26,7 +28,7 @@ random-graphs:
 	.venv-tf2/bin/python -m tests.per_example.random_graphs $(or $(ARGS),200)
 
 lint:
-	@scripts/environment .venv any -e '.[lint]'
+	@$(DEVELOPMENT)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy

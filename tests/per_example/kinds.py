@@ -210,6 +210,12 @@ KINDS["ragged_from_padded"] = _ragged(_from_padded, _mean_and_max)
 KINDS["ragged_padded_again"] = _ragged(_by_splits, lambda x: tf.reduce_sum(x.to_tensor(), 1))
 
 
+@listed(KINDS)
+def ragged_made_sparse(d):
+    words = _by_splits(d, d.fed(d.random.randint(7, size=7), [None])).to_sparse()
+    return per_example(tf.nn.embedding_lookup_sparse(d.weight(7, 3), words, None))
+
+
 def _tokens(d):
     hidden, labels = dense(d, d.floats(4, 2, unknown=[1]), 3), d.ids(3, 4, unknown=[1])
     return hidden, labels, tf.sequence_mask(lengths_of(d), tf.shape(labels)[1])

@@ -2,14 +2,15 @@
 
 from typing import Any, Callable, Dict, Optional, Tuple
 
-from tfsafeops._per_example.graph.layout import Layout
+from tfsafeops._per_example.graph.layout import Items, Layout, Listing
 from tfsafeops._per_example.graph.node import (
     Node,
     dims,
 )
 from tfsafeops._per_example.graph.signature import Labels
 from tfsafeops._per_example.graph.size import Size
-from tfsafeops._per_example.ops import placing
+from tfsafeops._per_example.ops import placing, ragged
+from tfsafeops._per_example.ops.coordinates import key_of
 from tfsafeops._per_example.ops.record import Placing, Trait, define, first
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._tf import tf
@@ -38,6 +39,18 @@ def by_coordinates(index: int, *data: int, has_columns: bool = False) -> Places:
         return placing.scattered(node, index, column, data, within, batch)
 
     return places
+
+
+def by_row_splits(node: Node, splits: int, data: int, within: Layout) -> Placing:
+    """For an op that takes a ragged tensor apart, whose rows are laid out as `within`."""
+    bounds = node.inputs[splits]
+    listing = Listing(
+        ("rows", key_of(bounds)),
+        dims(node.inputs[data])[0],
+        lambda: tf.ragged.row_splits_to_segment_ids(bounds.tensor),
+    )
+    inputs = {data: Layout(0, items=Items(listing, within)), splits: None}
+    return ragged.by_splits(bounds, within)._replace(inputs=inputs)
 
 
 def rank_is_fixed(index: int) -> Callable[[Node, int, int], bool]:

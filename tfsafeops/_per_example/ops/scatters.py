@@ -2,7 +2,7 @@
 
 from typing import Any, List, Optional, Sequence
 
-from tfsafeops._per_example.graph.layout import Items, Layout, Listing
+from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import (
     Node,
     axes,
@@ -13,12 +13,12 @@ from tfsafeops._per_example.graph.node import (
 )
 from tfsafeops._per_example.graph.signature import Signature, UnknownAxes
 from tfsafeops._per_example.graph.size import Size
-from tfsafeops._per_example.ops import placing, ragged
-from tfsafeops._per_example.ops.coordinates import key_of
+from tfsafeops._per_example.ops import placing
 from tfsafeops._per_example.ops.lookups import PADDED_ROWS
 from tfsafeops._per_example.ops.pools import (
     SUMMING,
     by_coordinates,
+    by_row_splits,
     define_pool,
     item_labels,
     listed,
@@ -181,14 +181,7 @@ def _ragged_rows(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
         return found and found._replace(inputs={**found.inputs, 3: None})
     if layout.axis or kinds != ["ROW_SPLITS"]:
         return None
-    splits = node.inputs[3]
-    listing = Listing(
-        ("rows", key_of(splits)),
-        dims(node.inputs[1])[0],
-        lambda: tf.ragged.row_splits_to_segment_ids(splits.tensor),
-    )
-    inputs = {1: Layout(0, items=Items(listing, within)), 3: None}
-    return ragged.by_splits(splits, within)._replace(inputs=inputs)
+    return by_row_splits(node, 3, 1, within)
 
 
 def _padding_rows(s: Sample, op: Any) -> tf.Tensor:

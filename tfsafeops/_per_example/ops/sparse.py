@@ -10,7 +10,7 @@ from tfsafeops._per_example.graph.signature import Labels, Signature, UnknownAxe
 from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops import placing, values
 from tfsafeops._per_example.ops.coordinates import Route, list_key
-from tfsafeops._per_example.ops.pools import listed
+from tfsafeops._per_example.ops.pools import by_row_splits, listed
 from tfsafeops._per_example.ops.record import Claim, Hop, Placing, Trait, always, define
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._tf import tf
@@ -187,6 +187,29 @@ define(
     sizing=(2,),
     places=_scaled_by_row,
     from_start=always,
+)
+
+
+def _of_ragged_rows(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    if layout.axis or node.tensor.value_index > 1 or [each.rank for each in node.inputs] != [1, 1]:
+        return None
+    within, claims = _rows_of(node, placing.places_of(node, layout, batch))
+    rows = [] if node.tensor.value_index else [Hop(node, node, 0)]
+    return by_row_splits(node, 0, 1, within)._replace(hops=rows, claims=claims)
+
+
+def _listing_rows(s: Sample, op: Any) -> tf.Tensor:
+    lengths = 1 + s.ids(3)
+    items = tf.boolean_mask(s.floats(3), tf.sequence_mask(lengths, 3))
+    return _summed(s, *op([tf.to_int64(tf.concat([[0], tf.cumsum(lengths)], 0))], items)[:2])
+
+
+define(
+    "RaggedTensorToSparse",
+    Signature((None,), {0: (None,), 1: (None,)}, any_rank=True),
+    _listing_rows,
+    traits=Trait.LISTS | Trait.SIZED_BY_VALUES,
+    places=_of_ragged_rows,
 )
 
 
