@@ -164,6 +164,29 @@ def test_one_pass(name):
     check(per_example(MODELS[name](data)), data)
 
 
+@pytest.mark.parametrize("around", [lambda run: run, called], ids=["loop", "loop_in_a_call"])
+def test_a_variable_that_a_loop_cuts_up_costs_no_work_for_each_example(around):
+    x, kernel = tf.placeholder(tf.float32, [None, 8]), tf.Variable(tf.eye(8, 16), use_resource=True)
+
+    def step(_, h):
+        left, right = tf.split(kernel, 2, 1)
+        return tf.sin(h @ left) * (h @ right) + h @ kernel[:, 8:]
+
+    ys = per_example(around(lambda x: repeated(step, x))(x))
+    norms = tso.per_example_gradient_norms(ys, kernel, method="one_pass")
+    last = tf.norm(tf.gradients(ys[-1], kernel)[0])
+
+    def ops_run(batch):
+        trace, options = tf.RunMetadata(), tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE)
+        found, expected = session.run((norms, last), {x: np.ones([batch, 8])}, options, trace)
+        assert_close(found[-1], expected, 1e-4, "a norm")
+        return sum(len(device.node_stats) for device in trace.step_stats.dev_stats)
+
+    with tf.Session() as session:
+        session.run(kernel.initializer)
+        assert ops_run(40) < 1.1 * ops_run(2)
+
+
 @needs_tf2
 @pytest.mark.slow
 @pytest.mark.parametrize(

@@ -83,14 +83,24 @@ def function_body(op: tf.Operation, attribute: str, arguments: Sequence[tf.Tenso
 
 
 def as_copy_for(op: tf.Operation, body: tf.Graph) -> tf.Graph:
-    """Note where the ops of a function of `op` were built, or else where `op` was."""
+    """Give a copy of a function of `op` what only its trace knows: users' lines, and shapes."""
     functions = functions_named(op.graph, body.name)
     traced = [each.graph for each in functions if getattr(each, "graph", None) is not None]
     if body not in traced:
         originals = {each.name: each for graph in traced for each in graph.get_operations()}
         for copy in body.get_operations():
-            callers.note_original(copy, originals.get(copy.name, op))
+            original = originals.get(copy.name)
+            callers.note_original(copy, original or op)
+            if original is not None and original.type == copy.type:
+                _restore_shapes(copy, original)
     return body
+
+
+def _restore_shapes(copy: tf.Operation, original: tf.Operation) -> None:
+    """TensorFlow 1's copy loses the shapes of variables, and of all that is made from them."""
+    for output, traced in zip(copy.outputs, original.outputs):
+        if not output.shape.is_fully_defined() and output.shape.is_compatible_with(traced.shape):
+            output.set_shape(traced.shape)
 
 
 def functions_named(graph: tf.Graph, name: str) -> List[Any]:
