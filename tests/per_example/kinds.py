@@ -128,6 +128,39 @@ def sparse_feature_columns(d):
 
 
 @listed(KINDS)
+def one_feature_in_two_columns(d):
+    ids, words = sparse_ids(d), columns.categorical_column_with_identity("words", 7)
+    counts = tf.SparseTensor(ids.indices, sparse_floats(d, (3, 1, 2)).values, ids.dense_shape)
+    weighted = columns.indicator_column(columns.weighted_categorical_column(words, "counts"))
+    return per_example(columns.linear_model({"words": ids, "counts": counts}, [words, weighted]))
+
+
+@listed(KINDS)
+def sequence_columns(d):
+    words = columns.sequence_categorical_column_with_identity("words", 7)
+    layer = tf.keras.experimental.SequenceFeatures([columns.embedding_column(words, 2)])
+    steps, lengths = layer({"words": sparse_ids(d, counts=(3, 2, 0))})
+    return per_example(tf.reduce_mean(steps, 1) * tf.to_float(lengths)[:, None])
+
+
+@listed(KINDS)
+def sparse_attention(d):
+    scores = tf.sparse.add(sparse_floats(d), sparse_floats(d, (1, 2, 2)))
+    scores = tf.SparseTensor(scores.indices, scores.values * d.weight(), scores.dense_shape)
+    pooled = tf.sparse.sparse_dense_matmul(tf.sparse.softmax(scores), d.weight(6, 6))
+    return per_example(tf.sparse.add(scores, pooled))
+
+
+@listed(KINDS)
+def routed_experts(d):
+    hidden = tf.tanh(dense(d, d.floats(3), 3))
+    experts = tf.argmax(hidden, 1, output_type=tf.int32)
+    places = tf.dynamic_partition(tf.range(tf.shape(hidden)[0]), experts, 3)
+    parts = [dense(d, part, 2) for part in tf.dynamic_partition(hidden, experts, 3)]
+    return per_example(tf.dynamic_stitch(places, parts))
+
+
+@listed(KINDS)
 def factorisation_machine(d):
     x, factors = sparse_floats(d), d.weight(6, 3)
     squares = tf.SparseTensor(x.indices, x.values**2, x.dense_shape)

@@ -19,9 +19,14 @@ REDUCED = {
     "factorisation_machine",
     "bags_of_sentences_in_one_table",
     "deep_sets",
+    "routed_experts",
 }
 # What they are warned of, and rightly so.
-DOUBTED = {"crf_of_unknown_length": "padded length", "ids_of_unknown_rank": "rank is unknown"}
+DOUBTED = {
+    "crf_of_unknown_length": "padded length",
+    "ids_of_unknown_rank": "rank is unknown",
+    "sequence_columns": "lets every example read all",  # of the sparse tensor's shape
+}
 
 
 def data(**options):
@@ -158,6 +163,20 @@ def ctc_of_the_next_example(d):
     return tf.nn.ctc_loss(labels, *kinds.speech(d))
 
 
+def _routed(d, places, expert):
+    hidden, experts = _hidden(d), d.fed(np.int32([1, 0, 1]), [None])
+    places = tf.dynamic_partition(places(tf.range(tf.shape(hidden)[0])), experts, 2)
+    return tf.dynamic_stitch(places, list(map(expert, tf.dynamic_partition(hidden, experts, 2))))
+
+
+def experts_that_normalise_their_share(d):
+    return _routed(d, lambda places: places, lambda part: tf.nn.softmax(part, axis=0))
+
+
+def examples_stitched_in_reverse(d):
+    return _routed(d, lambda places: places[::-1], tf.sin)
+
+
 def penalty_through_batch_norm(d):
     x = d.floats(3)
     hidden = dense(d, x, 3)
@@ -188,6 +207,8 @@ MIXING = [
     tokens_divided_by_their_total,
     tokens_summed_by_step,
     ctc_of_the_next_example,
+    experts_that_normalise_their_share,
+    examples_stitched_in_reverse,
     penalty_through_batch_norm,
     penalty_of_a_shared_input,
 ]
@@ -279,9 +300,16 @@ def _only_the_first_has_items(d, counts):
     return per_example(_hidden(d) + pooled)
 
 
+def _sparse_softmax(d, rows):
+    places = d.fed(np.int64([rows, [0, 1, 2, 3]]).T, [None, 2])
+    scores = tf.SparseTensor(places, _items(d, 4)[:, 0], d.fed(np.int64([3, 4]), [2]))
+    return per_example(tf.sparse.sparse_dense_matmul(tf.sparse.softmax(scores), d.weight(4, 2)))
+
+
 @pytest.mark.parametrize(
     "model, apart, mixed",
     [
+        pytest.param(_sparse_softmax, [0, 0, 1, 2], [2, 0, 0, 1], marks=pytest.mark.slow),
         (_graphs, [1, 4, 2, 5], [1, 4, 0, 5]),
         pytest.param(_two_masks, (4, 1, 2), (3, 2, 2), marks=pytest.mark.slow),
         pytest.param(_only_the_first_has_items, (3, 1, 2), (3, 0, 0), marks=pytest.mark.slow),

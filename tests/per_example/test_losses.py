@@ -64,6 +64,27 @@ def sparse_features(m):
     return tf.reduce_mean(tf.sin(tf.nn.safe_embedding_lookup_sparse([2 * m.kernel], words)))
 
 
+def decayed_items(m):
+    rows = tf.where(m.flags)[:, 0]
+    items = tf.gather(2 * m.kernel, tf.boolean_mask(m.labels, m.flags) % 2)
+    pooled = tf.unsorted_segment_sum(items, rows, tf.shape(m.x)[0])
+    return tf.reduce_mean(tf.sin(pooled)) + tf.nn.l2_loss(items)
+
+
+def with_input_penalty(mean):
+    def loss_of(m):
+        loss = mean(tf.sin(m.logits))
+        return loss + 9 * tf.nn.l2_loss(tf.gradients(loss, m.x)[0])
+
+    return loss_of
+
+
+def adversarial(m):
+    loss = tf.losses.sparse_softmax_cross_entropy(m.labels, m.logits)
+    moved = tf.stop_gradient(m.x + tf.gradients(loss, m.x)[0])
+    return loss + tf.losses.sparse_softmax_cross_entropy(m.labels, tf.tensordot(moved, m.kernel, 1))
+
+
 def by_keras(m):
     loss = tensorflow.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     return loss(m.labels, m.logits, m.mask)
@@ -94,8 +115,14 @@ LOSSES = {
     "sparse features": sparse_features,
     "heads in a list": lambda m: tf.reduce_mean([tf.reduce_max(m.losses), tf.nn.l2_loss(m.logits)]),
     "unrolled": lambda m: sum(map(tf.reduce_mean, tf.unstack(m.losses, axis=1))),
+    "checked": lambda m: tf.check_numerics(tf.reduce_mean(m.losses), "The loss"),
     "a root": lambda m: tf.norm(m.logits),
     "keras": by_keras,
+    "decayed items": decayed_items,
+    "the gradient of a mean": with_input_penalty(tf.reduce_mean),
+    "the gradient of tf.losses": with_input_penalty(tf.losses.compute_weighted_loss),
+    "adversarial": adversarial,
+    "the size in the model": lambda m: tf.reduce_mean(tf.nn.softmax(m.logits * size_of(m))[..., 0]),
 }
 
 
@@ -186,12 +213,18 @@ def test_a_loss_that_mixes_is_refused(loss_of, static):
         tso.per_example_losses(loss_of(tagger(static=static)[1]))
 
 
+def _halved_gradient(x):
+    return tso.declare_separable(
+        tf.custom_gradient(lambda x: (tf.identity(x), lambda dy: dy / 2))(x)
+    )
+
+
 @STATIC
 def test_what_it_cannot_rebuild_is_refused(static):
     _, m = tagger(static=static)
     flag = tf.placeholder(tf.bool, [])
     for loss, message in [
-        (tf.reduce_mean(tf.nn.softmax(m.logits * size_of(m))[..., 0]), "size of the batch"),
+        (tf.reduce_mean(tf.nn.softmax(_halved_gradient(m.logits * size_of(m)))), "size of the"),
         (tf.reduce_mean(m.losses[:, 0] * tf.range(size_of(m))), "position|size of the batch"),
         (tf.cond(flag, lambda: tf.reduce_mean(m.losses), lambda: 0.0), "has no rule"),
     ]:
@@ -200,12 +233,33 @@ def test_what_it_cannot_rebuild_is_refused(static):
 
 
 @STATIC
-@pytest.mark.parametrize("mean", [tf.reduce_mean, tf.losses.compute_weighted_loss])
-def test_the_gradient_of_a_mean_over_the_batch_is_refused(mean, static):
+def test_the_gradient_of_a_mean_over_counted_tokens_is_refused(static):
     _, m = tagger(static=static)
-    loss = mean(tf.sin(m.logits))
-    with pytest.raises((tso.UnsupportedGraphError, tso.ExamplesMixError), match="batch|together"):
-        tso.per_example_losses(loss + tf.nn.l2_loss(tf.gradients(loss, m.x)[0]))
+    loss_of = with_input_penalty(lambda x: tf.losses.compute_weighted_loss(x[..., 0], m.mask))
+    with pytest.raises(tso.ExamplesMixError, match="batch|together"):
+        tso.per_example_losses(loss_of(m))
+
+
+def test_the_gradient_of_a_mean_keeps_its_dropout_masks():
+    data, m = tagger()
+    terms = tf.sin(tf.nn.dropout(m.x, rate=0.5))
+    penalty = tf.reduce_sum(tf.gradients(tf.reduce_mean(terms), m.x)[0])
+    expected = tf.reduce_mean(tf.gradients(terms, m.x)[0], [1, 2])
+    assert_close(*run([tso.per_example_losses(penalty), expected], data.feed), 1e-5, "losses")
+
+
+@pytest.mark.parametrize("term", [tf.nn.l2_loss, tf.reduce_mean])
+def test_a_term_over_fed_items(term):
+    owners, ids = (tf.placeholder(tf.int32, [None]) for _ in range(2))
+    targets, table = tf.placeholder(tf.float32, [None, 2]), np.float32(np.random.randn(5, 2))
+    items = tf.gather(table, ids)
+    pooled = tf.unsorted_segment_sum(items, owners, tf.shape(targets)[0])
+    loss = tf.reduce_mean((pooled - targets) ** 2) + term(items)
+    bags, rows = [[4, 1, 1], [0], [2, 3]], np.random.randn(3, 2)
+    batch = {owners: [0, 0, 0, 1, 2, 2], ids: sum(bags, []), targets: rows}
+    alone = [{owners: [0] * len(bag), ids: bag, targets: [row]} for bag, row in zip(bags, rows)]
+    found = run(tso.per_example_losses(loss), batch)
+    assert_close(found, [run(loss, feed) for feed in alone], 1e-5, "losses")
 
 
 def test_a_penalty_with_as_many_entries_as_the_losses():

@@ -18,10 +18,11 @@ from tfsafeops._per_example.losses.folded import (
 )
 from tfsafeops._per_example.losses.locating import Locator
 from tfsafeops._per_example.ops.elementwise import ADD_N
+from tfsafeops._per_example.ops.placing import is_distinct
 from tfsafeops._per_example.ops.record import Trait, first, has, is_a, record_of
 from tfsafeops._per_example.ops.reshapes import PACK
-from tfsafeops._per_example.ops.sources import is_zero
-from tfsafeops._per_example.proof.sources import may_hold_batch
+from tfsafeops._per_example.ops.sources import constant_in, is_zero
+from tfsafeops._per_example.proof.sources import brings_data, is_source, may_hold_batch
 from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import op_gradients, tf
 from tfsafeops.errors import ExamplesMixError, UnsupportedGraphError
@@ -43,6 +44,7 @@ class _Part(NamedTuple):
     tensor: tf.Tensor
     kind: _Kind
     chosen: Optional[tf.Tensor] = None  # along its next axis, the entries that a mask has left
+    owners: Optional[tf.Tensor] = None  # with these, `tensor` is the original's list of items
 
 
 def refusal(reason: str) -> ExamplesMixError:
@@ -68,7 +70,8 @@ class Alone:
         self._folded = folded_sizes(graph, locator.layouts, batch) if isinstance(batch, int) else {}
         self._of_batch |= self._reached([*locator.layouts, *self._folded])
         self.size_readers = readers_of_the_size(graph, self._folded)
-        self.size_readers += gradients_of_means(graph, locator.layouts)
+        self._gradients_of_means = gradients_of_means(graph, locator.layouts)
+        self.size_readers += self._gradients_of_means
         self._scaled = self._scaled_rows()
         leader = locator.leader
         if leader not in locator.layouts:
@@ -76,13 +79,43 @@ class Alone:
         self.count = batch if isinstance(batch, int) else tf.shape(leader.tensor)[locator.axis]
         self._examples = Examples(batch, self.count)
         self._parts: Dict[Node, _Part] = {}
+        self._of_sizes: Set[Node] = set()
 
     def losses(self) -> tf.Tensor:
+        self._build([self._graph.root])
+        return self._stack(self._parts[self._graph.root])
+
+    def numbers(self) -> Dict[Node, tf.Tensor]:
+        """Return what one example would make of each real number that sizes alone decide."""
+        varying = [
+            node
+            for node in self._of_batch - set(self._folded)
+            if is_source(node) or brings_data(node) or node.op.op_def.is_stateful
+        ]
+        of_values = self._graph.descendants(varying, lambda n, _: not has(n, Trait.READS_SHAPE))
+        self._of_sizes = {
+            node
+            for node in self._of_batch - of_values
+            if node.inputs and node.is_its_op and self._graph.is_top_level(node)
+        }
+        wanted = [
+            node
+            for node in self._graph.nodes
+            if node in self._of_sizes and node.rank == 0 and node.tensor.dtype.is_floating
+        ]
+        self._build(wanted)
+        found = {n: self._parts[n].tensor for n in wanted if self._parts[n].kind is _Kind.SHARED}
+        counts = (
+            node.inputs[1] for node in self._gradients_of_means if isinstance(self.count, int)
+        )
+        return {**found, **{count: count.tensor / self.count for count in counts}}
+
+    def _build(self, wanted: List[Node]) -> None:
         def edges(node: Node) -> list:
             operands = node.inputs if self._is_rebuilt(node) else []
             return [(operand, False) for operand in operands]
 
-        for node in sources_first([self._graph.root], edges):
+        for node in sources_first(wanted, edges):
             try:
                 self._parts[node] = self._part(node)
             except UnknownAxes:
@@ -90,7 +123,6 @@ class Alone:
                     f"per_example_losses cannot take {node} apart, since a rank or an axis is "
                     f"unknown until run time; set_shape may help. {BY_HAND}"
                 ) from None
-        return self._stack(self._parts[self._graph.root])
 
     def _reached(self, sources: List[Node]) -> Set[Node]:
         def follows(node: Node, index: int) -> bool:
@@ -116,10 +148,13 @@ class Alone:
         """Say whether the part of `node` is made of those of its operands."""
         if node not in self._of_batch or node in self._folded or self._counted(node):
             return False
+        if node in self._of_sizes:
+            return True
         found = self._locator.locate(node)
         if isinstance(found, Layout):
             return node in self._scaled
-        is_pure = not (node.op.op_def.is_stateful or has(node, Trait.FED | Trait.JOIN))
+        has_state = node.op.op_def.is_stateful and not has(node, Trait.ELEMENTWISE)  # or a check
+        is_pure = not (has_state or has(node, Trait.FED | Trait.JOIN))
         if node.signature and is_pure and self._graph.is_top_level(node):
             is_plain = has(node, _ENTRY_BY_ENTRY | Trait.REDUCES) or is_a(node, PACK)
             is_plain |= node.kind in ("ExpandDims", "Squeeze")
@@ -143,10 +178,12 @@ class Alone:
             count = row_sums(tf.cast(self._rows(where.inputs[0]), node.tensor.dtype))
             return _Part(count * int(node.value[()].coefficient), _Kind.STATISTIC)
         if not self._is_rebuilt(node):
-            is_chosen = self._locator.layouts[node].items is not None
-            return self._put_back(node) if is_chosen else _Part(self._rows(node), _Kind.ROWS)
+            has_items = self._locator.layouts[node].items is not None
+            return self._items(node) if has_items else _Part(self._rows(node), _Kind.ROWS)
         parts = [self._parts[operand] for operand in node.inputs]
         kinds = {part.kind for part in parts}
+        if any(part.owners is not None for part in parts):
+            return _Part(self._pooled(node, parts[0]), _Kind.STATISTIC)
         if has(node, Trait.READS_SHAPE) and len(parts) == 1 and kinds != {_Kind.SHARED}:
             if parts[0].chosen is not None:
                 raise _no_rule(node)
@@ -172,11 +209,28 @@ class Alone:
         unfolding = self._examples.unfolding(node, layout)
         return self._examples.each_alone(tensor_of(node) if tensor is None else tensor, unfolding)
 
-    def _put_back(self, node: Node) -> _Part:
-        """Return the entries that a mask chose, each in its old place."""
-        where = self._locator.chooser(dims(node)[0])
-        if where is None:
+    def _items(self, node: Node) -> _Part:
+        where, layout = self._locator.chooser(dims(node)[0]), self._locator.layouts[node]
+        if where is not None:
+            return self._put_back(node, where)
+        items = layout.items
+        if not (items and items.within.is_plain and layout[:3] == (0, 1, 1)) or is_distinct(layout):
             raise _no_rule(node)
+        return _Part(tensor_of(node), _Kind.ROWS, owners=items.listing.places())
+
+    def _pooled(self, node: Node, items: _Part) -> tf.Tensor:
+        """Reduce each example's items."""
+
+        def total(terms: tf.Tensor) -> tf.Tensor:
+            return tf.unsorted_segment_sum(row_sums(terms), items.owners, self.count)
+
+        record = record_of(node)
+        if node.rank != 0 or not record.of_sums:
+            raise _no_rule(node)
+        return record.of_sums(items.tensor, total)
+
+    def _put_back(self, node: Node, where: Node) -> _Part:
+        """Return the entries that a mask chose, each in its old place."""
         flags, rest = where.inputs[0], sizes_for(node)[1:]
         shape = [
             tf.cast(size, tf.int64) if tf.is_tensor(size) else size
@@ -197,21 +251,21 @@ class Alone:
                 "or use tf.reduce_mean."
             )
         if is_filled:
-            return _Part(tf.fill(sizes, tf.reshape(node.tensor, [-1])[0]), _Kind.SHARED)
+            value = constant_in(node)
+            value = tf.reshape(node.tensor, [-1])[0] if value is None else value
+            return _Part(tf.fill(sizes, tf.cast(value, node.tensor.dtype)), _Kind.SHARED)
         return _Part(tf.constant(sizes, node.tensor.dtype), _Kind.SHARED)
 
     def _reduced(self, node: Node, parts: List[_Part]) -> tf.Tensor:
         stack, record = self._stack(parts[0]), record_of(node)
         rank = len(_shape(parts[0]))
         if parts[0].chosen is not None:
-            if node.rank or not record.of_chosen:
+            if node.rank or not record.of_sums:
                 raise _no_rule(node)
-            flags = parts[0].chosen[(..., *[None] * (rank - 1))]
-            chosen = tf.where_v2(flags, stack, tf.zeros([], stack.dtype))
-            terms = tf.cast(flags, stack.dtype) + tf.zeros_like(stack)
-            return record.of_chosen(row_sums(chosen), row_sums(terms))
-        if len(parts) == 1:  # half the sum of squares
-            return row_sums(tf.square(stack)) / 2
+            flags, zero = parts[0].chosen[(..., *[None] * (rank - 1))], tf.zeros([], stack.dtype)
+            return record.of_sums(stack, lambda terms: row_sums(tf.where_v2(flags, terms, zero)))
+        if len(parts) == 1 and record.of_sums:  # it has no axes to choose
+            return record.of_sums(stack, row_sums)
         shifted = [axis + 1 for axis in axes(node.inputs[1], rank)]
         return _copy(node, [stack, tf.constant(shifted, node.inputs[1].tensor.dtype)])
 

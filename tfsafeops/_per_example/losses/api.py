@@ -6,6 +6,7 @@ from tfsafeops._per_example import privacy
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.losses.alone import BY_HAND, Alone, refusal
 from tfsafeops._per_example.losses.locating import NAME_THE_EXAMPLES, Locator
+from tfsafeops._per_example.losses.rebuilding import with_numbers
 from tfsafeops._per_example.proof.inference import analyse
 from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._per_example.proof.view import ForwardGraph
@@ -22,8 +23,8 @@ def per_example_losses(
     """Return, of shape `[B]`, what the scalar `loss` would be on each example alone.
 
     So a mean gives the example's own loss, a sum over tokens divided by their count gives its own
-    mean, a Python constant stays as it is, and every entry holds the regularisers. The model is not
-    computed again, so the dropout masks are those of the run.
+    mean, a Python constant stays as it is, and every entry holds the regularisers. The dropout
+    masks are those of the run.
 
     Args:
         loss: a scalar in a graph or a `tf.function`.
@@ -32,6 +33,10 @@ def per_example_losses(
         axis: the axis of `examples` that runs over the examples.
     """
     _check_loss(loss)
+    return _taken_apart(loss, examples, axis, may_rebuild=True)
+
+
+def _taken_apart(loss: tf.Tensor, examples: Any, axis: int, may_rebuild: bool) -> tf.Tensor:
     graph = analyse(loss, {})
     named = _named(graph, examples, axis)
     locator = Locator(graph, named, axis % (named.rank or 1) if named else 0)
@@ -50,6 +55,9 @@ def per_example_losses(
             if proof.graph.find(reader.tensor):
                 proof.doubts.of_batch_size(reader)
         if proof.doubts.of_the_batch:
+            rebuilt = with_numbers(graph, alone.numbers()) if may_rebuild else None
+            if rebuilt is not None:
+                return _taken_apart(rebuilt, examples, axis, may_rebuild=False)
             raise UnsupportedGraphError(
                 "per_example_losses cannot give what the loss would be on one example, since "
                 f"{proof.doubts.of_the_batch[0]}. {BY_HAND}"

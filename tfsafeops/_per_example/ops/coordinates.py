@@ -104,6 +104,9 @@ class Route:
             self._follow(node, node.inputs[0], 0)
             if not _keeps_rows(node):
                 self.steps.append(_Reshaped(dims(node)[1] == dims(node.inputs[0])[1]))
+        elif node.kind == "DynamicPartition" and node.inputs[1].rank == 1:
+            self.steps.append(part_of(node))
+            self._follow(node, node.inputs[0], column)
         elif _gathers_rows(node, column):
             self._follow(node, node.inputs[1], None)
             self._follow(node, node.inputs[0], column)
@@ -163,6 +166,17 @@ def chosen(where: Node, column: int) -> List[Any]:
         Listing(("chosen", key_of(root)), dims(where)[0], places, is_bounded=True),
         _Digit(product(sizes[:column]), sizes[column], product(sizes[column + 1 :])),
     ]
+
+
+def part_of(partition: Node) -> Listing:
+    """Return the places, in its flattened numbers, of the entries that one part gets."""
+    numbers, part = partition.inputs[1], partition.tensor.value_index
+    return Listing(
+        ("part", key_of(numbers), part),
+        dims(partition)[0],
+        lambda: tf.where(tf.equal(tf.reshape(numbers.tensor, [-1]), part)),
+        is_bounded=True,
+    )
 
 
 def key_of(node: Node) -> str:

@@ -239,10 +239,28 @@ def _partitioned(s: Sample, op: Any) -> Any:
     return tf.nn.embedding_lookup(tables[0], ids), tf.nn.embedding_lookup(tables[1], ids, "div")
 
 
+def _stitch(node: Node) -> Signature:
+    half = len(node.inputs) // 2
+    if any(each.kind != "DynamicPartition" or each.rank != 1 for each in node.inputs[:half]):
+        raise UnknownAxes
+    rest = labels(node.inputs[-1])[1:]
+    inputs: Dict[int, Optional[Labels]] = {
+        index: (("item", index % half), *rest * (index >= half)) for index in range(2 * half)
+    }
+    return Signature((None, *rest), inputs)
+
+
+def _routed(s: Sample, op: Any) -> tf.Tensor:
+    experts = s.ids(2)
+    places, parts = (tf.dynamic_partition(x, experts, 2) for x in (tf.range(s.size), s.floats(3)))
+    return op(places, [part @ s.weight(3, 2) for part in parts])
+
+
 define(
     "DynamicStitch ParallelDynamicStitch",
-    None,
-    _partitioned,
+    _stitch,
+    lambda s, op: (*_partitioned(s, op), _routed(s, op)),
+    places=placing.stitched,
     stands_for=lookups.as_one_gather,
     value=_stitched,
 )

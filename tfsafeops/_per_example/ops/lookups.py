@@ -1,7 +1,7 @@
 """Recognising the lookups that are one gather in many ops.
 
 Those are `embedding_lookup` on a partitioned table, one part of a lookup of joined ids, and the
-padding of a ragged tensor.
+padding of a ragged tensor or of a sparse one's lengths.
 """
 
 from typing import Any, List, NamedTuple, Optional, Tuple
@@ -11,6 +11,7 @@ from tfsafeops._tf import op_gradients, tensors, tf
 
 SHARDED_GATHER = "<sharded-gather>"
 PADDED_ROWS = "<padded-rows>"
+PADDED_SEGMENTS = "<padded-segments>"
 PART_OF_A_GATHER = "<part-of-a-gather>"
 
 
@@ -95,6 +96,19 @@ def as_padded_rows(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
     if splits is None or not (is_past and is_counted and _is(axis, 0)):
         return None
     return PADDED_ROWS, [columns.inputs[1], values, default.op.inputs[0], splits]
+
+
+def as_padded_segments(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+    """Sequence columns round each row's last place, and add zeros for empty rows at the end."""
+    *parts, axis = tensor.op.inputs
+    if len(parts) != 2 or not tensor.dtype.is_integer or not _is(axis, 0):
+        return None
+    op, zeros = _producer(parts[0], "Cast", "Ceil"), parts[1].op
+    if op.type == "RealDiv" and _producer(op.inputs[1], "Cast").type == "Const":
+        op = _producer(op.inputs[0], "Cast")
+    if op.type != "SegmentMax" or zeros.type != "Fill" or not _is(zeros.inputs[1], 0):
+        return None
+    return (PADDED_SEGMENTS, list(op.inputs)) if op.inputs[0].shape.ndims == 1 else None
 
 
 def splits_between(starts: tf.Operation, ends: tf.Operation) -> Optional[tf.Tensor]:

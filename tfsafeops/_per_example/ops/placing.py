@@ -8,11 +8,10 @@ from typing import Iterable, List, Optional
 from tfsafeops._per_example.graph.layout import Items, Layout, Listing, unified
 from tfsafeops._per_example.graph.node import Node, dims
 from tfsafeops._per_example.graph.size import Size, likely, product
-from tfsafeops._per_example.ops.coordinates import Column, Route, chosen, listing_of
+from tfsafeops._per_example.ops.coordinates import Column, Route, chosen, listing_of, part_of
 from tfsafeops._per_example.ops.record import Claim, Hop, Placing, Trait, behind, has, is_a
 from tfsafeops._per_example.ops.regrouping import regrouped
 from tfsafeops._per_example.ops.sources import VARIABLE
-from tfsafeops._tf import tf
 
 _DISTINCT = "distinct"
 
@@ -113,20 +112,30 @@ def _own_rows_of(where: Node, flags: Layout) -> Hop:
 
 
 def partitioned(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
-    """For a partition by one-hot numbers, by which each example picks one of its steps."""
-    numbers = node.inputs[1]
+    """For a part that is sent back to its places, or in which each example picks one step."""
+    numbers, listing = node.inputs[1], part_of(node)
+    if layout.items and layout.items.listing == listing and layout[:3] == (0, 1, 1):
+        return Placing(dict.fromkeys([0, 1], layout.items.within)) if numbers.rank == 1 else None
     found = _padded(numbers, dims(numbers), batch)
     if layout.axis or not found or not _marks_one_each(numbers):
         return None
-    listing = Listing(
-        node,
-        dims(node)[0],
-        lambda: tf.where(tf.equal(tf.reshape(numbers.tensor, [-1]), node.tensor.value_index)),
-    )
     claim = Claim(
         Items(listing, _flat(found, dims(numbers), batch)), places_of(node, layout, batch)
     )
     return Placing({0: found, 1: found}, claims=[claim])
+
+
+def stitched(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    """For an op whose first half of inputs gives places to the entries of the second."""
+    if layout.axis:
+        return None
+    half, within, found = len(node.inputs) // 2, places_of(node, layout, batch), Placing({})
+    for index in range(half):
+        part = scattered(node, index, None, [half + index], within, batch)
+        if part is None:
+            return None
+        found = found.joined(part)
+    return found
 
 
 def is_distinct_place(indices: Node) -> bool:

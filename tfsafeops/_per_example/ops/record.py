@@ -170,14 +170,16 @@ class Op(NamedTuple):
     # The settings that only say how large the output is, and those that stretch its contents too.
     sizing: Tuple[int, ...] = ()
     extents: Tuple[int, ...] = ()
+    # A shape whose first entry is the size of the output's first axis, whatever the items are.
+    rows_from: Callable[[Node], Optional[Node]] = lambda node: None
     # Whether more entries at the end of an input's axis would leave the output's as they are.
     from_start: Callable[[Node, int, int], bool] = lambda node, index, axis: False
     # By how much at most an axis without a label is shorter than its source or its `sizing`.
     shortens: Callable[[Node], Optional[int]] = lambda node: None
     # Whether the output is zero, given which of the inputs in its signature are.
     keeps_zero: Optional[Callable[[List[bool]], bool]] = None
-    # For a reduction of the entries that a mask chose: its result, from their sum and their count.
-    of_chosen: Optional[Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = None
+    # For a reduction of all axes: its result, from its input and a function that sums any terms.
+    of_sums: Optional[Callable[[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]], tf.Tensor]] = None
     # For a comparison: an input, and the result once that is no less than the other.
     masks: Optional[Tuple[int, bool]] = None
     # By input, for one that is shared while the output is the examples'.

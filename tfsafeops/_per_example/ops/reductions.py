@@ -86,9 +86,15 @@ def _of_equal_sizes(node: Node) -> np.ndarray:
 
 _SPREADING: Any = {"keeps_zero": all, "pull": _spread_back}
 _define_reduction(
-    "Sum", _two_ways, Trait.LINEAR | Trait.SUMS, of_chosen=lambda total, _: total, **_SPREADING
+    "Sum", _two_ways, Trait.LINEAR | Trait.SUMS, of_sums=lambda x, total: total(x), **_SPREADING
 )
-_define_reduction("Mean", _two_ways, Trait.LINEAR, of_chosen=tf.truediv, **_SPREADING)
+_define_reduction(
+    "Mean",
+    _two_ways,
+    Trait.LINEAR,
+    of_sums=lambda x, total: total(x) / total(tf.ones_like(x)),
+    **_SPREADING,
+)
 MAX = _define_reduction("Max", _two_ways, value=_of_equal_sizes, **_SPREADING)
 MIN = _define_reduction("Min", _two_ways, **_SPREADING)
 QUANTIFIER = _define_reduction("All Any", lambda s, op: op(s.floats(2, 3) > 0, 1))
@@ -104,6 +110,7 @@ define(
     lambda node: Signature((), {0: labels(node.inputs[0])}),
     lambda s, op: s.floats(2) * op(s.weight(3)),
     traits=Trait.REDUCES,
+    of_sums=lambda x, total: total(tf.square(x)) / 2,
 )
 
 

@@ -26,6 +26,7 @@ from tfsafeops._per_example.graph.size import (
     product,
 )
 from tfsafeops._per_example.ops import values
+from tfsafeops._per_example.ops.lookups import as_padded_segments
 from tfsafeops._per_example.ops.record import (
     WHOLE,
     Meeting,
@@ -333,6 +334,7 @@ CONCAT = define(
     ),
     traits=Trait.PICKS | Trait.LINEAR,
     keeps_zero=all,
+    stands_for=as_padded_segments,
     ranks=lambda node, rank: dict.fromkeys(range(len(node.inputs) - 1), rank or 0),
     regroup=_before_concat,
     pull=_concat_back,

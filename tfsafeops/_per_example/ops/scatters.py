@@ -53,6 +53,8 @@ def _define_scatter(
 
 def _scattering(s: Sample, op: Any) -> Any:
     places, values = listed(s)
+    if op.__name__ == "SparseTensorDenseAdd":
+        return op(places, values, tf.cast([s.size, 3], tf.int64), s.floats(3))
     if op.__name__ != "ScatterNd":
         return op(s.floats(3), places, values)
     rows = tf.tile(tf.range(s.size)[:, None], [1, 3])
@@ -79,6 +81,15 @@ _define_scatter(
     base=0,
     attributes="bad_indices_policy",
     shape=lambda node: dims(node.inputs[0]),
+)
+_define_scatter(
+    "SparseTensorDenseAdd",
+    _scattering,
+    index=0,
+    updates=1,
+    base=3,
+    shape=lambda node: dims(node.inputs[3]),
+    sizing=(2,),
 )
 
 

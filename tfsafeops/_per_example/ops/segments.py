@@ -17,7 +17,8 @@ from tfsafeops._per_example.graph.node import (
 from tfsafeops._per_example.graph.signature import Signature
 from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops import own_rows, placing
-from tfsafeops._per_example.ops.coordinates import listing_of
+from tfsafeops._per_example.ops.coordinates import Route, column_behind, listing_of
+from tfsafeops._per_example.ops.lookups import PADDED_SEGMENTS
 from tfsafeops._per_example.ops.pools import (
     SUMMING,
     by_coordinates,
@@ -27,8 +28,9 @@ from tfsafeops._per_example.ops.pools import (
     rank_is_fixed,
 )
 from tfsafeops._per_example.ops.products import arranged
-from tfsafeops._per_example.ops.record import Meeting, Placing, Rule
+from tfsafeops._per_example.ops.record import Meeting, Placing, Rule, is_a
 from tfsafeops._per_example.ops.sample import Sample
+from tfsafeops._per_example.ops.sparse import FILLED
 from tfsafeops._tf import tf
 
 
@@ -77,6 +79,21 @@ _define_segments(
 )
 
 
+def _lengths(s: Sample, op: Any) -> tf.Tensor:
+    places = tf.where(s.ids(2, 3) > 0)
+    lengths = tf.segment_max(places[:, 1] + 1, places[:, 0])
+    return tf.to_float(tf.concat([lengths, tf.zeros([s.size - tf.size(lengths)], tf.int64)], 0))
+
+
+define_pool(
+    PADDED_SEGMENTS,
+    _into_segments,
+    _lengths,
+    places=by_coordinates(1, 0),
+    background=lambda node: 0,
+)
+
+
 def _bag(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     """These ops gather the rows of a table, and then sum them."""
     found = by_coordinates(2, 1)(node, layout, batch)
@@ -84,6 +101,14 @@ def _bag(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     if found and items and placing.is_distinct_place(node.inputs[1]):
         return found._replace(inputs={**found.inputs, **placing.among_distinct(node, items).inputs})
     return found
+
+
+def _shape_of_filled_rows(node: Node) -> Optional[Node]:
+    """Where no row is empty, there is a segment for each."""
+    hops = Route(node, node.inputs[2], None).hops
+    is_rows = is_a(hops[-1].coordinates, FILLED) and hops[-1].column == 0
+    is_copy = all(column_behind(*hop[1:]) for hop in hops[:-1])
+    return hops[-1].coordinates.inputs[2] if is_rows and is_copy and len(node.inputs) == 3 else None
 
 
 def _rows_by_item(
@@ -141,6 +166,7 @@ def _define_bag(name: str, power: float) -> None:
         shape=_segment_sizes(3),
         sizing=(3,),
         places=_bag,
+        rows_from=_shape_of_filled_rows,
         from_start=lambda node, index, axis: index == 0,
         rules={0: Rule(form, lambda node, index: None not in node.static_shape[1:])},
     )

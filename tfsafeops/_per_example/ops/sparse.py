@@ -11,7 +11,7 @@ from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops import placing, values
 from tfsafeops._per_example.ops.coordinates import Route, list_key
 from tfsafeops._per_example.ops.pools import by_row_splits, listed
-from tfsafeops._per_example.ops.record import Claim, Hop, Placing, Trait, always, define
+from tfsafeops._per_example.ops.record import Claim, Hop, Op, Placing, Trait, always, behind, define
 from tfsafeops._per_example.ops.sample import Example, Sample
 from tfsafeops._tf import tf
 
@@ -26,7 +26,7 @@ def define_listing(
     shared: Tuple[int, ...] = (),
     lists: int = 2,
     **facts: Any,
-) -> None:
+) -> Op:
     """The first `lists` outputs have the items, and output 0 has the row that each comes from.
 
     The inputs that are neither operands nor `shared` are shapes.
@@ -65,7 +65,7 @@ def define_listing(
     def from_start(node: Node, index: int, axis: int) -> bool:
         return axis == 1 and any(index == indices for indices, _ in find_operands(node)[0])
 
-    define(
+    return define(
         types,
         signature,
         example,
@@ -132,7 +132,13 @@ def _splitting(s: Sample, op: Any) -> tf.Tensor:
     return _summed(s, places, tf.strings.length(words))
 
 
-define_listing("SparseFillEmptyRows", _filling, _one, shared=(3,))
+FILLED = define_listing(
+    "SparseFillEmptyRows",
+    _filling,
+    _one,
+    shared=(3,),
+    rows_from=lambda node: node.inputs[2] if node.tensor.value_index == 2 else None,
+)
 define_listing("SparseReorder", lambda s, op: _summed(s, *op(*_sparse(s))), _one)
 define_listing(
     "SparseConcat",
@@ -140,6 +146,12 @@ define_listing(
     _several,
     attributes="concat_dim",
     shows=lambda node: node.inputs[2 * node.attr("N") : -1],
+)
+define_listing(
+    "SparseAdd",
+    lambda s, op: _summed(s, *op(*_sparse(s), *_sparse(s), 0.0)[:2]),
+    lambda node: ([(0, 1), (3, 4)], []),
+    shared=(6,),
 )
 define_listing("SparseCross", _crossing, _several, attributes="hashed_output num_buckets hash_key")
 define_listing("SparseCrossHashed", _crossing, _several, shared=(-3, -2, -1))
@@ -158,11 +170,23 @@ def _from_the_origin(node: Node) -> Operands:
     return _one(node)
 
 
+def _keeps_all(node: Node) -> bool:
+    """A weighted indicator column slices to the whole shape, to drop ids outside it."""
+    return node.signature is not None and behind(node.inputs[2]) is behind(node.inputs[4])
+
+
+def _sliced_shape(node: Node) -> np.ndarray:
+    if node.tensor.value_index != 2 or not _keeps_all(node):
+        raise UnknownAxes
+    return values.array(entries(node.inputs[2]))
+
+
 define_listing(
     "SparseSlice",
     lambda s, op: _summed(s, *op(*_sparse(s), [0, 0], tf.cast([s.size, 2], tf.int64))[:2]),
     _from_the_origin,
-    shows=lambda node: [node.inputs[4]],
+    value=_sliced_shape,
+    shows=lambda node: [] if _keeps_all(node) else [node.inputs[4]],
 )
 
 
@@ -186,6 +210,32 @@ define(
     _scaling,
     sizing=(2,),
     places=_scaled_by_row,
+    from_start=always,
+)
+
+
+def _in_order_of_rows(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    """The op sorts the items, so a run confirms that none changes hands."""
+    indices, own = node.inputs[0], placing.places_of(node, layout, batch)
+    route = Route(node, indices, 0)
+    within = route.lower(own)
+    if within is None or dims(indices)[1] in (0, 1):
+        return None
+    rows = Listing(node, dims(node)[0], lambda: tf.sort(indices.tensor[:, 0]))
+    return Placing({0: layout, 1: layout}, route.hops, claims=[Claim(Items(rows, within), own)])
+
+
+def _normalising(s: Sample, op: Any) -> tf.Tensor:
+    places, values, shape = _sparse(s)
+    return _summed(s, places, tf.sin(op(places, values, shape)))
+
+
+define(
+    "SparseSoftmax",
+    Signature(("item",), {0: ("item", None), 1: ("item",)}, across=frozenset({"item"})),
+    _normalising,
+    sizing=(2,),
+    places=_in_order_of_rows,
     from_start=always,
 )
 
@@ -220,8 +270,8 @@ def _reshaping(s: Sample, op: Any) -> tf.Tensor:
 
 def _reshaped(node: Node) -> Signature:
     if node.tensor.value_index:
-        return Signature((None,), {1: (None,), 2: (None,)})
-    return Signature(("item", None), {0: ("item", None)})
+        return Signature((None,), {1: (None,), 2: (None,)}, ignored=frozenset({0}))
+    return Signature(("item", None), {0: ("item", None)}, ignored=frozenset({1, 2}))
 
 
 def _new_shape(node: Node) -> np.ndarray:
@@ -235,7 +285,6 @@ define(
     _reshaped,
     _reshaping,
     value=_new_shape,
-    sizing=(1, 2),
     from_start=lambda node, index, axis: index == 0,
     # Whoever reads the rows claims that they stay. Then only a second axis can move the columns.
     shows=lambda node: [] if dims(node.inputs[0])[1] in (1, 2) else [node.inputs[1]],

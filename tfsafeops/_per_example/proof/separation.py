@@ -126,6 +126,7 @@ class Separation(Values):
         origins = SizeOrigins(self, self.doubts)
         exposure = Exposure(self, on_path, origins)
         examined: Set[Node] = set()
+        deciding = []
         while len(examined) < len(self.states):
             for node in [node for node in self.states if node not in examined]:
                 examined.add(node)
@@ -134,7 +135,10 @@ class Separation(Values):
             while origins.deciding:
                 node, reader = origins.deciding.pop()
                 self.assign(node, Shared(Use.SIZE, reader, reader))
+                deciding.append(node)
             self.settle()
+        # A state holds only the most telling use, which may hide that of a fed shape.
+        self._shapes = {n for n in ancestors_of(deciding) if n.rank and n.tensor.dtype.is_integer}
         self._coordinates = items.Coordinates(self, self.placings)
         self._fed_sizes = fed_sizes(self.states)
         # A batch of unknown size may still pass through tensors that fix it.
@@ -199,9 +203,10 @@ class Separation(Values):
                 "tso.declare_separable"
             )
         has_batch_axis = any(size in self._batch_sizes or symbols(size) for size in node.dims or ())
+        sets_a_size = state.use is Use.SIZE or node in self._shapes
         if node in self._fed_sizes:
             self.doubts.of_batch_size(state.entry)
-        elif (may_be_batch and has_batch_axis) or (brings_data(node) and state.use is Use.SIZE):
+        elif (may_be_batch and has_batch_axis) or (brings_data(node) and sets_a_size):
             self.doubts.of_input(state.entry, node)
         return None
 

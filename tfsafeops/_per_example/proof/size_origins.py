@@ -106,6 +106,9 @@ class SizeOrigins:
             if not _ends_in_time(sight) and node.dims != ():
                 self._doubts.of_padding(sight.reader, node)
             return []
+        shape = record_of(node).rows_from(node) if axis == 0 and node.signature else None
+        if shape is not None:
+            return [(shape, sight)]
         if node.signature is None or has(node, Trait.SIZED_BY_VALUES):
             for operand in node.inputs:
                 if has(node, Trait.SIZED_BY_VALUES) or not operand.holds_batch_data:
