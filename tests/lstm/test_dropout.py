@@ -180,8 +180,10 @@ def test_nan_in_padded_steps_leaves_gradients_finite():
     assert np.isfinite(stock[0]).all() and np.isnan(stock[2]).any()
 
 
-def test_an_empty_batch_and_a_sequence_of_no_steps(device):
-    layer, x = make_layer(return_state=True, **RATES), tf.placeholder(tf.float64, [None, None, 3])
+@pytest.mark.parametrize("go_backwards", [False, True])
+def test_an_empty_batch_and_a_sequence_of_no_steps(device, go_backwards):
+    layer = make_layer(return_state=True, go_backwards=go_backwards, **RATES)
+    x = tf.placeholder(tf.float64, [None, None, 3])
     sequence, h, c = layer(x, training=True)
     loss = tf.reduce_sum(sequence) + tf.reduce_sum(h + c)
     fetches = [sequence, h, tf.gradients(loss, [x, *layer.weights])]

@@ -16,7 +16,7 @@ from tfsafeops._rnn.recurrence.operands import (
     transposed,
 )
 from tfsafeops._rnn.recurrence.stacked import STACKED
-from tfsafeops._tf import devices, fixed_gradients, tf, xla
+from tfsafeops._tf import VERSION, devices, fixed_gradients, tf, xla
 
 
 class Plan(NamedTuple):
@@ -62,11 +62,19 @@ def run_sequence(plan: Plan, operands: Operands) -> Tensors:
     return _run(plan, operands)
 
 
+def _reversed(sequence: tf.Tensor, time: int) -> tf.Tensor:
+    may_be_empty = time and sequence.shape.rank == 3 and not sequence.shape[:1].num_elements()
+    if may_be_empty and VERSION < (2, 15):
+        # The fast kernel for three axes divides by the batch's size, and 0 ends the process.
+        return tf.squeeze(tf.reverse(tf.expand_dims(sequence, 2), [time]), 2)
+    return tf.reverse(sequence, [time])
+
+
 def _run(plan: Plan, operands: Operands) -> Tensors:
     time = 0 if plan.settings.time_major else 1
     inputs, present, steps = operands.inputs, operands.present, None
     if plan.go_backwards:
-        inputs, present = map_given(lambda each: tf.reverse(each, [time]), (inputs, present))
+        inputs, present = map_given(lambda each: _reversed(each, time), (inputs, present))
     if present is not None:
         # Multiplying by zero would let a NaN in the padding into the gradients.
         inputs = _zero_unless(present, inputs)
