@@ -146,6 +146,8 @@ def test_bad_values_are_refused_before_the_first_step():
         ({"y": None}, "y is None"),
         ({"x": tensorflow.data.Dataset.range(3)}, "NumPy arrays"),
         ({"validation_data": (X, Y[:5])}, "validation_data"),
+        ({"validation_data": (X[:, :2], Y)}, "cannot be evaluated on validation_data"),
+        ({"class_weight": {"0": 2}}, "key '0'"),
         ({"verbose": 5}, "verbose is 5"),
         ({"callbacks": [type("BackupAndRestore", (Recorder,), {})()]}, "cannot count"),
     ]:
@@ -183,6 +185,23 @@ def test_a_model_that_leaks_is_refused_and_left_as_it_was(first, text):
     with pytest.raises(tso.UnsupportedGraphError, match=text):
         fit(model)
     assert_close(model.get_weights(), before, 0)
+
+
+@pytest.mark.slow
+def test_a_leak_from_an_input_that_the_loss_does_not_read():
+    inputs = [keras.Input([3]), keras.Input([3])]
+    heads = [layers.Dense(1)(inputs[0]), layers.BatchNormalization()(inputs[1])]
+    model = keras.Model(inputs, heads)
+    model.compile("sgd", ["mse", None])
+    with pytest.raises(tso.UnsupportedGraphError, match="moving_.* is assigned"):
+        fit(model, [X, X], [Y] if TF1 else [Y, Y])
+
+
+@pytest.mark.slow
+def test_validation_data_may_be_lists():
+    model = linear()
+    history = fit(model, validation_data=(X.tolist(), Y.tolist())).history
+    assert_close(history["val_loss"], [model.evaluate(X, Y, verbose=0)])
 
 
 @needs_tf2

@@ -58,6 +58,45 @@ def subclassed():
     return Subclassed(), {"loss": "binary_crossentropy"}, x, CLASSES % 2
 
 
+def with_an_added_loss():
+    inputs = keras.Input([3])
+    hidden = layers.Dense(2)(inputs)
+    model = keras.Model(inputs, layers.Dense(3)(hidden))
+    model.add_loss(tensorflow.reduce_mean(tensorflow.square(hidden)))
+    return model, {"loss": "mse"}, VECTORS, VECTORS
+
+
+class Logging(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.mean = keras.metrics.Mean(name="activity")
+
+    def call(self, hidden):
+        mean = self.mean(hidden)
+        if TF1:
+            self.add_metric(mean)
+        return hidden
+
+
+@pytest.mark.slow
+def test_a_layer_may_hold_a_metric():
+    model = keras.Sequential([layers.Dense(2, input_shape=[3]), Logging(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    expected = np.mean(VECTORS @ model.get_weights()[0])
+    assert_close(fit(model, VECTORS, CLASSES, batch_size=5).history["activity"], [expected])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not TF1, reason="later Keras refuses such a loss itself")
+def test_a_loss_that_captures_a_tensor_is_refused():
+    inputs = keras.Input([3])
+    hidden = layers.Dense(2)(inputs)
+    model = keras.Model(inputs, layers.Dense(1)(hidden))
+    model.compile("sgd", lambda y, found: (y - found) ** 2 + hidden[:, :1])
+    with pytest.raises(tso.UnsupportedGraphError, match="model.add_loss"):
+        fit(model, VECTORS, CLASSES, batch_size=5)
+
+
 def recurrent(kind, sequences):
     def make():
         embedding = layers.Embedding(5, 3, mask_zero=True, input_shape=[None])
@@ -74,6 +113,9 @@ def recurrent(kind, sequences):
         convolutional,
         several_inputs_and_outputs,
         subclassed,
+        pytest.param(
+            with_an_added_loss, marks=pytest.mark.skipif(KERAS_3, reason="not in Keras 3")
+        ),
         recurrent(layers.LSTM, True),
         recurrent(tso.GRU, False),
     ],

@@ -265,6 +265,46 @@ def test_bad_settings(name, values):
             private(**{"noise_multiplier": 1, name: value})
 
 
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_a_learning_rate_from_the_batch_is_refused(accumulated):
+    model = Fed()
+
+    def step(rate):
+        optimizer = tf.train.MomentumOptimizer(rate, 0.9)
+        return private(optimizer, accumulation_steps=accumulated).minimize(model.loss)
+
+    assert step(tf.placeholder(tf.float32, [])) is not None
+    with pytest.raises(tso.ExamplesMixError, match="learning rate"):
+        step(0.1 * tf.reduce_max(model.x))
+
+
+def test_loss_scaling_around_it_is_refused():
+    scaling = getattr(tf, "mixed_precision", tf.train.experimental)
+    optimizer = scaling.MixedPrecisionLossScaleOptimizer(private(), 128.0)
+    with pytest.raises(tso.InvalidArgumentError, match="scaled gradients"):
+        optimizer.minimize(Fed().loss)
+
+
+@pytest.mark.slow
+@pytest.mark.eager
+@needs_tf2
+def test_a_function_returns_its_step_and_op_determinism_leaves_the_noise_new():
+    model = Linear()
+    optimizer = private(keras.optimizers.SGD(1.0), noise_multiplier=1, accumulation_steps=2)
+    step = tensorflow.function(lambda: optimizer.minimize(model, model.weights, args=(X, Y)))
+    found = []
+    tensorflow.config.experimental.enable_op_determinism()
+    try:
+        for _ in range(2):
+            for variable, value in zip(model.weights, (W, B)):
+                variable.assign(value)
+            step(), step()
+            found.append(model.weights[0].numpy())
+    finally:
+        sys.modules["tensorflow.python.framework.config"].disable_op_determinism()
+    assert not np.allclose(*found)
+
+
 def test_copies_stay_private():
     optimizer, weight = private(), tf.Variable(1.0)
     for each in (

@@ -21,7 +21,7 @@ from tfsafeops.errors import ExamplesMixError, SafetyWarning
 _ALLOW = "Pass allow_mixing=True to clip anyway, with no bound on what one example can change."
 KEEP_APART = (
     "Private training needs each example's loss to depend on that example alone. In place of batch "
-    "normalisation, use layer or group normalisation."
+    "normalisation, use layer or group normalisation, or call a frozen one with training=False."
 )
 
 

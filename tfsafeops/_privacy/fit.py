@@ -84,6 +84,8 @@ def fit_private(
     data, dtypes = trainee.standardized(data)
     step = step_for(trainee, data, dtypes, clip_norm)
     _warn_of_monitors(given, step.metric_names)
+    evaluated_at_once = min(math.ceil(batch_size), at_once)
+    _try_validation(trainee, validation, evaluated_at_once)
     sampler, keys = Sampler(count, rate, seed), generator(seed, stream=1)
     stddev = noise.deviation(clip_norm, multiplier)
 
@@ -105,7 +107,7 @@ def fit_private(
     # Fewer steps spend no more than all of them do, whatever the accountant's rounding.
     run = _Run(trainee, calls, progress, train, lambda done: min(spent(steps=done), budget))
     ends = (int(epoch * count // batch_size) for epoch in range(1, epochs + 1))
-    return run.fit(ends, step.metric_names, validation, min(math.ceil(batch_size), at_once))
+    return run.fit(ends, step.metric_names, validation, evaluated_at_once)
 
 
 class _Run:
@@ -162,10 +164,22 @@ class _Run:
 
     def _validate(self, data: fit_data.Data, batch_size: int) -> Logs:
         is_stopped = self._model.stop_training  # which TensorFlow 1's `evaluate` resets
-        is_batched = not hasattr(tf.nest.flatten(data[0])[0], "shape") and data[1] is None
-        logs = self._trainee.evaluate(data, None if is_batched else batch_size, self._calls)
+        size = None if fit_data.comes_in_batches(data) else batch_size
+        logs = self._trainee.evaluate(data, size, self._calls)
         self._model.stop_training = self._model.stop_training or is_stopped
         return {f"val_{name}": value for name, value in logs.items()}
+
+
+def _try_validation(trainee: training.Trainee, data: Any, batch_size: int) -> None:
+    """Fail now, and not once an epoch's epsilon is spent."""
+    if data is not None and not fit_data.comes_in_batches(data):
+        try:
+            trainee.evaluate(take(data, slice(batch_size)), batch_size, None)
+        except (AttributeError, IndexError, TypeError, ValueError, tf.errors.OpError) as error:
+            raise InvalidArgumentError(
+                f"The model cannot be evaluated on validation_data: {error}\nPass (x, y) or "
+                "(x, y, sample_weight), in the form of the training data."
+            ) from error
 
 
 def _parts(data: Any, positions: np.ndarray, at_once: int) -> Iterator[Any]:
@@ -193,9 +207,10 @@ def _checked_model(model: Any) -> training.Trainee:
             "tf.keras; for any other, use tso.private_optimizer."
         )
     require_tensorflow_backend("tso.fit_private")
-    if getattr(model, "optimizer", None) is None or is_private(model.optimizer):
+    optimizer = getattr(model, "optimizer", None)
+    if not hasattr(optimizer, "apply_gradients") or is_private(optimizer):
         raise InvalidArgumentError(
-            "The model is not compiled with a plain optimizer. Call model.compile(optimizer, loss) "
+            "The model has no plain optimizer of tf.keras. Call model.compile(optimizer, loss) "
             "first; fit_private adds the clipping and the noise."
         )
     trainee = training.trainee_of(model)
@@ -209,7 +224,8 @@ def _checked_model(model: Any) -> training.Trainee:
         raise UnsupportedGraphError(f"fit_private runs under no distribution strategy. {by_hand}")
     if not tf.executing_eagerly() and (KERAS_3 or is_eager_outside()):
         raise InvalidArgumentError("Call fit_private where you would call fit: in eager mode.")
-    stateful = [layer.name for layer in trainee.layers[::-1] if getattr(layer, "stateful", False)]
+    layers = [each for each in trainee.layers[::-1] if not isinstance(each, keras.metrics.Metric)]
+    stateful = [layer.name for layer in layers if getattr(layer, "stateful", False)]
     if stateful:
         raise UnsupportedGraphError(
             f"The layer '{stateful[0]}' is stateful, so it hands one example's state to the "

@@ -1,5 +1,6 @@
 """The data that `fit_private` is given, in the forms that `fit` takes."""
 
+import numbers
 from typing import Any, Mapping, Optional, Tuple
 
 import numpy as np
@@ -30,20 +31,30 @@ def training_and_validation(
     if class_weight:
         by_class = _weights_by_class(y, class_weight)
         weights = by_class if weights is None else by_class * weights
-    return (x, y, weights), count, validation
+    return (x, y, weights), count, validation and tf.nest.map_structure(_for_keras, validation)
 
 
-def _unpacked(data: Any) -> Optional[Data]:
-    if not isinstance(data, (tuple, list)):
-        return None if data is None else (data, None, None)
-    if len(data) > 3:
+def comes_in_batches(data: Data) -> bool:
+    """Say whether `data` is a data set or a generator."""
+    return data[1] is None and not hasattr(tf.nest.flatten(data[0])[0], "shape")
+
+
+def _unpacked(given: Any) -> Optional[Data]:
+    parts = given if isinstance(given, (tuple, list)) else [given]
+    if len(parts) > 3:
         raise InvalidArgumentError(
-            f"validation_data has {len(data)} parts. Pass (x, y) or (x, y, sample_weight)."
+            f"validation_data has {len(parts)} parts. Pass (x, y) or (x, y, sample_weight)."
         )
-    x, y, weights = [*data, None, None, None][:3]
-    if any(isinstance(each, np.ndarray) for each in tf.nest.flatten(x)):
-        as_arrays(tuple(data), "validation_data")  # now, and not once an epoch's epsilon is spent
-    return (x, y, weights) if data else None
+    x, y, weights = [*parts, None, None, None][:3]
+    if x is None or comes_in_batches((x, y, weights)):
+        return None if x is None else (x, y, weights)
+    named, _ = as_arrays({"x": x, "y": y, "sample_weight": weights}, "validation_data")
+    return named["x"], named["y"], named["sample_weight"]
+
+
+def _for_keras(part: Any) -> Any:
+    """Keras 3 takes strings only as objects."""
+    return part.astype(object) if isinstance(part, np.ndarray) and part.dtype.kind in "US" else part
 
 
 def _weights_by_class(y: Any, class_weight: Any) -> np.ndarray:
@@ -52,6 +63,12 @@ def _weights_by_class(y: Any, class_weight: Any) -> np.ndarray:
             "class_weight takes a dict from class to weight, and one array y with a class for each "
             "example. For any other targets, pass sample_weight."
         )
+    for key in class_weight:
+        if not isinstance(key, numbers.Real):
+            raise InvalidArgumentError(
+                f"class_weight has the key {key!r}. Its keys are the classes' numbers; convert "
+                "those that were read from JSON with int()."
+            )
     classes = y.argmax(1) if y.size > len(y) else np.rint(y.ravel())
     present, which = np.unique(classes, return_inverse=True)
     return np.array([class_weight.get(int(each), 1.0) for each in present], float)[which]

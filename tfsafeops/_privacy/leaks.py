@@ -1,6 +1,7 @@
 """The ways from the batch to a variable that pass by the noise."""
 
 import collections
+import contextlib
 import re
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Set
 
@@ -27,11 +28,8 @@ def mark_released(gradients: Iterable[tf.Tensor], release: Any) -> None:
 def releases_behind(gradient: Any) -> Optional[List[Any]]:
     """Return the marks that `gradient` is computed from, or None if it reads data past them."""
     found, seen = [], set()
-    pending = (
-        [gradient.values, gradient.indices]
-        if isinstance(gradient, tf.IndexedSlices)
-        else [gradient]
-    )
+    is_sparse = isinstance(gradient, tf.IndexedSlices)
+    pending = [gradient.values, gradient.indices] if is_sparse else [gradient]
     while pending:
         tensor = _outermost(pending.pop())
         if hasattr(tensor, _MARK):
@@ -47,11 +45,40 @@ def releases_behind(gradient: Any) -> Optional[List[Any]]:
     return found
 
 
-def check_assignments(forward: ForwardGraph, clip_norm: Any, metrics: Sequence[Any]) -> None:
-    """Raise if the graph, as far as it is built, assigns a variable from the batch."""
+@contextlib.contextmanager
+def checking_updates() -> Iterator[None]:
+    """Raise if an optimizer's ops that are built here read the batch, as by a learning rate."""
+    graph = None if tf.executing_eagerly() else tf.get_default_graph()
+    before = len(graph.get_operations()) if graph else 0
+    yield
+    built = graph.get_operations()[before:] if graph else []
+    # Other replicas build their own ops meanwhile.
+    updates = [op for op in built if list(_written_by(op)) and _is_of_an_optimizer(op)]
+    pending, seen = [each for op in updates for each in op.inputs], set()
+    while pending:
+        tensor = _outermost(pending.pop())
+        if hasattr(tensor, _MARK) or tensors.is_eager(tensor) or tensor.op in seen:
+            continue
+        if tensor.op in _batch_ops(tensor.graph):
+            raise ExamplesMixError(
+                "A setting of the optimizer, such as its learning rate, is computed from the batch "
+                f"(from '{tensor.name}'), so the update would tell of it without noise. Use a "
+                "constant, a fed number or a schedule."
+            )
+        seen.add(tensor.op)
+        pending += tensor.op.inputs
+
+
+def check_assignments(
+    forward: ForwardGraph, clip_norm: Any, inputs: Sequence[tf.Tensor], metrics: Sequence[Any]
+) -> None:
+    """Raise if the graph, as far as it is built, assigns a variable from the batch.
+
+    That is what the loss reads, and any further `inputs`.
+    """
     graph = forward.root.op.graph
     from_batch = forward.descendants(_batch(forward), lambda node, index: True)
-    seeds = [node.caller or node.op for node in from_batch]
+    seeds = [node.caller or node.op for node in from_batch] + [each.op for each in inputs]
     for op in seeds:
         _batch_ops(op.graph)[op] = None
     around = tensors.enclosing_graphs(graph)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfsafeops._per_example import arguments as per_example_arguments
 from tfsafeops._per_example.forms.shapes import widened
-from tfsafeops._tf import tf
+from tfsafeops._tf import seeding, tf
 from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError
 
@@ -47,6 +47,8 @@ def draw_key(random: np.random.RandomState) -> np.ndarray:
 
 def fresh_key() -> tf.Tensor:
     """Return a key that is new in each run and each session, whatever the graph's seed."""
+    if seeding.demands_seeds():
+        return tf.raw_ops.NonDeterministicInts(shape=[2], dtype=tf.int64) % _KEYS
     # With both seeds 0 the kernel seeds itself from the system, so no saved graph holds a secret.
     low, high = tf.constant(0, tf.int64), tf.constant(_KEYS, tf.int64)
     return tf.raw_ops.RandomUniformInt(shape=[2], minval=low, maxval=high, seed=0, seed2=0)

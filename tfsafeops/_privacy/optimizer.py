@@ -103,7 +103,8 @@ class _PrivateOptimizer(optimizers.Proxy):
         flags = self._self_flags_of(pairs)
 
         def apply(own: List[Any]) -> Any:
-            return optimizers.apply(self.__wrapped__, own, variables, *args, **kwargs)
+            with leaks.checking_updates():
+                return optimizers.apply(self.__wrapped__, own, variables, *args, **kwargs)
 
         if not flags:
             return apply(gradients)

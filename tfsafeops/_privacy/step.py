@@ -67,7 +67,7 @@ class Step:
             logs, updates, loss = forward(*arrays)
             variables = _checked_weights(trainee, loss, clip_norm)
             sums = clipped_sums(
-                loss, variables, clip_norm, trainee.metric_variables(), never_empty=True
+                loss, variables, clip_norm, arrays, trainee.metric_variables(), never_empty=True
             )
             self._totals = self._totals or Totals(sums)
             self.metric_names = list(logs)

@@ -19,13 +19,14 @@ def clipped_sums(
     loss: Any,
     variables: Sequence[Any],
     clip_norm: Any,
+    inputs: Sequence[tf.Tensor] = (),
     metrics: Sequence[Any] = (),
     never_empty: bool = False,
 ) -> List[tf.Tensor]:
-    """Return a dense sum for each variable. The variables of `metrics` may follow the batch."""
+    """Return a dense sum for each variable. Only `metrics` may be set from the `inputs`."""
 
     def check(plan: Plan) -> None:
-        leaks.check_assignments(plan.graph, clip_norm, metrics)
+        leaks.check_assignments(plan.graph, clip_norm, inputs, metrics)
 
     sums = private_sums(_one_for_each_example(loss), variables, clip_norm, check, never_empty)
     return sums if len(sums) == 1 else tf.tuple(sums)  # no update may overtake another's sum

@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, List, Sequence
 
 import wrapt
 
-from tfsafeops._tf import VERSION, tf
+from tfsafeops._tf import VERSION, callers, tf
 from tfsafeops._tf.variables import is_eager_outside
 
 
@@ -76,8 +76,10 @@ def only_if(is_due: tf.Tensor, update: Callable[[Any], Any], gradients: Any) -> 
         return branch(local(flags)[0], lambda: local(call(update, (each,))))
 
     if tf.distribute.has_strategy():
-        return tf.distribute.get_replica_context().merge_call(across_replicas, (is_due, gradients))
-    return branch(is_due, lambda: update(gradients))
+        op = tf.distribute.get_replica_context().merge_call(across_replicas, (is_due, gradients))
+    else:
+        op = branch(is_due, lambda: update(gradients))
+    return None if is_eager_outside() else op  # a tf.function cannot return an op
 
 
 def sum_over_replicas(values: List[tf.Tensor]) -> List[tf.Tensor]:
@@ -100,7 +102,10 @@ def as_op(updates: Any) -> tf.Operation:
 
 
 def is_given_scaled_losses(optimizer: Any) -> bool:
-    return bool(getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False))
+    # Those of tf.train leave no mark on the optimizer that they wrap.
+    files = (frame.f_code.co_filename for frame in callers.library_frames())
+    is_marked = getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False)
+    return is_marked or any(each.endswith("loss_scale_optimizer.py") for each in files)
 
 
 def _prepared(optimizer: Any, gradient: tf.Tensor) -> tf.Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfsafeops._tf import internal, tf
+from tfsafeops._tf import VERSION, internal, tf
 
 
 def seeding_scope() -> Any:
@@ -16,3 +16,8 @@ def seeding_scope() -> Any:
             return tf.get_default_graph()
     context = internal("eager.context:context")()
     return getattr(context, "_rng", context)
+
+
+def demands_seeds() -> bool:
+    """Say whether `enable_op_determinism` makes the usual random ops fail without a seed."""
+    return VERSION >= (2, 8) and internal("framework.config:is_op_determinism_enabled")()

@@ -11,6 +11,7 @@ from tfsafeops._tf import tensors, tf
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops._tf.keras import KERAS_3, keras
 from tfsafeops._tf.variables import is_eager_outside
+from tfsafeops.errors import UnsupportedGraphError
 
 Logs = Dict[str, Any]
 _NODES = [f"_{way}bound_nodes{suffix}" for way in ("in", "out") for suffix in ("", "_value")]
@@ -180,7 +181,8 @@ class _FedModel(Trainee):
     def forward(self, x: Any, y: Any, weights: Any) -> Tuple[Logs, List[Any], Any]:
         model, layers = self.model, self.layers
         for layer in layers:
-            kept = [each for each in layer._losses if not _is_of_a_call(each)]
+            is_repeated = type(layer).__name__ == "AddLoss"  # it stands for `model.add_loss`
+            kept = [each for each in layer._losses if not (is_repeated or _is_of_a_call(each))]
             vars(layer).update(_losses=kept, _updates=[])
         phase = {"training": True} if model._expects_training_arg else {}
         outputs = tf.nest.flatten(
@@ -198,6 +200,7 @@ class _FedModel(Trainee):
         ]
         terms += map(_summed, model.losses)
         loss = tf.add_n([tf.cast(each, terms[0].dtype) for each in terms])
+        self._check_inputs_of(loss)
         model._handle_metrics(
             outputs, targets, skipped, weights, masks, return_weighted_and_unweighted_metrics=True
         )
@@ -206,6 +209,21 @@ class _FedModel(Trainee):
         values += [each._call_result for each in model._get_training_eval_metrics()]
         updates = [each for layer in layers if layer.trainable for each in layer._updates]
         return dict(zip(model.metrics_names, values)), updates, loss
+
+    def _check_inputs_of(self, loss: tf.Tensor) -> None:
+        own = {each.op for each in self.model._feed_inputs}
+        pending, seen = [loss.op], {loss.op}
+        while pending:
+            op = pending.pop()
+            if op in own:
+                raise UnsupportedGraphError(
+                    f"The loss reads the model's input '{op.name}' through a tensor that it has "
+                    "captured, and fit_private calls the model anew. Pass that term to "
+                    "model.add_loss instead."
+                )
+            sources = {each.op for each in op.inputs} - seen
+            seen |= sources
+            pending += sources
 
     def _output_loss(self, endpoint: Any, output: Any, target: Any, weights: Any, mask: Any) -> Any:
         """As `_prepare_total_loss` has it, in which a mask is one more weight."""
