@@ -63,7 +63,7 @@ def _lstm_targets() -> List[Target]:
                 1.3,
                 at_least=True,
             )
-            for form in forms[:2]
+            for form in forms
         ),
         *(
             of(

@@ -27,9 +27,8 @@ def test_the_suite_runs_agrees_and_makes_its_page(tmp_path):
     report.main([str(path), str(path), "--page", str(page)])
     text = page.read_text()
     assert text.startswith("Method\n") and text.endswith("\nMore\n") and "stale" not in text
-    assert (
-        text.count("Clipped sum / plain") == 1 and "three matmuls" in text and "(page.png)" in text
-    )
+    assert text.count("Clipped sum / plain gradient") == 1
+    assert "three matmuls" in text and "(page.png)" in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 

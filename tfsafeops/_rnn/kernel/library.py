@@ -2,7 +2,8 @@
 
 import ctypes
 import functools
-import importlib.util
+import os
+from importlib.machinery import PathFinder
 from typing import NamedTuple, Optional
 
 REMEDY = "install a C++ compiler (g++ or clang++), and then install tfsafeops again"
@@ -16,7 +17,8 @@ class Library(NamedTuple):
 
 @functools.lru_cache(maxsize=None)
 def load() -> Library:
-    found = importlib.util.find_spec(f"{__package__}.native")
+    # Only here: an editable install's finder would offer the binary of another copy.
+    found = PathFinder.find_spec("native", [os.path.dirname(__file__)])
     if found is None:
         return Library(failure="was not built")
     try:
