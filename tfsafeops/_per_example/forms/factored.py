@@ -269,8 +269,12 @@ class Rows(Factored):
         return row_sums(tf.gather(vector, ids) * values)
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        return tf.unsorted_segment_sum(*self.weighted_rows(weights), self.row_count)
+
+    def weighted_rows(self, weights: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor]:
+        """Return the terms of the weighted sum, and the row that each goes to."""
         ids, values = self.parts
-        return tf.unsorted_segment_sum(scale_rows(values, weights), ids, self.row_count)
+        return scale_rows(values, weights), ids
 
     def squared_sum(self) -> tf.Tensor:
         slots, values = self._distinct()

@@ -46,7 +46,10 @@ class Scattered(Form):
         return self._rows.dots(tf.where(self._ids >= 0, rows, tf.zeros_like(rows)))
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
-        return tf.unsorted_segment_sum(self._rows.weighted_sum(weights), self._ids, self.shape[0])
+        return tf.unsorted_segment_sum(*self.weighted_rows(weights), self.shape[0])
+
+    def weighted_rows(self, weights: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor]:
+        return self._rows.weighted_sum(weights), tf.cast(self._ids, tf.int64)
 
     def squared_sum(self) -> tf.Tensor:
         return tf.unsorted_segment_sum(self._distinct()[0].squared_sum(), self._ids, self.shape[0])

@@ -36,7 +36,17 @@ class Sum(Structure):
         return total([child.dots(vector) for child in self.children])
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
-        return total([child.weighted_sum(weights) for child in self.children])
+        parts = [child for child in self.children if isinstance(child, (Rows, Scattered))]
+        if len(parts) < 2 or None in self.shape:
+            return total([child.weighted_sum(weights) for child in self.children])
+        # Filling a table takes longer than adding a few rows to it, so they share one.
+        rows, ids = zip(*(part.weighted_rows(weights) for part in parts))
+        table = tf.unsorted_segment_sum(
+            tf.concat([tf.reshape(each, [-1, self.shape[1]]) for each in rows], 0),
+            tf.concat([tf.reshape(each, [-1]) for each in ids], 0),
+            self.shape[0],
+        )
+        return total([table, *(c.weighted_sum(weights) for c in self.children if c not in parts)])
 
     def squared_norms(self) -> Norms:
         first, last = self._split()
