@@ -122,6 +122,7 @@ LOSSES = {
     "the gradient of a mean": with_input_penalty(tf.reduce_mean),
     "the gradient of tf.losses": with_input_penalty(tf.losses.compute_weighted_loss),
     "adversarial": adversarial,
+    "a choice by the size": lambda m: tf.reduce_mean(tf.where(size_of(m) > 2, m.losses, -m.losses)),
     "the size in the model": lambda m: tf.reduce_mean(tf.nn.softmax(m.logits * size_of(m))[..., 0]),
 }
 
@@ -222,10 +223,16 @@ def _halved_gradient(x):
 @STATIC
 def test_what_it_cannot_rebuild_is_refused(static):
     _, m = tagger(static=static)
-    flag = tf.placeholder(tf.bool, [])
+    flag, count = tf.placeholder(tf.bool, []), tf.shape(m.x)[0]
     for loss, message in [
         (tf.reduce_mean(tf.nn.softmax(_halved_gradient(m.logits * size_of(m)))), "size of the"),
         (tf.reduce_mean(m.losses[:, 0] * tf.range(size_of(m))), "position|size of the batch"),
+        (
+            tf.nn.l2_loss(tf.nn.softmax(m.losses + tf.to_float(m.labels * count))),
+            "size of the batch",
+        ),
+        (tf.nn.l2_loss(tf.nn.softmax(tf.where(count > 2, m.x, -m.x))), "size of the batch"),
+        (with_input_penalty(lambda x: tf.reduce_mean(tf.concat([x, x * x], 0)))(m), "batch|axis"),
         (tf.cond(flag, lambda: tf.reduce_mean(m.losses), lambda: 0.0), "has no rule"),
     ]:
         with pytest.raises(tso.UnsupportedGraphError, match=message):
@@ -238,6 +245,15 @@ def test_the_gradient_of_a_mean_over_counted_tokens_is_refused(static):
     loss_of = with_input_penalty(lambda x: tf.losses.compute_weighted_loss(x[..., 0], m.mask))
     with pytest.raises(tso.ExamplesMixError, match="batch|together"):
         tso.per_example_losses(loss_of(m))
+
+
+def test_the_size_of_an_input_whose_values_are_not_read():
+    def loss_of(m):
+        return tf.nn.l2_loss(tf.nn.softmax(m.logits * tf.to_float(tf.shape(m.labels)[0])))
+
+    data, m = tagger()
+    expected, _ = rows_alone(loss_of, data, m.kernel)
+    assert_close(run(tso.per_example_losses(loss_of(m)), data.feed), expected, 1e-5, "losses")
 
 
 def test_the_gradient_of_a_mean_keeps_its_dropout_masks():

@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+import scipy.sparse
 import tensorflow
 
 import tfsafeops as tso
@@ -147,6 +148,7 @@ def test_bad_values_are_refused_before_the_first_step():
         ({"x": tensorflow.data.Dataset.range(3)}, "NumPy arrays"),
         ({"validation_data": (X, Y[:5])}, "validation_data"),
         ({"validation_data": (X[:, :2], Y)}, "cannot be evaluated on validation_data"),
+        ({"validation_data": tensorflow.data.Dataset.from_tensors((X[:, :2], Y))}, "evaluated"),
         ({"class_weight": {"0": 2}}, "key '0'"),
         ({"verbose": 5}, "verbose is 5"),
         ({"callbacks": [type("BackupAndRestore", (Recorder,), {})()]}, "cannot count"),
@@ -198,9 +200,10 @@ def test_a_leak_from_an_input_that_the_loss_does_not_read():
 
 
 @pytest.mark.slow
-def test_validation_data_may_be_lists():
+@pytest.mark.parametrize("form", [np.ndarray.tolist, scipy.sparse.csr_matrix])
+def test_validation_data_in_other_forms(form):
     model = linear()
-    history = fit(model, validation_data=(X.tolist(), Y.tolist())).history
+    history = fit(model, validation_data=(form(X), Y)).history
     assert_close(history["val_loss"], [model.evaluate(X, Y, verbose=0)])
 
 

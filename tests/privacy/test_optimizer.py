@@ -274,8 +274,10 @@ def test_a_learning_rate_from_the_batch_is_refused(accumulated):
         return private(optimizer, accumulation_steps=accumulated).minimize(model.loss)
 
     assert step(tf.placeholder(tf.float32, [])) is not None
-    with pytest.raises(tso.ExamplesMixError, match="learning rate"):
-        step(0.1 * tf.reduce_max(model.x))
+    largest, unread = tf.reduce_max(model.x), tf.placeholder(tf.float32, [None])
+    for rate in largest, tf.cond(largest > 5, lambda: 1.0, lambda: 0.0), tf.reduce_max(unread):
+        with pytest.raises(tso.ExamplesMixError, match="learning rate"):
+            step(rate)
 
 
 def test_loss_scaling_around_it_is_refused():

@@ -172,9 +172,10 @@ class _Run:
 
 def _try_validation(trainee: training.Trainee, data: Any, batch_size: int) -> None:
     """Fail now, and not once an epoch's epsilon is spent."""
-    if data is not None and not fit_data.comes_in_batches(data):
+    batch = data and fit_data.first_batch(data, batch_size)
+    if batch is not None:
         try:
-            trainee.evaluate(take(data, slice(batch_size)), batch_size, None)
+            trainee.evaluate(batch, None if fit_data.comes_in_batches(batch) else batch_size, None)
         except (AttributeError, IndexError, TypeError, ValueError, tf.errors.OpError) as error:
             raise InvalidArgumentError(
                 f"The model cannot be evaluated on validation_data: {error}\nPass (x, y) or "

@@ -46,10 +46,22 @@ def _unpacked(given: Any) -> Optional[Data]:
             f"validation_data has {len(parts)} parts. Pass (x, y) or (x, y, sample_weight)."
         )
     x, y, weights = [*parts, None, None, None][:3]
-    if x is None or comes_in_batches((x, y, weights)):
+    if x is None or comes_in_batches((x, y, weights)) or any(map(_is_sparse, tf.nest.flatten(x))):
         return None if x is None else (x, y, weights)
     named, _ = as_arrays({"x": x, "y": y, "sample_weight": weights}, "validation_data")
     return named["x"], named["y"], named["sample_weight"]
+
+
+def first_batch(data: Data, size: int) -> Optional[Data]:
+    """Return None for a form that cannot be cut, or that reading would use up."""
+    if all(each is None or isinstance(each, np.ndarray) for each in tf.nest.flatten(data)):
+        return take(data, slice(size))
+    is_data_set = comes_in_batches(data) and hasattr(data[0], "take")
+    return (data[0].take(1), None, None) if is_data_set else None
+
+
+def _is_sparse(part: Any) -> bool:
+    return isinstance(part, (tf.SparseTensor, tf.RaggedTensor)) or hasattr(part, "nnz")
 
 
 def _for_keras(part: Any) -> Any:

@@ -11,7 +11,7 @@ from tfsafeops._per_example.ops.record import Trait, is_a, type_has
 from tfsafeops._per_example.ops.sources import CONSTANT, VARIABLE
 from tfsafeops._per_example.proof.sources import brings_data, is_source
 from tfsafeops._per_example.proof.view import ForwardGraph
-from tfsafeops._tf import bodies, callers, tensors, tf, variables
+from tfsafeops._tf import bodies, callers, contexts, tensors, tf, variables
 from tfsafeops.errors import ExamplesMixError, SafetyWarning, UnsupportedGraphError
 
 _WRITES = re.compile("Assign|Scatter|Apply")  # such types, where input 0 is a variable
@@ -59,7 +59,7 @@ def checking_updates() -> Iterator[None]:
         tensor = _outermost(pending.pop())
         if hasattr(tensor, _MARK) or tensors.is_eager(tensor) or tensor.op in seen:
             continue
-        if tensor.op in _batch_ops(tensor.graph):
+        if _is_data(tensor):
             raise ExamplesMixError(
                 "A setting of the optimizer, such as its learning rate, is computed from the batch "
                 f"(from '{tensor.name}'), so the update would tell of it without noise. Use a "
@@ -67,6 +67,9 @@ def checking_updates() -> Iterator[None]:
             )
         seen.add(tensor.op)
         pending += tensor.op.inputs
+        # Only a control edge ties a constant in a v1 branch to the predicate.
+        if not tensor.op.inputs and contexts.is_cond(contexts.context_of(tensor.op)):
+            pending += [each for op in tensor.op.control_inputs for each in op.outputs]
 
 
 def check_assignments(

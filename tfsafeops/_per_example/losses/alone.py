@@ -70,8 +70,9 @@ class Alone:
         self._folded = folded_sizes(graph, locator.layouts, batch) if isinstance(batch, int) else {}
         self._of_batch |= self._reached([*locator.layouts, *self._folded])
         self.size_readers = readers_of_the_size(graph, self._folded)
-        self._gradients_of_means = gradients_of_means(graph, locator.layouts)
-        self.size_readers += self._gradients_of_means
+        means = gradients_of_means(graph, locator.layouts, batch)
+        self.size_readers += means
+        self._divisors = [node.inputs[1] for node in means if node in locator.layouts]
         self._scaled = self._scaled_rows()
         leader = locator.leader
         if leader not in locator.layouts:
@@ -105,10 +106,9 @@ class Alone:
         ]
         self._build(wanted)
         found = {n: self._parts[n].tensor for n in wanted if self._parts[n].kind is _Kind.SHARED}
-        counts = (
-            node.inputs[1] for node in self._gradients_of_means if isinstance(self.count, int)
-        )
-        return {**found, **{count: count.tensor / self.count for count in counts}}
+        if isinstance(self.count, int):
+            found.update({each: each.tensor / self.count for each in self._divisors})
+        return found
 
     def _build(self, wanted: List[Node]) -> None:
         def edges(node: Node) -> list:
@@ -216,7 +216,7 @@ class Alone:
         items = layout.items
         if not (items and items.within.is_plain and layout[:3] == (0, 1, 1)) or is_distinct(layout):
             raise _no_rule(node)
-        return _Part(tensor_of(node), _Kind.ROWS, owners=items.listing.places())
+        return _Part(tensor_of(node), _Kind.ROWS, owners=tf.reshape(items.listing.places(), [-1]))
 
     def _pooled(self, node: Node, items: _Part) -> tf.Tensor:
         """Reduce each example's items."""

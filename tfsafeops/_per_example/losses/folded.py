@@ -13,6 +13,7 @@ import numpy as np
 from tfsafeops._per_example.graph.layout import Layout
 from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.graph.signature import UnknownAxes
+from tfsafeops._per_example.graph.size import Size
 from tfsafeops._per_example.ops import values
 from tfsafeops._per_example.ops.record import Trait, behind, first, has, is_a, record_of
 from tfsafeops._per_example.ops.reductions import PRODUCT
@@ -23,6 +24,7 @@ from tfsafeops._tf import tensors
 
 _SIZES = re.compile(r"(^|/)(Shape|Size|num_elements)(_\d+)?$")
 _COUNTS_LOSSES = re.compile(r"(^|/)num_(elements|present)(_\d+)?($|/)")
+_ARITHMETIC = Trait.ELEMENTWISE | Trait.SELECTS | Trait.KEEPS_ORDER | Trait.REDUCES
 
 
 class Folded(NamedTuple):
@@ -89,23 +91,34 @@ def readers_of_the_size(graph: ForwardGraph, folded: Mapping[Node, Folded]) -> L
             changed[node] = twin
     filled = [node for node, each in folded.items() if each.is_filled]
     readers += [node for node in graph.descendants(filled, carries_values) if node.rank == 0]
+    # An integer or a flag counts once it enters arithmetic, and not while it only finds places.
+    onward = graph.descendants(
+        [node for node in readers if not node.tensor.dtype.is_floating],
+        lambda node, index: has(node, _ARITHMETIC) and carries_values(node, index),
+    )
+    readers += [node for node in graph.nodes if node in onward]
     return [node for node in readers if node.tensor.dtype.is_floating]
 
 
-def gradients_of_means(graph: ForwardGraph, layouts: Mapping[Node, Layout]) -> List[Node]:
+def gradients_of_means(
+    graph: ForwardGraph, layouts: Mapping[Node, Layout], batch: Size
+) -> List[Node]:
     """Return where a backward pass divides by the entries of a mean over the examples.
 
     It spreads a gradient along their axis, and divides by the number of copies as a constant.
+    One without a layout may spread it over stacked batches.
     """
     found = []
-    for node in layouts:
+    for node in graph.nodes:
         spread = node.inputs[0] if node.kind == "RealDiv" else None
-        if spread is None or spread.kind not in ("BroadcastTo", "Tile") or spread not in layouts:
+        if spread is None or spread.kind not in ("BroadcastTo", "Tile"):
             continue
         shapes = [each.dims and each.static_shape or () for each in (spread, spread.inputs[0])]
         if spread.inputs[0] not in layouts and None not in (*shapes[0], *shapes[1]):
             copies = np.prod(shapes[0]) / np.prod(shapes[1])
-            found += [node] * bool(constant_in(behind(node.inputs[1], Trait.KEEPS_ORDER)) == copies)
+            is_mean = constant_in(behind(node.inputs[1], Trait.KEEPS_ORDER)) == copies
+            may_be_batches = isinstance(batch, int) and not copies % batch
+            found += [node] * bool(is_mean and (spread in layouts or may_be_batches))
     return found
 
 

@@ -44,7 +44,7 @@ class SizeOrigins:
     """Notes its `doubts`, and collects in `deciding` the values that decide a size that shows."""
 
     def __init__(self, trace: Trace, doubts: Doubts) -> None:
-        self._graph, self._doubts = trace.graph, doubts
+        self._graph, self._states, self._doubts = trace.graph, trace.states, doubts
         # Even a static batch may pass through tensors that leave its size unknown.
         rows = [
             size
@@ -103,7 +103,9 @@ class SizeOrigins:
         ):
             return []  # it has room for every entry that it places
         if brings_data(node):
-            if not _ends_in_time(sight) and node.dims != ():
+            if axis == 0 and node not in self._states and not sight.past_examples:
+                self._doubts.of_batch_size(sight.reader)  # only its shape is read
+            elif not _ends_in_time(sight) and node.dims != ():
                 self._doubts.of_padding(sight.reader, node)
             return []
         shape = record_of(node).rows_from(node) if axis == 0 and node.signature else None
