@@ -215,10 +215,13 @@ def test_an_index_that_gather_nd_ignores():
 def test_a_declaration_does_not_make_rows_of_a_sparse_ops_inputs():
     data = Data(static=True)
     items = tf.reduce_sum(data.floats(2) * data.weight(2), 1)
-    sums = tf.sparse.add(tf.SparseTensor([[2], [0], [1]], items, [3]), data.floats())
-    ys = per_example(tso.declare_separable(sums))
-    assert "by index" in tso.explain(ys, tf.trainable_variables())[0].reason
-    check(ys, data, method="auto", reductions=False, mixes=True)
+    places, base = [[2], [0], [1]], data.floats()
+    unknown = tf.raw_ops.ScatterNdNonAliasingAdd(input=base, indices=places, updates=items)
+    known = tf.sparse.add(tf.SparseTensor(places, items, [3]), base)
+    both = [per_example(tso.declare_separable(sums)) for sums in (unknown, known)]
+    assert "by index" in tso.explain(both[0], tf.trainable_variables())[0].reason
+    for ys in both:
+        check(ys, data, method="auto", reductions=False, mixes=True)
 
 
 def test_a_declaration_does_not_make_rows_of_a_weight():
