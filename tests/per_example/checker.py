@@ -63,7 +63,7 @@ def draws_masks(graph):
     graph_def = graph.as_graph_def()
     nodes = [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
     return any(
-        node.op.endswith(("Uniform", "UniformInt", "Normal", "Sampler"))
+        node.op.endswith(("Uniform", "UniformInt", "Normal", "Sampler", "RngReadAndSkip"))
         and "Initializer" not in node.name
         for node in nodes
     )

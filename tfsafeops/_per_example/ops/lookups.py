@@ -106,6 +106,8 @@ def as_padded_segments(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]
     op, zeros = _producer(parts[0], "Cast", "Ceil"), parts[1].op
     if op.type == "RealDiv" and _producer(op.inputs[1], "Cast").type == "Const":
         op = _producer(op.inputs[0], "Cast")
+    if op.type == "Maximum" and _is(op.inputs[1], 0):
+        op = op.inputs[0].op
     if op.type != "SegmentMax" or zeros.type != "Fill" or not _is(zeros.inputs[1], 0):
         return None
     return (PADDED_SEGMENTS, list(op.inputs)) if op.inputs[0].shape.ndims == 1 else None
