@@ -225,7 +225,10 @@ def test_what_it_cannot_rebuild_is_refused(static):
     _, m = tagger(static=static)
     flag, count = tf.placeholder(tf.bool, []), tf.shape(m.x)[0]
     for loss, message in [
-        (tf.reduce_mean(tf.nn.softmax(_halved_gradient(m.logits * size_of(m)))), "size of the"),
+        (
+            tf.reduce_mean(tf.nn.softmax(_halved_gradient(m.logits * size_of(m)))),
+            "size of the batch",
+        ),
         (tf.reduce_mean(m.losses[:, 0] * tf.range(size_of(m))), "position|size of the batch"),
         (
             tf.nn.l2_loss(tf.nn.softmax(m.losses + tf.to_float(m.labels * count))),
@@ -266,12 +269,13 @@ def test_the_gradient_of_a_mean_keeps_its_dropout_masks():
 
 @pytest.mark.parametrize("term", [tf.nn.l2_loss, tf.reduce_mean])
 def test_a_term_over_fed_items(term):
+    random = np.random.RandomState(0)
     owners, ids = (tf.placeholder(tf.int32, [None]) for _ in range(2))
-    targets, table = tf.placeholder(tf.float32, [None, 2]), np.float32(np.random.randn(5, 2))
+    targets, table = tf.placeholder(tf.float32, [None, 2]), np.float32(random.randn(5, 2))
     items = tf.gather(table, ids)
     pooled = tf.unsorted_segment_sum(items, owners, tf.shape(targets)[0])
     loss = tf.reduce_mean((pooled - targets) ** 2) + term(items)
-    bags, rows = [[4, 1, 1], [0], [2, 3]], np.random.randn(3, 2)
+    bags, rows = [[4, 1, 1], [0], [2, 3]], random.randn(3, 2)
     batch = {owners: [0, 0, 0, 1, 2, 2], ids: sum(bags, []), targets: rows}
     alone = [{owners: [0] * len(bag), ids: bag, targets: [row]} for bag, row in zip(bags, rows)]
     found = run(tso.per_example_losses(loss), batch)
