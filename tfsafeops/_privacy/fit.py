@@ -164,10 +164,13 @@ class _Run:
 
     def _validate(self, data: fit_data.Data, batch_size: int) -> Logs:
         is_stopped = self._model.stop_training  # which TensorFlow 1's `evaluate` resets
-        size = None if fit_data.comes_in_batches(data) else batch_size
-        logs = self._trainee.evaluate(data, size, self._calls)
+        logs = _evaluate(self._trainee, data, batch_size, self._calls)
         self._model.stop_training = self._model.stop_training or is_stopped
         return {f"val_{name}": value for name, value in logs.items()}
+
+
+def _evaluate(trainee: training.Trainee, data: fit_data.Data, batch_size: int, calls: Any) -> Logs:
+    return trainee.evaluate(data, None if fit_data.comes_in_batches(data) else batch_size, calls)
 
 
 def _try_validation(trainee: training.Trainee, data: Any, batch_size: int) -> None:
@@ -175,7 +178,7 @@ def _try_validation(trainee: training.Trainee, data: Any, batch_size: int) -> No
     batch = data and fit_data.first_batch(data, batch_size)
     if batch is not None:
         try:
-            trainee.evaluate(batch, None if fit_data.comes_in_batches(batch) else batch_size, None)
+            _evaluate(trainee, batch, batch_size, None)
         except (AttributeError, IndexError, TypeError, ValueError, tf.errors.OpError) as error:
             raise InvalidArgumentError(
                 f"The model cannot be evaluated on validation_data: {error}\nPass (x, y) or "

@@ -46,8 +46,10 @@ def _unpacked(given: Any) -> Optional[Data]:
             f"validation_data has {len(parts)} parts. Pass (x, y) or (x, y, sample_weight)."
         )
     x, y, weights = [*parts, None, None, None][:3]
-    if x is None or comes_in_batches((x, y, weights)) or any(map(_is_sparse, tf.nest.flatten(x))):
-        return None if x is None else (x, y, weights)
+    if x is None:
+        return None
+    if comes_in_batches((x, y, weights)) or any(map(_is_sparse, tf.nest.flatten(x))):
+        return x, y, weights
     named, _ = as_arrays({"x": x, "y": y, "sample_weight": weights}, "validation_data")
     return named["x"], named["y"], named["sample_weight"]
 

@@ -11,6 +11,7 @@ from tfsafeops._rnn.lifecycle import closure_of, lifecycle
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf import tf
 from tfsafeops._tf.keras import keras, require_keras
+from tfsafeops._tf.tensors import ancestors
 from tfsafeops.errors import InvalidArgumentError
 
 _VARIABLE_OPS = set(VARIABLE.types)
@@ -78,7 +79,7 @@ class _Cloner:
     def check_shared_tensors(self) -> None:
         weights = {weight.name.partition(":")[0] for weight in self._old_weights}
         for path, tensor in self._shared_tensors.items():
-            if weights and any(op.name in weights for op in _ancestors(tensor)):
+            if weights and any(op.name in weights for op in ancestors(tensor)):
                 self._refuse(f"{path} was computed from the weights of the original")
 
     def _copy_container(self, container: Any, path: str) -> Any:
@@ -146,7 +147,7 @@ class _Cloner:
             if construction.makes_variables and internals.is_variable(item):
                 self._refuse(f"its constructor creates the variable {path}")
             if isinstance(item, tf.Tensor):
-                kinds = {op.type for op in _ancestors(item)}
+                kinds = {op.type for op in ancestors(item)}
                 if construction.makes_variables and kinds & _VARIABLE_OPS:
                     self._refuse(f"its constructor computes {path} from a variable")
                 if construction.makes_noise and any("Random" in kind for kind in kinds):
@@ -210,7 +211,7 @@ def _hides_weights(value: Any) -> bool:
     if owns_weights(value):
         return False
     if isinstance(value, tf.Tensor):
-        return any(op.type in _VARIABLE_OPS for op in _ancestors(value))
+        return any(op.type in _VARIABLE_OPS for op in ancestors(value))
     return internals.is_stock(type(value)) and _is_weights(getattr(value, "__dict__", {}))
 
 
@@ -224,16 +225,3 @@ def _leaves(value: Any) -> List[Any]:
 def _closure_slot(value: Any) -> Any:
     closure: Any = (lambda: value).__closure__
     return closure[0]
-
-
-def _ancestors(tensor: tf.Tensor) -> Set[tf.Operation]:
-    if not hasattr(tensor, "op"):  # an eager tensor
-        return set()
-    found = {tensor.op}
-    pending = [tensor.op]
-    while pending:
-        for source in pending.pop().inputs:
-            if source.op not in found:
-                found.add(source.op)
-                pending.append(source.op)
-    return found

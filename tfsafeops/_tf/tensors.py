@@ -1,7 +1,7 @@
 """What stands behind a tensor: a variable, a captured value or the body of a function."""
 
 import sys
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, Dict, List, Sequence, Set, Tuple
 
 from tfsafeops._tf import callers, internal, tf
 
@@ -22,6 +22,20 @@ def backing_variable(value: Any) -> Any:
 
 def is_eager(value: Any) -> bool:
     return isinstance(value, _EagerTensor)
+
+
+def ancestors(tensor: tf.Tensor) -> Set[tf.Operation]:
+    """Return the op of `tensor`, and all whose values it reads."""
+    if not hasattr(tensor, "op"):  # an eager tensor
+        return set()
+    found = {tensor.op}
+    pending = [tensor.op]
+    while pending:
+        for source in pending.pop().inputs:
+            if source.op not in found:
+                found.add(source.op)
+                pending.append(source.op)
+    return found
 
 
 def enclosing_graphs(graph: tf.Graph) -> List[tf.Graph]:

@@ -211,19 +211,14 @@ class _FedModel(Trainee):
         return dict(zip(model.metrics_names, values)), updates, loss
 
     def _check_inputs_of(self, loss: tf.Tensor) -> None:
-        own = {each.op for each in self.model._feed_inputs}
-        pending, seen = [loss.op], {loss.op}
-        while pending:
-            op = pending.pop()
-            if op in own:
+        read = tensors.ancestors(loss)
+        for each in self.model._feed_inputs:
+            if each.op in read:
                 raise UnsupportedGraphError(
-                    f"The loss reads the model's input '{op.name}' through a tensor that it has "
-                    "captured, and fit_private calls the model anew. Pass that term to "
+                    f"The loss reads the model's input '{each.op.name}' through a tensor that it "
+                    "has captured, and fit_private calls the model anew. Pass that term to "
                     "model.add_loss instead."
                 )
-            sources = {each.op for each in op.inputs} - seen
-            seen |= sources
-            pending += sources
 
     def _output_loss(self, endpoint: Any, output: Any, target: Any, weights: Any, mask: Any) -> Any:
         """As `_prepare_total_loss` has it, in which a mask is one more weight."""

@@ -105,7 +105,7 @@ class Route:
             if not _keeps_rows(node):
                 self.steps.append(_Reshaped(dims(node)[1] == dims(node.inputs[0])[1]))
         elif node.kind == "DynamicPartition" and node.inputs[1].rank == 1:
-            self.steps.append(part_of(node))
+            self.steps.append(listing_of_part(node))
             self._follow(node, node.inputs[0], column)
         elif _gathers_rows(node, column):
             self._follow(node, node.inputs[1], None)
@@ -168,7 +168,7 @@ def chosen(where: Node, column: int) -> List[Any]:
     ]
 
 
-def part_of(partition: Node) -> Listing:
+def listing_of_part(partition: Node) -> Listing:
     """Return the places, in its flattened numbers, of the entries that one part gets."""
     numbers, part = partition.inputs[1], partition.tensor.value_index
     return Listing(

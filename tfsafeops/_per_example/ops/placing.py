@@ -3,12 +3,18 @@
 The coordinates prove it where they are seen to be the same. Otherwise it is a claim for a run.
 """
 
-from typing import Iterable, List, Optional
+from typing import Iterable, List, Optional, Tuple
 
 from tfsafeops._per_example.graph.layout import Items, Layout, Listing, unified
 from tfsafeops._per_example.graph.node import Node, dims
 from tfsafeops._per_example.graph.size import Size, likely, product
-from tfsafeops._per_example.ops.coordinates import Column, Route, chosen, listing_of, part_of
+from tfsafeops._per_example.ops.coordinates import (
+    Column,
+    Route,
+    chosen,
+    listing_of,
+    listing_of_part,
+)
 from tfsafeops._per_example.ops.record import Claim, Hop, Placing, Trait, behind, has, is_a
 from tfsafeops._per_example.ops.regrouping import regrouped
 from tfsafeops._per_example.ops.sources import VARIABLE
@@ -47,6 +53,19 @@ def scattered(
         claims.append(Claim(Items(listing_of(indices, column), within), flat))
     lists = [] if padded else route.lists
     return Placing(dict.fromkeys([index, *data], found), route.hops, lists, claims)
+
+
+def each_scattered(
+    node: Node, pairs: Iterable[Tuple[int, int]], column: Column, within: Layout, batch: Size
+) -> Optional[Placing]:
+    """For an op with several `pairs` of inputs: the places, and the entries that go there."""
+    found = Placing({})
+    for index, data in pairs:
+        part = scattered(node, index, column, [data], within, batch)
+        if part is None:
+            return None
+        found = found.joined(part)
+    return found
 
 
 def picked(
@@ -113,7 +132,7 @@ def _own_rows_of(where: Node, flags: Layout) -> Hop:
 
 def partitioned(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     """For a part that is sent back to its places, or in which each example picks one step."""
-    numbers, listing = node.inputs[1], part_of(node)
+    numbers, listing = node.inputs[1], listing_of_part(node)
     if layout.items and layout.items.listing == listing and layout[:3] == (0, 1, 1):
         return Placing(dict.fromkeys([0, 1], layout.items.within)) if numbers.rank == 1 else None
     found = _padded(numbers, dims(numbers), batch)
@@ -129,13 +148,9 @@ def stitched(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     """For an op whose first half of inputs gives places to the entries of the second."""
     if layout.axis:
         return None
-    half, within, found = len(node.inputs) // 2, places_of(node, layout, batch), Placing({})
-    for index in range(half):
-        part = scattered(node, index, None, [half + index], within, batch)
-        if part is None:
-            return None
-        found = found.joined(part)
-    return found
+    half = len(node.inputs) // 2
+    pairs = [(index, half + index) for index in range(half)]
+    return each_scattered(node, pairs, None, places_of(node, layout, batch), batch)
 
 
 def is_distinct_place(indices: Node) -> bool:

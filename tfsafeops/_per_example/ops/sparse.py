@@ -54,13 +54,8 @@ def define_listing(
             return None
         sparse, dense = find_operands(node)
         rows = [] if node.tensor.value_index else [Hop(node, node, None if node.rank == 1 else 0)]
-        found = Placing(dict.fromkeys(dense, within), rows, claims=claims)
-        for indices, items in sparse:
-            part = placing.scattered(node, indices, 0, [items], within, batch)
-            if part is None:
-                return None
-            found = found.joined(part)
-        return found
+        found = placing.each_scattered(node, sparse, 0, within, batch)
+        return found and Placing(dict.fromkeys(dense, within), rows, claims=claims).joined(found)
 
     def from_start(node: Node, index: int, axis: int) -> bool:
         return axis == 1 and any(index == indices for indices, _ in find_operands(node)[0])
