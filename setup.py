@@ -2,11 +2,11 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-KERNEL = "tfsafeops/_rnn/kernel"
+KERNEL = "tfsafeops/_kernel"
 
 # Optional: if it does not build, the layers run in TensorFlow's own ops.
 native = Extension(
-    "tfsafeops._rnn.kernel.native",
+    "tfsafeops._kernel.native",
     sources=sorted(glob(f"{KERNEL}/*.cc")),
     depends=sorted(glob("tfsafeops/**/*.h", recursive=True)),
     # -fno-fast-math undoes any -ffast-math in CFLAGS, which would break the rounding in vectors.h.

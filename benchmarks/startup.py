@@ -44,7 +44,7 @@ def machine() -> Dict[str, str]:
     import tensorflow
 
     import tfsafeops
-    from tfsafeops._rnn.kernel import library
+    from tfsafeops._kernel import library
 
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None

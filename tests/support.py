@@ -8,7 +8,7 @@ import tensorflow
 import tensorflow.compat.v1 as tf
 
 from benchmarks import graphs
-from tfsafeops._rnn.kernel import library
+from tfsafeops._kernel import library
 
 TF_VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 TF1 = TF_VERSION < (2, 0)

@@ -4,9 +4,9 @@ So the classes may move, but this module and these names may not.
 """
 
 from tfsafeops._audit.api import Finding
+from tfsafeops._cells.dropout_wrapper import Dropout, _Settings
+from tfsafeops._checkpoints.restore import Restored
 from tfsafeops._per_example.explanation import Blocker, Entry, Explanation
-from tfsafeops._rnn.checkpoints import Restored
-from tfsafeops._rnn.dropout_wrapper import Dropout, _Settings
 
 CLASSES = (Blocker, Dropout, Entry, Explanation, Finding, Restored, _Settings)
 

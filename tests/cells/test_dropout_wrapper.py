@@ -227,7 +227,8 @@ for call in (tso.multi_rnn_cell, tso.clone_cell):
         print("TF_USE_LEGACY_KERAS=1" in str(error))
 with tf.Graph().as_default() as graph, tf.Session() as session:
     tf.Variable(0.0, name="beta1_power")
-    print(len(tso.restore_checkpoint(session, "tests/cells/golden/tied").unused), tso.audit(graph))
+    restored = tso.restore_checkpoint(session, "tests/checkpoints/golden/tied")
+    print(len(restored.unused), tso.audit(graph))
 """
 
 

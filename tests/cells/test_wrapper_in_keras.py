@@ -259,7 +259,7 @@ def test_eager_layers_that_share_a_wrapper_have_masks_of_their_own():
 def test_an_eager_gru_equals_one_with_scaled_recurrent_weights(make, monkeypatch):
     mask = np.float32([2, 0] * 4)
     monkeypatch.setattr(
-        "tfsafeops._rnn.masked_cells.keyed_mask", lambda *_: tf.constant(np.stack([mask] * 2))
+        "tfsafeops._cells.masked_cells.keyed_mask", lambda *_: tf.constant(np.stack([mask] * 2))
     )
 
     def outputs_and_gradient(layer):

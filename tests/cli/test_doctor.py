@@ -7,7 +7,7 @@ from tests.cli.launch import ROOT, environment, tfsafeops
 from tfsafeops._cli import installation
 from tfsafeops._cli.doctor import diagnose
 from tfsafeops._cli.installation import Card, Installation
-from tfsafeops._rnn.kernel import library
+from tfsafeops._kernel import library
 
 V100, A100 = Card("Tesla V100", (7, 0)), Card("A100", (8, 0))
 CPU_WHEEL = Installation([("tensorflow", "1.15.5"), ("protobuf", "3.20.3")], "1.15.5")

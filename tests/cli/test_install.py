@@ -56,7 +56,7 @@ def test_the_installed_demo_learns_and_finds_the_odd_passage(tmp_path, source, p
     pip("install", "--target", site, package(source), CC="no-compiler", CXX="no-compiler")
     shutil.rmtree(source)
     has_kernel = package is as_wheel and bool(shutil.which("g++"))
-    assert len(list(site.glob("tfsafeops/_rnn/kernel/native*.so"))) == has_kernel
+    assert len(list(site.glob("tfsafeops/_kernel/native*.so"))) == has_kernel
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "tfsafeops"}
     assert (site / "tfsafeops" / "py.typed").exists()
     modules = [

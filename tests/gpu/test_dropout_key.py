@@ -57,6 +57,6 @@ def test_the_wrapper_adds_no_wait(graph):
 @needs_keras_2
 def test_a_key_in_device_memory_is_noticed(graph, monkeypatch):
     key = tf.random.uniform([2], 0, 99, tf.int64)
-    monkeypatch.setattr("tfsafeops._rnn.dropout_wrapper.draw_key", lambda seed: key)
+    monkeypatch.setattr("tfsafeops._cells.dropout_wrapper.draw_key", lambda seed: key)
     cell = tso.RecurrentDropoutWrapper(tf.nn.rnn_cell.GRUCell(4), 0.25, training=True)
     assert "StatelessRandomUniform" in waits_of(cell, graph)

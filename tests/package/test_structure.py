@@ -10,7 +10,8 @@ from tests.cli.launch import ROOT, environment, python
 
 # Each may import those before it.
 LAYERS = """
-    errors _startup _old_paths _text _tf _backprop _per_example _rnn _privacy _adoption _audit
+    errors _startup _old_paths _text _kernel _tf _graph _backprop _forms _ops _analysis _per_example
+    _recurrence _cells _layers _checkpoints _privacy _adoption _audit
     _stored _api __init__ _cli __main__
 """.split()  # noqa: SIM905
 

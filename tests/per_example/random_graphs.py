@@ -23,11 +23,11 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.util import deprecation
 
 import tfsafeops as tso
+from tests.ops.samples import KINDS, NOT_RUN, Batched, results_of
 from tests.per_example.checker import assert_close, draws_masks, unoptimised
 from tests.per_example.compiling import Replayed, compiled
-from tests.per_example.samples import KINDS, NOT_RUN, Batched, results_of
 from tests.support import control_flow
-from tfsafeops._per_example.ops.record import RECORDS
+from tfsafeops._ops.record import RECORDS
 
 WIDTH, STEPS, CLIP_NORM, TOLERANCE = 6, 3, 0.05, 2e-3
 FAMILIES = collections.defaultdict(list)

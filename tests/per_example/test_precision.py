@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.per_example.checker import Data, definition
 from tests.support import session
-from tfsafeops._per_example.forms import chunks
+from tfsafeops._forms import chunks
 from tfsafeops._tf import devices
 
 BATCH = 5

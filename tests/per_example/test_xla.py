@@ -8,7 +8,7 @@ import tfsafeops as tso
 from tests.per_example.checker import per_example
 from tests.per_example.compiling import Replayed, check_compiled, compiled
 from tests.support import TF1, needs_tf2, run
-from tfsafeops._per_example.forms import chunks
+from tfsafeops._forms import chunks
 
 
 def dense(d):

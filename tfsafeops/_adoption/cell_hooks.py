@@ -22,13 +22,13 @@ def install(scopes: contextlib.ExitStack) -> None:
 
 
 def _copy_cell(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    from tfsafeops._rnn.deep_copies import deep_copy
+    from tfsafeops._cells.deep_copies import deep_copy
 
     return deep_copy(functools.partial(stock, args[0]), *args, **kwargs)
 
 
 def _check_stack(stock: Callable[..., None], args: tuple, kwargs: dict) -> None:
-    from tfsafeops._rnn.holdings import repeated_cells
+    from tfsafeops._cells.holdings import repeated_cells
 
     stock(*args, **kwargs)
     cells = inspect.signature(stock).bind(*args, **kwargs).arguments["cells"]
@@ -42,7 +42,7 @@ def _check_stack(stock: Callable[..., None], args: tuple, kwargs: dict) -> None:
 
 
 def _check_directions(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    from tfsafeops._rnn.holdings import repeated_cells
+    from tfsafeops._cells.holdings import repeated_cells
 
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     if repeated_cells([given["cell_fw"], given["cell_bw"]]):
@@ -57,5 +57,5 @@ def _check_directions(stock: Callable[..., Any], args: tuple, kwargs: dict) -> A
 def _warn(message: str) -> None:
     """Blame the program's own line, unless it asked this library for the tie."""
     modules = (frame.f_globals.get("__name__", "") for frame in callers.library_frames())
-    if not any(module.startswith("tfsafeops._rnn.") for module in modules):
+    if not any(module.startswith("tfsafeops._cells.") for module in modules):
         callers.warn(message, SafetyWarning)

@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 import tfsafeops as tso
 from tfsafeops._cli.corpus import STEPS, Corpus
-from tfsafeops._rnn.kernel import library
-from tfsafeops._rnn.recurrence.compiled import failure as kernel_failure
+from tfsafeops._kernel import library
+from tfsafeops._recurrence.compiled import failure as kernel_failure
 from tfsafeops._tf import devices, tf
 from tfsafeops._tf.keras import KERAS_USABLE, keras
 

@@ -7,7 +7,7 @@ from typing import Iterator, List, NamedTuple, Optional, Tuple
 
 import tfsafeops
 from tfsafeops._cli.installation import Card, Installation, examine, numbers
-from tfsafeops._rnn.kernel import library
+from tfsafeops._kernel import library
 
 _GPU_WHEELS = ("tensorflow-gpu", "nvidia-tensorflow", "tf-nightly-gpu")
 # Each of these writes the same `tensorflow` directory.

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from tfsafeops._rnn.kernel import library
+from tfsafeops._kernel import library
 
 if sys.version_info >= (3, 8):
     from importlib import metadata
@@ -68,7 +68,7 @@ def _probe() -> Tuple[Dict[str, Any], str]:
     # Not as a script, which would put the probe's neighbours first on the import path.
     start = (
         f"import runpy; probe = runpy.run_path({str(_PROBE)!r}, run_name='__main__')\n"
-        "from tfsafeops._rnn.recurrence import compiled\n"
+        "from tfsafeops._recurrence import compiled\n"
         "probe['report'](kernel_failure=compiled.failure())"
     )
     verbose = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "dso_loader=1"}

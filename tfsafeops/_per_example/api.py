@@ -7,13 +7,13 @@ tensor, or a list of them. Example `i`'s gradient is `tf.gradients(ys[i], xs)` i
 import contextlib
 from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Optional, Sequence, Union
 
+from tfsafeops._analysis.separation import Separation
 from tfsafeops._backprop.gradients import wants_zeros
+from tfsafeops._graph.shapes import static_shape
 from tfsafeops._per_example import arguments, bounds, callables, privacy
 from tfsafeops._per_example.explanation import Explanation, explained
 from tfsafeops._per_example.fallback import unless_disproved
-from tfsafeops._per_example.forms.shapes import static_shape
 from tfsafeops._per_example.plan import Method, Plan
-from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._per_example.reductions import Batch, ByTarget, building
 from tfsafeops._tf import VERSION, tf
 from tfsafeops._tf.autograph import without_autograph

@@ -6,8 +6,8 @@ from typing import Any, List, NamedTuple, Optional, Tuple
 import numpy as np
 
 from tfsafeops._backprop.gradients import called_eagerly
+from tfsafeops._graph.shapes import leading_size, sizes_of, static_shape
 from tfsafeops._per_example.assertions import assertion
-from tfsafeops._per_example.forms.shapes import leading_size, sizes_of, static_shape
 from tfsafeops._tf import tensors, tf
 from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError

@@ -9,8 +9,8 @@ import re
 import threading
 from typing import Any, Iterator, List, Optional, Sequence
 
-from tfsafeops._per_example.graph.ordering import sources_first
-from tfsafeops._per_example.ops.record import Trait, type_has
+from tfsafeops._graph.ordering import sources_first
+from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import tf, xla
 
 _CHOSEN_IN_A_RUN = frozenset({"Merge", "StatelessIf", "StatelessWhile"})

@@ -2,9 +2,9 @@
 
 from typing import Any, List, Sequence
 
+from tfsafeops._graph.shapes import times
 from tfsafeops._per_example.arguments import Target, is_positive_number
 from tfsafeops._per_example.assertions import assertion
-from tfsafeops._per_example.forms.shapes import times
 from tfsafeops._tf import tf
 from tfsafeops.errors import InvalidArgumentError
 

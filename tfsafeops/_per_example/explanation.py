@@ -3,15 +3,15 @@
 import re
 from typing import Dict, Hashable, List, NamedTuple, Optional, Set, Tuple
 
-from tfsafeops._per_example.graph.node import Node
+from tfsafeops._analysis.onward import OnwardPaths, OnwardSeparation
+from tfsafeops._analysis.separation import Separation
+from tfsafeops._analysis.sources import is_source
+from tfsafeops._analysis.view import ancestors_of
+from tfsafeops._graph.node import Node
+from tfsafeops._ops.elementwise import BATCH_NORM
+from tfsafeops._ops.record import is_a
 from tfsafeops._per_example.one_pass.rules import obstacle
-from tfsafeops._per_example.ops.elementwise import BATCH_NORM
-from tfsafeops._per_example.ops.record import is_a
 from tfsafeops._per_example.plan import Choice, Method, Plan
-from tfsafeops._per_example.proof.onward import OnwardPaths, OnwardSeparation
-from tfsafeops._per_example.proof.separation import Separation
-from tfsafeops._per_example.proof.sources import is_source
-from tfsafeops._per_example.proof.view import ancestors_of
 
 ACCEPTED, WARNED, REFUSED = "accepted", "warned", "refused"
 

@@ -3,10 +3,10 @@
 import functools
 from typing import Any, Callable, List, Sequence
 
+from tfsafeops._graph.walk import inputs_first
+from tfsafeops._ops.control_flow import EXIT
 from tfsafeops._per_example.assertions import assertion, collecting
 from tfsafeops._per_example.loop.fold import needs_template
-from tfsafeops._per_example.loop.walk import inputs_first
-from tfsafeops._per_example.ops.control_flow import EXIT
 from tfsafeops._tf import contexts, fixed_gradients, tf
 from tfsafeops.errors import UnsupportedGraphError
 

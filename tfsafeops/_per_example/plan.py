@@ -5,18 +5,16 @@ import copy
 import enum
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
+from tfsafeops._analysis.gradient_paths import GradientPaths
+from tfsafeops._analysis.inference import analyse
+from tfsafeops._analysis.inlining import Copy, inlined
+from tfsafeops._analysis.trace import Unproved
+from tfsafeops._graph.node import Node
+from tfsafeops._ops.control_flow import EXIT
+from tfsafeops._ops.record import is_a
 from tfsafeops._per_example.arguments import Target
 from tfsafeops._per_example.fallback import can_fold
-from tfsafeops._per_example.graph.node import (
-    Node,
-)
 from tfsafeops._per_example.one_pass.rules import obstacle
-from tfsafeops._per_example.ops.control_flow import EXIT
-from tfsafeops._per_example.ops.record import is_a
-from tfsafeops._per_example.proof.gradient_paths import GradientPaths
-from tfsafeops._per_example.proof.inference import analyse
-from tfsafeops._per_example.proof.inlining import Copy, inlined
-from tfsafeops._per_example.proof.trace import Unproved
 from tfsafeops._tf import callers, calls, contexts, tensors, tf
 from tfsafeops.errors import FallbackWarning, SafetyWarning, UnsupportedGraphError
 

@@ -2,19 +2,19 @@
 
 from typing import Any, List, Optional
 
+from tfsafeops._analysis.picking import is_checkable, own_rows, placing_of
+from tfsafeops._analysis.separation import Separation
+from tfsafeops._analysis.sources import is_source
+from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._forms.examples import Examples
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Node
+from tfsafeops._graph.size import is_top_level
+from tfsafeops._ops.loops import plain
+from tfsafeops._ops.record import Placing, Trait, has, record_of
 from tfsafeops._per_example.assertions import assertion
-from tfsafeops._per_example.forms.examples import Examples
-from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import Node
-from tfsafeops._per_example.graph.size import is_top_level
 from tfsafeops._per_example.one_pass.checks import Checks
-from tfsafeops._per_example.ops.loops import plain
-from tfsafeops._per_example.ops.record import Placing, Trait, has, record_of
 from tfsafeops._per_example.plan import Plan
-from tfsafeops._per_example.proof.picking import is_checkable, own_rows, placing_of
-from tfsafeops._per_example.proof.separation import Separation
-from tfsafeops._per_example.proof.sources import is_source
-from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import callers, tensors, tf
 from tfsafeops.errors import ExamplesMixError, SafetyWarning
 
@@ -97,7 +97,7 @@ def confirm_separation(proof: Separation, count: Any, advice: str = _ALLOW) -> L
             continue
         found += _confirm_not_spread(proof.graph, node, state, count, advice)
         placing = placing_of(node, state, proof.batch)
-        regrouped = record_of(node).regroup or (is_source(node) and state[1:3] != (1, 1))
+        regrouped = record_of(node).tracing.regroup or (is_source(node) and state[1:3] != (1, 1))
         is_guess = regrouped or node.assumed_rank or own_rows(node, proof.batch) or placing
         is_outside = is_checkable(proof.graph, node, placing or Placing({}))
         if is_guess and is_outside and all(map(is_top_level, [*state.stated, state.units(1)])):

@@ -3,31 +3,22 @@
 import contextlib
 from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
 
+from tfsafeops._analysis.separation import Separation
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.placement import beside
 from tfsafeops._backprop.sums import safe_sums
+from tfsafeops._forms import precision, streaming, transforms
+from tfsafeops._forms.form import Dense, Form, total
+from tfsafeops._forms.sums import merge
+from tfsafeops._graph.node import Node, shaped_like
+from tfsafeops._graph.shapes import as_dense, leading_size, row_sums, sum_of_squares, working_dtype
 from tfsafeops._per_example import arguments
 from tfsafeops._per_example.assertions import assertion, collecting, guarded
-from tfsafeops._per_example.forms import precision, streaming, transforms
-from tfsafeops._per_example.forms.form import Dense, Form, total
-from tfsafeops._per_example.forms.shapes import (
-    as_dense,
-    leading_size,
-    row_sums,
-    sum_of_squares,
-    working_dtype,
-)
-from tfsafeops._per_example.forms.sums import merge
-from tfsafeops._per_example.graph.node import (
-    Node,
-    shaped_like,
-)
 from tfsafeops._per_example.loop import fold_examples
 from tfsafeops._per_example.loop.isolation import Isolation
 from tfsafeops._per_example.loop.template import Backward
 from tfsafeops._per_example.one_pass.collect import forms_of
 from tfsafeops._per_example.plan import Method, Plan
-from tfsafeops._per_example.proof.separation import Separation
 from tfsafeops._tf import contexts, tensors, tf
 
 ByTarget = Dict[int, tf.Tensor]  # by position in xs; an x without a gradient has no entry

@@ -5,12 +5,12 @@ import contextlib
 import re
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Set
 
-from tfsafeops._per_example.declarations import declaration_of
-from tfsafeops._per_example.graph.node import Node
-from tfsafeops._per_example.ops.record import Trait, is_a, type_has
-from tfsafeops._per_example.ops.sources import CONSTANT, VARIABLE
-from tfsafeops._per_example.proof.sources import brings_data, is_source
-from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._analysis.sources import brings_data, is_source
+from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._graph.node import Node
+from tfsafeops._ops.declarations import declaration_of
+from tfsafeops._ops.record import Trait, is_a, type_has
+from tfsafeops._ops.sources import CONSTANT, VARIABLE
 from tfsafeops._tf import bodies, callers, contexts, tensors, tf, variables
 from tfsafeops.errors import ExamplesMixError, SafetyWarning, UnsupportedGraphError
 

@@ -5,8 +5,8 @@ from typing import Any, List, Sequence
 
 import numpy as np
 
+from tfsafeops._graph.shapes import widened
 from tfsafeops._per_example import arguments as per_example_arguments
-from tfsafeops._per_example.forms.shapes import widened
 from tfsafeops._tf import seeding, tf
 from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError

@@ -9,7 +9,7 @@ from tfsafeops._per_example import arguments as per_example_arguments
 from tfsafeops._privacy import noise
 from tfsafeops._privacy.sums import clipped_sums
 from tfsafeops._privacy.totals import Totals
-from tfsafeops._rnn.recurrence.compiled import compiled_in_graphs
+from tfsafeops._recurrence.compiled import compiled_in_graphs
 from tfsafeops._tf import optimizers, tf, training
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops.errors import InvalidArgumentError

@@ -2,14 +2,14 @@
 
 from typing import Any, List, Optional, Sequence
 
+from tfsafeops._analysis.sources import brings_data, is_source
+from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._ops.record import is_a
+from tfsafeops._ops.sources import CONSTANT
 from tfsafeops._per_example import privacy
 from tfsafeops._per_example.api import private_sums
 from tfsafeops._per_example.losses.api import per_example_losses
-from tfsafeops._per_example.ops.record import is_a
-from tfsafeops._per_example.ops.sources import CONSTANT
 from tfsafeops._per_example.plan import Plan
-from tfsafeops._per_example.proof.sources import brings_data, is_source
-from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._privacy import leaks
 from tfsafeops._tf import tensors, tf
 from tfsafeops.errors import ExamplesMixError, InvalidArgumentError, UnsupportedGraphError

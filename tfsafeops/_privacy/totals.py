@@ -2,7 +2,7 @@
 
 from typing import List, Sequence
 
-from tfsafeops._per_example.forms.shapes import working_dtype
+from tfsafeops._graph.shapes import working_dtype
 from tfsafeops._tf import tf, variables
 
 

@@ -10,16 +10,16 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import wrapt
 
+from tfsafeops._analysis.separation import Separation
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
-from tfsafeops._per_example.forms.form import total
-from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import Body, Node
-from tfsafeops._per_example.graph.size import Size, as_fraction
-from tfsafeops._per_example.ops.elementwise import BATCH_NORM
-from tfsafeops._per_example.ops.record import Trait, has, is_a, type_has
-from tfsafeops._per_example.ops.row_loop import ROW_LOOP
-from tfsafeops._per_example.proof.separation import Separation
+from tfsafeops._forms.form import total
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Body, Node
+from tfsafeops._graph.size import Size, as_fraction
+from tfsafeops._ops.elementwise import BATCH_NORM
+from tfsafeops._ops.record import Trait, has, is_a, type_has
+from tfsafeops._ops.row_loop import ROW_LOOP
 from tfsafeops._tf import calls, op_gradients, tensors, tf
 
 

@@ -7,10 +7,10 @@ another loop. The template itself never runs.
 from typing import Any, Callable, List, Sequence
 
 from tfsafeops._backprop.sums import safe_sums
-from tfsafeops._per_example.loop.copying import copy_into_loop
-from tfsafeops._per_example.loop.recording import Recording
-from tfsafeops._per_example.loop.walk import inputs_first
-from tfsafeops._per_example.ops.record import Trait, type_has
+from tfsafeops._graph.copying import copy_into_loop
+from tfsafeops._graph.recording import Recording
+from tfsafeops._graph.walk import inputs_first
+from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import contexts, loops, tf
 from tfsafeops.errors import UnsupportedGraphError
 

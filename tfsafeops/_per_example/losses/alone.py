@@ -4,26 +4,26 @@ import enum
 import functools
 from typing import Any, Dict, List, NamedTuple, Optional, Set
 
-from tfsafeops._per_example.forms.examples import Examples
-from tfsafeops._per_example.forms.shapes import as_matrix, reshaped, row_sums, sizes_of
-from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import Node, axes, dims, output_labels, sizes_for, tensor_of
-from tfsafeops._per_example.graph.ordering import sources_first
-from tfsafeops._per_example.graph.signature import UnknownAxes
-from tfsafeops._per_example.graph.size import of_symbol, symbols
+from tfsafeops._analysis.sources import brings_data, is_source, may_hold_batch
+from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._forms.examples import Examples
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Node, axes, dims, output_labels, sizes_for, tensor_of
+from tfsafeops._graph.ordering import sources_first
+from tfsafeops._graph.shapes import as_matrix, reshaped, row_sums, sizes_of
+from tfsafeops._graph.signature import UnknownAxes
+from tfsafeops._graph.size import of_symbol, symbols
+from tfsafeops._ops.elementwise import ADD_N
+from tfsafeops._ops.placing import is_distinct
+from tfsafeops._ops.record import Trait, first, has, is_a, record_of
+from tfsafeops._ops.reshapes import PACK
+from tfsafeops._ops.sources import constant_in, is_zero
 from tfsafeops._per_example.losses.folded import (
     folded_sizes,
     gradients_of_means,
     readers_of_the_size,
 )
 from tfsafeops._per_example.losses.locating import Locator
-from tfsafeops._per_example.ops.elementwise import ADD_N
-from tfsafeops._per_example.ops.placing import is_distinct
-from tfsafeops._per_example.ops.record import Trait, first, has, is_a, record_of
-from tfsafeops._per_example.ops.reshapes import PACK
-from tfsafeops._per_example.ops.sources import constant_in, is_zero
-from tfsafeops._per_example.proof.sources import brings_data, is_source, may_hold_batch
-from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._tf import op_gradients, tf
 from tfsafeops.errors import ExamplesMixError, UnsupportedGraphError
 
@@ -313,7 +313,7 @@ def _kind_of(node: Node, parts: List[_Part]) -> _Kind:
     if not (has_rows and tainted):
         return max(kinds)
     assert node.signature is not None
-    keeps_zero, indices = record_of(node).keeps_zero, list(node.signature.inputs)
+    keeps_zero, indices = record_of(node).lengths.keeps_zero, list(node.signature.inputs)
     is_number = kinds[tainted[0]] is _Kind.SCALED or not node.inputs[tainted[0]].rank
     is_factor = keeps_zero and keeps_zero([at in tainted for at in indices])
     is_divisor = keeps_zero is first and [kinds[at] for at in tainted] == [_Kind.STATISTIC]

@@ -2,14 +2,14 @@
 
 from typing import Any, Optional
 
+from tfsafeops._analysis.inference import analyse
+from tfsafeops._analysis.separation import Separation
+from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._graph.node import Node
 from tfsafeops._per_example import privacy
-from tfsafeops._per_example.graph.node import Node
 from tfsafeops._per_example.losses.alone import BY_HAND, Alone, refusal
 from tfsafeops._per_example.losses.locating import NAME_THE_EXAMPLES, Locator
 from tfsafeops._per_example.losses.rebuilding import with_numbers
-from tfsafeops._per_example.proof.inference import analyse
-from tfsafeops._per_example.proof.separation import Separation
-from tfsafeops._per_example.proof.view import ForwardGraph
 from tfsafeops._per_example.reductions import building
 from tfsafeops._tf import tensors, tf
 from tfsafeops._tf.autograph import without_autograph

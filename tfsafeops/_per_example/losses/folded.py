@@ -10,16 +10,16 @@ from typing import Dict, List, Mapping, NamedTuple, Set
 
 import numpy as np
 
-from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import Node
-from tfsafeops._per_example.graph.signature import UnknownAxes
-from tfsafeops._per_example.graph.size import Size
-from tfsafeops._per_example.ops import values
-from tfsafeops._per_example.ops.record import Trait, behind, first, has, is_a, record_of
-from tfsafeops._per_example.ops.reductions import PRODUCT
-from tfsafeops._per_example.ops.sources import CONSTANT, VARIABLE, constant_in
-from tfsafeops._per_example.proof.sources import carries_values, is_source
-from tfsafeops._per_example.proof.view import ForwardGraph, ancestors_of
+from tfsafeops._analysis.sources import carries_values, is_source
+from tfsafeops._analysis.view import ForwardGraph, ancestors_of
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Node
+from tfsafeops._graph.signature import UnknownAxes
+from tfsafeops._graph.size import Size
+from tfsafeops._ops import values
+from tfsafeops._ops.record import Trait, behind, first, has, is_a, record_of
+from tfsafeops._ops.reductions import PRODUCT
+from tfsafeops._ops.sources import CONSTANT, VARIABLE, constant_in
 from tfsafeops._tf import tensors
 
 _SIZES = re.compile(r"(^|/)(Shape|Size|num_elements)(_\d+)?$")
@@ -84,7 +84,7 @@ def readers_of_the_size(graph: ForwardGraph, folded: Mapping[Node, Folded]) -> L
         elif read and node.is_known:
             twin.inputs = [changed.get(operand, operand) for operand in node.inputs]
             with contextlib.suppress(UnknownAxes, ValueError):
-                twin.value = (record_of(node).value or (lambda _: None))(twin)
+                twin.value = (record_of(node).inference.value or (lambda _: None))(twin)
         elif any(carries_values(node, index) for index in read):
             readers.append(node)
         if twin.value is not node.value and not np.array_equal(twin.value, node.value):
@@ -130,7 +130,7 @@ def _divides_a_penalty(
     sums = [
         each.inputs[0]
         for each in counts
-        if record_of(each).keeps_zero is first and each.inputs[0] not in counts
+        if record_of(each).lengths.keeps_zero is first and each.inputs[0] not in counts
     ]
     return any(
         has(each, Trait.REDUCES) and each.inputs[0].dims and _measures(sizes, each.inputs[0])

@@ -3,18 +3,18 @@
 import re
 from typing import Dict, Iterator, List, Optional, Union
 
-from tfsafeops._per_example.declarations import declaration_of
-from tfsafeops._per_example.graph.layout import Layout, unified
-from tfsafeops._per_example.graph.node import Node, dims
-from tfsafeops._per_example.graph.size import Size, likely, of_symbol, symbols
-from tfsafeops._per_example.ops.coordinates import Route
-from tfsafeops._per_example.ops.placing import places_of
-from tfsafeops._per_example.ops.record import Trait, behind, has, is_a, record_of
-from tfsafeops._per_example.ops.sources import CONSTANT
-from tfsafeops._per_example.proof.separation import Values
-from tfsafeops._per_example.proof.sources import brings_data, is_source
-from tfsafeops._per_example.proof.trace import Shared, Start, State, Unproved, mixing
-from tfsafeops._per_example.proof.view import ForwardGraph, ancestors_of
+from tfsafeops._analysis.separation import Values
+from tfsafeops._analysis.sources import brings_data, is_source
+from tfsafeops._analysis.trace import Shared, Start, State, Unproved, mixing
+from tfsafeops._analysis.view import ForwardGraph, ancestors_of
+from tfsafeops._graph.layout import Layout, unified
+from tfsafeops._graph.node import Node, dims
+from tfsafeops._graph.size import Size, likely, of_symbol, symbols
+from tfsafeops._ops.coordinates import Route
+from tfsafeops._ops.declarations import declaration_of
+from tfsafeops._ops.placing import places_of
+from tfsafeops._ops.record import Trait, behind, has, is_a, record_of
+from tfsafeops._ops.sources import CONSTANT
 from tfsafeops.errors import InvalidArgumentError
 
 NAME_THE_EXAMPLES = "Pass as examples a tensor whose axis runs over the examples."
@@ -145,7 +145,10 @@ def _dense_among(graph: ForwardGraph, fed: List[Node]) -> List[Node]:
         if node not in states:
             states.update(Values(graph, Start(node, Layout(0), dims(node)[0])).states)
     settings = [
-        node.inputs[at] for node in pooled for at in record_of(node).sizing if at < len(node.inputs)
+        node.inputs[at]
+        for node in pooled
+        for at in record_of(node).lengths.sizing
+        if at < len(node.inputs)
     ]
     shapes = {*settings, *(node for node in ancestors_of(pooled) if node.value is not None)} - set(
         states

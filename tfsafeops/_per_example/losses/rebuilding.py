@@ -2,10 +2,10 @@
 
 from typing import Dict, Mapping, Optional, Set
 
-from tfsafeops._per_example.graph.node import Node
-from tfsafeops._per_example.loop.walk import inputs_first
-from tfsafeops._per_example.ops.record import Trait, has
-from tfsafeops._per_example.proof.view import ForwardGraph
+from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._graph.node import Node
+from tfsafeops._graph.walk import inputs_first
+from tfsafeops._ops.record import Trait, has
 from tfsafeops._tf import contexts, op_gradients, tf
 
 

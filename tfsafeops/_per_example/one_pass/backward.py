@@ -4,30 +4,23 @@ import collections
 import functools
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
+from tfsafeops._analysis.gradient_paths import GradientPaths
+from tfsafeops._analysis.inlining import Copy
+from tfsafeops._analysis.trace import Shared, State
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
+from tfsafeops._forms.examples import Examples
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Body, Node
+from tfsafeops._ops.control_flow import ENTER
+from tfsafeops._ops.record import is_a
+from tfsafeops._ops.row_loop import RowLoop
+from tfsafeops._ops.vouched import FUSED
 from tfsafeops._per_example.assertions import assertion, collecting
-from tfsafeops._per_example.forms.examples import Examples
-from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import (
-    Body,
-    Node,
-)
 from tfsafeops._per_example.one_pass.checks import Checks
 from tfsafeops._per_example.one_pass.exits import never_fails
 from tfsafeops._per_example.one_pass.handover import Handover
 from tfsafeops._per_example.one_pass.steps import Steps
-from tfsafeops._per_example.ops.control_flow import (
-    ENTER,
-)
-from tfsafeops._per_example.ops.record import (
-    is_a,
-)
-from tfsafeops._per_example.ops.row_loop import RowLoop
-from tfsafeops._per_example.ops.vouched import FUSED
-from tfsafeops._per_example.proof.gradient_paths import GradientPaths
-from tfsafeops._per_example.proof.inlining import Copy
-from tfsafeops._per_example.proof.trace import Shared, State
 from tfsafeops._tf import contexts, op_gradients, opened, tf, xla
 
 _ADVICE = 'Pass method="loop", which assumes nothing.'

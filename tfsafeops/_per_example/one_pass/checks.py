@@ -3,17 +3,12 @@
 import functools
 from typing import Any, List, NamedTuple, Optional, Set
 
+from tfsafeops._analysis.picking import own_rows, placing_of
+from tfsafeops._forms.examples import Examples
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Node, input_labels, output_labels, tensor_of
+from tfsafeops._ops.record import Claim, record_of
 from tfsafeops._per_example.assertions import assertion
-from tfsafeops._per_example.forms.examples import Examples
-from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import (
-    Node,
-    input_labels,
-    output_labels,
-    tensor_of,
-)
-from tfsafeops._per_example.ops.record import Claim, record_of
-from tfsafeops._per_example.proof.picking import own_rows, placing_of
 from tfsafeops._tf import contexts, tf
 
 
@@ -68,7 +63,7 @@ class Checks:
             if not self._done & {(key, None), (key, place)}:
                 conditions.append(self._fits(like, layout, may_be_one))
             self._done.add((key, place))
-        conditions += record_of(node).assumes(node) if meets else []
+        conditions += record_of(node).one_pass.assumes(node) if meets else []
         of_sizes = list(conditions)
         table = own_rows(node, self._examples.size)
         placing = placing_of(node, layout, self._examples.size)

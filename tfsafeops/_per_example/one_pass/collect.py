@@ -4,35 +4,23 @@ import collections
 import contextlib
 from typing import Any, Callable, ContextManager, Dict, List, Optional, Sequence
 
+from tfsafeops._analysis.gradient_paths import GradientPaths
+from tfsafeops._analysis.trace import Shared
 from tfsafeops._backprop.fused import WeightFactors
 from tfsafeops._backprop.sums import safe_sums
-from tfsafeops._per_example.forms.form import Form, Scaled
-from tfsafeops._per_example.forms.routes import Routes
-from tfsafeops._per_example.forms.shapes import widened
-from tfsafeops._per_example.forms.sums import merge
-from tfsafeops._per_example.graph.layout import Layout
-from tfsafeops._per_example.graph.node import (
-    Body,
-    Node,
-    shaped_like,
-)
+from tfsafeops._forms.form import Form, Scaled
+from tfsafeops._forms.routes import Routes
+from tfsafeops._forms.sums import merge
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Body, Node, shaped_like
+from tfsafeops._graph.shapes import widened
+from tfsafeops._ops.control_flow import ENTER, SWITCH
+from tfsafeops._ops.record import Meeting, Output, is_a, record_of
+from tfsafeops._ops.row_loop import RowLoop
 from tfsafeops._per_example.one_pass import rules
 from tfsafeops._per_example.one_pass.backward import BackwardPass, site_of
 from tfsafeops._per_example.one_pass.exits import BranchExit, LoopExit
 from tfsafeops._per_example.one_pass.handover import Handover
-from tfsafeops._per_example.ops.control_flow import (
-    ENTER,
-    SWITCH,
-)
-from tfsafeops._per_example.ops.record import (
-    Meeting,
-    Output,
-    is_a,
-    record_of,
-)
-from tfsafeops._per_example.ops.row_loop import RowLoop
-from tfsafeops._per_example.proof.gradient_paths import GradientPaths
-from tfsafeops._per_example.proof.trace import Shared
 from tfsafeops._tf import contexts, opened, tf
 
 

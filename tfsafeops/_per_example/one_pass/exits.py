@@ -4,14 +4,11 @@ import contextlib
 import functools
 from typing import Any, Callable, ContextManager, List, Tuple
 
-from tfsafeops._per_example.forms import transforms
-from tfsafeops._per_example.forms.factored import Factored
-from tfsafeops._per_example.forms.form import Dense, Form
-from tfsafeops._per_example.forms.shapes import transposed
-from tfsafeops._per_example.graph.node import (
-    Node,
-    sizes_for,
-)
+from tfsafeops._forms import transforms
+from tfsafeops._forms.factored import Factored
+from tfsafeops._forms.form import Dense, Form
+from tfsafeops._graph.node import Node, sizes_for
+from tfsafeops._graph.shapes import transposed
 from tfsafeops._tf import contexts, tf, xla
 
 Sizes = Callable[[], List[Any]]

@@ -2,11 +2,11 @@
 
 from typing import Any, Callable, List, Optional
 
-from tfsafeops._per_example.forms import transforms
-from tfsafeops._per_example.forms.factored import Factored
-from tfsafeops._per_example.forms.form import Dense, Form
-from tfsafeops._per_example.forms.shapes import static_shape, transposed
-from tfsafeops._per_example.graph.node import Body, Node, sizes_for
+from tfsafeops._forms import transforms
+from tfsafeops._forms.factored import Factored
+from tfsafeops._forms.form import Dense, Form
+from tfsafeops._graph.node import Body, Node, sizes_for
+from tfsafeops._graph.shapes import static_shape, transposed
 from tfsafeops._per_example.one_pass.exits import is_worth_stacking
 from tfsafeops._tf import opened, tf, xla
 from tfsafeops._tf.opened import Extra

@@ -2,18 +2,18 @@
 
 from typing import Callable, Optional
 
-from tfsafeops._per_example.forms import transforms
-from tfsafeops._per_example.forms.chunks import Chunks
-from tfsafeops._per_example.forms.examples import Examples, Unfolding
-from tfsafeops._per_example.forms.factored import Rows
-from tfsafeops._per_example.forms.form import Form, Scaled
-from tfsafeops._per_example.forms.shapes import widened, working_dtype
-from tfsafeops._per_example.graph.node import Node, shaped_like, sizes_for
-from tfsafeops._per_example.ops.control_flow import ENTER, SWITCH
-from tfsafeops._per_example.ops.products import arranged
-from tfsafeops._per_example.ops.record import Trait, has, is_a, record_of
-from tfsafeops._per_example.ops.sources import same_form
-from tfsafeops._per_example.ops.vouched import DECLARED, FUSED
+from tfsafeops._forms import transforms
+from tfsafeops._forms.chunks import Chunks
+from tfsafeops._forms.examples import Examples, Unfolding
+from tfsafeops._forms.factored import Rows
+from tfsafeops._forms.form import Form, Scaled
+from tfsafeops._graph.node import Node, shaped_like, sizes_for
+from tfsafeops._graph.shapes import widened, working_dtype
+from tfsafeops._ops.control_flow import ENTER, SWITCH
+from tfsafeops._ops.products import arranged
+from tfsafeops._ops.record import Trait, has, is_a, record_of
+from tfsafeops._ops.sources import same_form
+from tfsafeops._ops.vouched import DECLARED, FUSED
 from tfsafeops._tf import contexts, op_gradients, tf
 
 
@@ -27,8 +27,12 @@ def obstacle(node: Node, index: int, meets: bool) -> Optional[str]:
         if rule and is_value and (is_plain or is_a(node, FUSED)) and rule.applies(node, index):
             return None
         return f"no rule splits the gradient of input {index} of {node} by example"
-    if record.blocks(node, index) or record.pull is same_form or is_a(node, ENTER, SWITCH):
-        return record.blocks(node, index)
+    if (
+        record.one_pass.blocks(node, index)
+        or record.one_pass.pull is same_form
+        or is_a(node, ENTER, SWITCH)
+    ):
+        return record.one_pass.blocks(node, index)
     if node.override is not None:
         if not is_a(node, DECLARED) or _in_loop(node):
             return f"{node} has a custom gradient"
@@ -43,7 +47,7 @@ def obstacle(node: Node, index: int, meets: bool) -> Optional[str]:
 
 def pull(node: Node, index: int, form: Form) -> Form:
     """Return the form of a shared `node`'s input, given that of `node`."""
-    rule = record_of(node).pull
+    rule = record_of(node).one_pass.pull
     if rule is same_form:
         return form
     if node.dims == () and node.is_its_op and not isinstance(form, Scaled):

@@ -2,9 +2,9 @@
 
 from typing import Any, Callable, Dict, List, Sequence
 
-from tfsafeops._per_example.forms.form import total
-from tfsafeops._per_example.forms.shapes import as_dense
-from tfsafeops._per_example.graph.node import Node
+from tfsafeops._forms.form import total
+from tfsafeops._graph.node import Node
+from tfsafeops._graph.shapes import as_dense
 from tfsafeops._per_example.one_pass.exits import LoopExit
 from tfsafeops._per_example.one_pass.handover import Handover
 from tfsafeops._tf import contexts, opened, tf

@@ -1,0 +1,210 @@
+"""One checker for all that the records claim, run on the example that each of them carries."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import tfsafeops as tso
+from tests.ops.samples import KINDS, NOT_RUN, AmongWeights, Batched, losses_of, results_of
+from tests.per_example.checker import Data, check, definition, per_example, unoptimised
+from tests.support import needs_contrib, session
+from tfsafeops._analysis.gradient_paths import GradientPaths
+from tfsafeops._analysis.inference import analyse
+from tfsafeops._forms import transforms
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.signature import Signature, unchanged
+from tfsafeops._graph.size import symbols
+from tfsafeops._ops.record import ANY, RECORDS, OpRecord, Rule, Trait, first
+from tfsafeops._ops.sources import same_form
+from tfsafeops._per_example.one_pass.rules import obstacle
+from tfsafeops._tf import op_gradients, tensors
+
+
+@pytest.fixture
+def scopes():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+def check_record(kind, scopes):
+    record, data = RECORDS[kind], Data(batch=2, dtype=tf.float32)
+    assert record.example is not None, f"the record of {kind} has no example"
+    sample = Batched(data, scopes)
+    ys = losses_of([*results_of(kind, sample), sample.floats(1)])
+    if record.one_pass.pull not in (OpRecord._field_defaults["pull"], same_form):
+        shared = [tf.reshape(each, [-1]) for each in results_of(kind, AmongWeights(sample))]
+        ys += losses_of([data.floats(1) * tf.concat(shared, 0)])
+    graph = analyse(ys, {})
+    nodes = [node for node in graph.nodes if kind in (node.kind, node.op.type)]
+    assert nodes or kind == "<capture>", f"the example builds no {kind}"
+    assert {node.strange_attribute for node in nodes} <= {None}
+    check(ys, data, sample.weights, reductions=False)
+    has_gradient = kind.startswith("<") or op_gradients.has_gradient(nodes[0].op)
+    if record.one_pass.rules and has_gradient and not record.traits & Trait.ELEMENTWISE:
+        weights = [graph.find(tensors.differentiated_as(each)) for each in sample.weights]
+        paths = GradientPaths(graph, list(filter(None, weights)), obstacle)
+        meetings = [node for node in nodes if isinstance(paths.states.get(node), Layout)]
+        assert any(map(paths.shared_operands, meetings)), "the example puts no rule to use"
+    with session(unoptimised()) as opened:
+        opened.run(tf.tables_initializer())
+        for node in filter(graph.is_top_level, nodes):
+            if node.tensor.dtype not in (tf.resource, tf.variant) and node.signature:
+                _check_sizes(node, lambda fetches: opened.run(fetches, data.feed))
+                _check_axes(node, opened, data.feed)
+
+
+def _check_sizes(node, run):
+    claimed = [*(node.dims or ()), *([] if node.value is None else node.value.flat)]
+    used = list({symbol for size in claimed if size is not None for symbol in symbols(size)})
+    actual, sources = run([node.tensor, [symbol.tensor for symbol in used]])
+    known = {symbol: np.shape(source)[symbol.axis] for symbol, source in zip(used, sources)}
+
+    def evaluated(size):
+        powers = [known[symbol] ** power for symbol, power in symbols(size).items()]
+        return getattr(size, "coefficient", size) * np.prod(powers)
+
+    if node.dims is not None and "Array" not in node.kind:  # a flow stands for the elements
+        assert tuple(map(evaluated, node.dims)) == np.shape(actual), f"the shape of {node}"
+    if node.value is not None:
+        assert node.value.shape == np.shape(actual)
+        for size, entry in zip(node.value.flat, np.ravel(actual)):
+            assert size is None or evaluated(size) == entry, f"the value of {node}"
+
+
+def _check_axes(node, opened, feed):
+    """Changing an input at one position of a label may change the output at that position only."""
+    operands = {i: node.inputs[i].tensor for i in node.signature.inputs if node.signature.inputs[i]}
+    operands = {i: tensor for i, tensor in operands.items() if _can_be_fed(node, tensor)}
+    if not operands or node.kind in ("<declared>", "<fused>"):
+        return  # these hand on results that they do not compute, which `check` has covered
+    values = dict(zip(operands, opened.run(list(operands.values()), feed)))
+
+    def output(values):
+        given = {operands[index].name: value for index, value in values.items()}
+        return opened.run(node.tensor, {**{t.name: v for t, v in feed.items()}, **given})
+
+    before = output(values)
+    _check_zeros(node, values, output)
+    for axis, label in enumerate(node.signature.output[: np.ndim(before)]):
+        for index, value in values.items():
+            labels = node.signature.inputs[index][: np.ndim(value)]
+            if label is None or label in node.signature.across or label not in labels:
+                continue
+            own = labels.index(label)
+            assert value.shape[own] == before.shape[axis], f"the labels of {node}"
+            if value.shape[own] > 1:
+                same = [i for i in values if operands[i] is operands[index]]
+                after = output({**values, **dict.fromkeys(same, _changed(value, own))})
+                kept = (np.delete(each, 0, axis) for each in (after, before))
+                np.testing.assert_array_equal(*kept, f"{node} mixes along axis {axis}")
+
+
+def _check_zeros(node, values, output):
+    keeps_zero, indices = RECORDS[node.kind].lengths.keeps_zero, list(node.signature.inputs)
+    for zeroed in [[index] for index in values] + [list(values)] if keeps_zero else ():
+        if keeps_zero([index in zeroed for index in indices]) and not (
+            len(zeroed) > 1 and keeps_zero is first
+        ):
+            zeros = {index: np.zeros_like(values[index]) for index in zeroed}
+            assert not output(
+                {
+                    **{
+                        i: v
+                        for i, v in values.items()
+                        if node.inputs[i] not in [node.inputs[z] for z in zeroed]
+                    },
+                    **zeros,
+                }
+            ).any(), f"the zeros of {node}"
+
+
+def _can_be_fed(node, tensor):
+    is_plain = tensor.dtype == tensor.dtype.base_dtype and tensor.dtype not in (
+        tf.resource,
+        tf.variant,
+    )
+    is_own = any(tensor is each for each in node.op.inputs) and "Array" not in node.kind
+    return is_plain and is_own and node.op.graph.is_feedable(tensor) and node.op.type[-4:] != "Exit"
+
+
+def _changed(value, axis):
+    """Give position 0 other entries that the op can take."""
+    moved = np.moveaxis(value.copy(), axis, 0)
+    moved[0] = moved[1] * 0.9 if value.dtype.kind in "fc" else moved[1]
+    return np.moveaxis(moved, 0, axis)
+
+
+def _marked(kind):
+    """The quick set takes one type of each record."""
+    quick = next(each for each in RECORDS[kind].types if each in set(KINDS) - NOT_RUN)
+    marks = [pytest.mark.slow] * (kind != quick)
+    return pytest.param(kind, marks=marks)
+
+
+@pytest.mark.parametrize("kind", [_marked(kind) for kind in KINDS if kind not in NOT_RUN])
+def test_a_record(kind, scopes):
+    check_record(kind, scopes)
+
+
+def test_a_captured_weight():
+    data = Data(dtype=tf.float32)
+    x, weight = data.floats(3), tf.convert_to_tensor(data.weight(3))
+    step = tf.function(
+        lambda: tso.per_example_gradients(per_example(x * weight), weight, method="one_pass")
+    )
+    with session() as opened:
+        (rows,), (row,) = opened.run(
+            [step(), definition(per_example(x * weight), [weight], 1)], data.feed
+        )
+    np.testing.assert_allclose(rows[1], row, 1e-5)
+
+
+def _doubled(rule):
+    return Rule(lambda meeting: transforms.scale(rule.form(meeting), 2.0), rule.applies)
+
+
+def _one_output_only(rule):
+    return Rule(lambda m: rule.form(m._replace(outputs={6: m.outputs[6]}, node=m.outputs[6].node)))
+
+
+SPOILED = [
+    ("Tanh", lambda record: {"example": None}),
+    ("Softmax", lambda record: {"axes": unchanged(0)}),
+    ("Cumsum", lambda record: {"axes": unchanged(0)}),
+    ("ReverseSequence", lambda record: {"axes": unchanged(0)}),
+    ("Transpose", lambda record: {"axes": unchanged(0)}),
+    ("MaxPool", lambda record: {"axes": unchanged(0)}),
+    ("Cholesky", lambda record: {"axes": Signature((0, 1, 2, None), {0: (0, 1, 2, None)})}),
+    ("Conv2D", lambda record: {"rules": {1: _doubled(record.rule(1))}}),
+    ("Conv2D", lambda record: {"attributes": "strides"}),
+    ("Mul", lambda record: {"rules": {ANY: _doubled(record.rule(0))}}),
+    pytest.param(
+        "LSTMBlockCell",
+        lambda record: {"rules": {ANY: _one_output_only(record.rule(3))}},
+        marks=needs_contrib,
+    ),
+    ("Sub", lambda record: {"pull": RECORDS["Add"].one_pass.pull}),
+    ("Sub", lambda record: {"value": RECORDS["Add"].value}),
+    ("Cos", lambda record: {"keeps_zero": all}),
+    ("Fill", lambda record: {"shape": lambda node: [1, 3]}),
+]
+
+
+@pytest.mark.parametrize("kind, spoil", SPOILED)
+def test_the_checker_notices_a_spoiled_record(kind, spoil, monkeypatch, scopes):
+    monkeypatch.setitem(RECORDS, kind, RECORDS[kind].with_facts(**spoil(RECORDS[kind])))
+    with pytest.raises(
+        (AssertionError, ValueError, pytest.fail.Exception, tf.errors.InvalidArgumentError)
+    ):
+        check_record(kind, scopes)
+
+
+def test_an_attribute_that_the_record_does_not_know_proves_nothing(monkeypatch):
+    monkeypatch.setitem(RECORDS, "Cumsum", RECORDS["Cumsum"]._replace(attributes="exclusive"))
+    data = Data()
+    weight = data.weight(3)
+    plain, reverse = (tf.cumsum(data.floats(3) * weight, 1, reverse=flag) for flag in (False, True))
+    assert tso.explain(plain, weight)[0].method == "one_pass"
+    assert "sets 'reverse'" in tso.explain(reverse, weight)[0].reason

@@ -1,0 +1,185 @@
+"""Where a size that differs from batch to batch reaches an example's gradient.
+
+A size may make a tensor or a loop longer. It shows where it is read as a number, or where an op
+works across such an axis or a loop's result depends on its steps, and no mask hides the rest.
+"""
+
+from typing import Any, Dict, Hashable, List, Set, Tuple
+
+from tfsafeops._analysis.padding import Holds, Padding, Tail, lengths_in
+from tfsafeops._analysis.picking import placing_of
+from tfsafeops._analysis.size_origins import ANY_FED, Axis, Sight, SizeOrigins
+from tfsafeops._analysis.trace import Shared, Trace
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Node
+from tfsafeops._graph.size import Size, symbols
+from tfsafeops._ops import loops
+from tfsafeops._ops.elementwise import AND
+from tfsafeops._ops.record import Trait, has, is_a, record_of
+
+
+class Exposure:
+    """Hands `origins` each size that shows. A gradient passes only through nodes `on_path`."""
+
+    def __init__(self, trace: Trace, on_path: Set[Node], origins: SizeOrigins) -> None:
+        self._graph, self._states, self._on_path = trace.graph, trace.states, on_path
+        self._batch = trace.batch
+        self._origins, self._show = origins, origins.follow
+        self._padding = Padding(trace, on_path)
+
+    def examine(self, node: Node) -> None:
+        """Follow the sizes that show in the value of `node`."""
+        variable, state = loops.variable_of(node), self._states[node]
+        if node.is_known or has(node, Trait.READS_SHAPE):
+            self._show(node, Sight(state.entry if isinstance(state, Shared) else node))
+        elif variable is not None and variable.head is not node:
+            self._examine_loop(node, variable.frame)
+        elif node.signature is None:
+            for operand in () if has(node, Trait.FED) else node.inputs:
+                self._show(Axis(operand), Sight(node))
+        elif has(node, Trait.KEEPS_ORDER) and node.signature.inputs == {0: None}:
+            self._examine_reshape(node)
+        else:
+            placing = isinstance(state, Layout) and placing_of(node, state, self._batch)
+            for index in node.signature.inputs:
+                if not placing or placing.inputs.get(index, state) is not None:
+                    self._examine_operand(node, index)
+        for shape in record_of(node).lengths.shows(node) if node.signature else ():
+            self._show(shape, Sight(node, past_examples=True))
+        if node is self._graph.root:
+            self._examine_loss(node)
+
+    def _examine_loss(self, ys: Node) -> None:
+        """All its axes but the first are summed."""
+        if ys.dims is None:
+            self._show(Axis(ys), Sight(ys, past_examples=True))
+        for axis, size in enumerate(ys.dims or ()):
+            if axis and symbols(size):
+                self._show_sum(size, Sight(ys), {ys: self._padding.along(ys, axis)}, all)
+
+    def _examine_reshape(self, node: Node) -> None:
+        """An axis that is cut up or joined with others moves every entry behind it."""
+        if (
+            node.dims is not None
+            and not self._open_axes(node)
+            and isinstance(self._states[node], Layout)
+        ):
+            return  # each example has a fixed number of entries, in order
+        before = self._open_axes(node.inputs[0])
+        kept = [self._padding.reshaped_axis(node, axis) for axis, _, _ in before]
+        changed = [each for each, after in zip(before, kept) if after is None]
+        changed += [each for each in self._open_axes(node) if each[0] not in kept]
+        for _, size, holds_examples in changed:
+            self._show(size, Sight(node, past_examples=holds_examples))
+
+    def _examine_operand(self, node: Node, index: int) -> None:
+        assert node.signature is not None
+        signature, operand, record = node.signature, node.inputs[index], record_of(node)
+        if operand.dims is None and has(node, Trait.REDUCES):
+            self._show(Axis(operand), Sight(node, past_examples=True))
+        labels = dict(enumerate(signature.inputs[index] or ()))
+        for axis, size, holds_examples in self._open_axes(operand):
+            label = labels.get(axis)
+            is_kept = label is not None and label in signature.output
+            is_apart = is_kept and label not in signature.across
+            # The padding of a flattened axis is read where its entries are sent to their places.
+            is_regrouped = holds_examples and (
+                is_kept or not record.tracing.places or has(node, Trait.LISTS)
+            )
+            if is_apart or is_regrouped or record.lengths.from_start(node, index, axis):
+                continue
+            sight = Sight(node, past_examples=holds_examples)
+            if (index, axis) in record.lengths.stops_at:
+                self._show(
+                    size, Sight(node, lengths_in(node.inputs[record.lengths.stops_at[index, axis]]))
+                )
+            elif label is not None and not is_kept and has(node, Trait.SUMS):
+                if not _is_fixed_by_a_factor(node, label):
+                    self._show_sum(
+                        size, sight, self._tails_along(node, label), record.lengths.keeps_zero
+                    )
+            else:
+                self._show(size, sight)
+
+    def _examine_loop(self, result: Node, frame: Any) -> None:
+        last = self._padding.after_loop(result)
+        if last is not None and last.holds is Holds.SAME and last.lengths is None:
+            return  # the loop only hands it on
+        sight = Sight(result, None if last is None else last.lengths or ANY_FED)
+        pending = [loops.condition_of(result)]
+        while pending:
+            test = loops.plain(pending.pop(), Trait.KEEPS_ORDER)
+            time, is_true_at_limit = record_of(test).lengths.masks or (0, True)
+            counts = test.inputs and self._padding.along(test.inputs[time], frame).holds
+            if is_a(test, AND):
+                pending += test.inputs
+            elif counts is Holds.COUNT and not is_true_at_limit:
+                self._show(test.inputs[1 - time], sight)
+            else:
+                self._origins.deciding.append((test, result))
+
+    def _tails_along(self, node: Node, label: Hashable) -> Dict[Node, Tail]:
+        assert node.signature is not None
+        return {
+            node.inputs[index]: self._padding.along(
+                node.inputs[index], labels.index(label) if labels and label in labels else None
+            )
+            for index, labels in node.signature.inputs.items()
+        }
+
+    def _show_sum(self, size: Size, sight: Sight, tails: Dict[Node, Tail], keeps_zero: Any) -> None:
+        """The reader sums the products of these operands along an axis of `size`."""
+        masks = [tail.lengths for tail in tails.values() if tail.holds is Holds.ZERO]
+        if keeps_zero([tail.holds is Holds.ZERO for tail in tails.values()]):
+            return self._show(size, sight._replace(masked_by=masks[0]))
+        lengths = {tail.lengths for tail in tails.values()} - {None}
+        is_fixed = all(self._padding.has_no_gradient(*pair) for pair in tails.items())
+        is_fixed &= record_of(sight.reader).tracing.places is None  # or padding adds items
+        # Terms without a gradient shift the sum, which is harmless if the loss is linear in it.
+        if not (is_fixed and len(lengths) < 2 and self._reaches_loss_linearly(sight.reader)):
+            self._show(size, sight)
+        elif lengths:
+            self._show(size, sight._replace(masked_by=lengths.pop()))
+
+    def _reaches_loss_linearly(self, node: Node) -> bool:
+        return all(
+            self._is_linear_in(reader, index)
+            for each in self._graph.descendants([node], self._is_linear_in)
+            for reader in self._graph.readers(each)
+            for index, operand in enumerate(reader.inputs)
+            if operand is each
+        )
+
+    def _is_linear_in(self, node: Node, index: int) -> bool:
+        """Say whether shifting an input shifts the output by what no weight changes."""
+        keeps_zero = record_of(node).lengths.keeps_zero
+        operands = list(node.signature.inputs) if node.signature else []
+        if not has(node, Trait.LINEAR) or keeps_zero is None or index not in operands:
+            return False
+        others = [node.inputs[each] for each in operands if each != index]
+        is_factor = keeps_zero([each == index for each in operands])
+        return keeps_zero is all or (is_factor and not self._on_path.intersection(others))
+
+    def _open_axes(self, node: Node) -> List[Tuple[int, Size, bool]]:
+        """Return each axis of unknown size, and whether the examples are one factor of it."""
+        state = self._states.get(node)
+        layout = state if isinstance(state, Layout) else None
+        is_exact = layout is not None and all(
+            isinstance(f, int) for f in (layout.outer, layout.inner)
+        )
+        examples = layout and layout.axis
+        return [
+            (axis, size, axis == examples)
+            for axis, size in enumerate(node.dims or ())
+            if symbols(size) and not (is_exact and axis == examples)
+        ]
+
+
+def _is_fixed_by_a_factor(node: Node, label: Hashable) -> bool:
+    """Say whether an operand has a static size along `label`, which the others must match."""
+    assert node.signature is not None
+    return any(
+        own == label and isinstance(size, int) and size > 1
+        for index, labels in node.signature.inputs.items()
+        for own, size in zip(labels or (), node.inputs[index].dims or ())
+    )

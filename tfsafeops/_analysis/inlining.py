@@ -1,0 +1,94 @@
+"""Copying the body of a nested `tf.function` into its caller, where one pass can reach it.
+
+The copy computes the body's values again, so it holds only what must come out the same. Random
+values are read from the call, which gives them out once TensorFlow has differentiated it.
+"""
+
+from typing import Dict, List, NamedTuple, Optional, Set
+
+from tfsafeops._backprop.fused import FUSED_OPS
+from tfsafeops._ops.record import Trait, type_has
+from tfsafeops._tf import calls, op_gradients, tensors, tf
+
+Tensors = List[Optional[tf.Tensor]]
+
+
+class Copy(NamedTuple):
+    arguments: List[tf.Tensor]
+    results: List[tf.Tensor]
+
+
+def inlined(call: tf.Operation, last_read: int) -> Optional[Copy]:
+    """Return a copy of `call`, or None unless its outputs up to `last_read` can be repeated."""
+    # Only a function orders a new read of a variable before the updates that follow.
+    if not call.graph.building_function or call.graph is not tf.get_default_graph():
+        return None
+    copies = tensors.private_store(call.graph, "inlined")
+    if call not in copies:
+        calls.expose_intermediates(call)
+        with tf.name_scope(f"{call.name.rpartition('/')[2]}_copy"):
+            arguments = [tf.identity(tensor) for tensor in call.inputs]
+            usable = [
+                None if original.dtype == tf.resource and _may_change(original) else argument
+                for original, argument in zip(call.inputs, arguments)
+            ]
+            carriers = [op_gradients.can_carry(argument) for argument in arguments]
+            results = _copy_body(call, usable, carriers, list(call.outputs)).values
+        copies[call] = Copy(arguments, results)
+    arguments, results = copies[call]
+    read = results[: last_read + 1]
+    return None if any(result is None for result in read) else Copy(arguments, read)
+
+
+class _Results(NamedTuple):
+    values: Tensors
+    carriers: List[bool]  # whether a gradient may pass through each
+
+
+def _copy_body(
+    call: tf.Operation, arguments: Tensors, carriers: List[bool], given: Tensors
+) -> _Results:
+    """`given` has, for each output of `call`, the caller's own tensor of that value, if any."""
+    body = tensors.function_body(call, "f", list(call.inputs))
+    values: Dict[str, Optional[tf.Tensor]] = {p.name: a for p, a in zip(body.inputs, arguments)}
+    carrying: Set[str] = {p.name for p, carries in zip(body.inputs, carriers) if carries}
+    exposed = {result.name: outer for result, outer in zip(body.outputs, given)}
+    for op in body.get_operations():
+        if not op.outputs or op.outputs[0].name in values:
+            continue
+        inputs = [values[tensor.name] for tensor in op.inputs]
+        flags = [tensor.name in carrying for tensor in op.inputs]
+        if op.type in calls.TYPES:
+            found = _copy_body(op, inputs, flags, [exposed.get(t.name) for t in op.outputs])
+        else:
+            carries = any(flags) and not op_gradients.stops_gradients(op)
+            found = _Results(
+                _repeated(op, inputs), [carries and op_gradients.can_carry(t) for t in op.outputs]
+            )
+        for output, value, carries in zip(op.outputs, *found):
+            if value is None and not carries and exposed.get(output.name) is not None:
+                value = tf.stop_gradient(exposed[output.name])
+            if value is not None:
+                value.set_shape(output.shape)
+            values[output.name] = value
+            carrying |= {output.name} if carries else set()
+    names = [result.name for result in body.outputs]
+    return _Results([values[name] for name in names], [name in carrying for name in names])
+
+
+def _repeated(op: tf.Operation, inputs: Tensors) -> Tensors:
+    # A custom gradient's closure holds tensors of the original body.
+    override = op_gradients.gradient_override(op)
+    repeatable = (
+        type_has(op.type, Trait.READS_VARIABLE) or not op.op_def.is_stateful
+    ) and override in (None, *FUSED_OPS)
+    if not repeatable or any(tensor is None for tensor in inputs):
+        return [None] * len(op.outputs)
+    return list(calls.copy_op(op, inputs).outputs)
+
+
+def _may_change(handle: tf.Tensor) -> bool:
+    return any(
+        not type_has(op.type, Trait.READS_VARIABLE) and not calls.only_reads(op, handle)
+        for op in handle.consumers()
+    )

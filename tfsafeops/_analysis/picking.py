@@ -1,0 +1,86 @@
+"""Ops by which each example reaches its own rows, and the counters in their indices."""
+
+import contextlib
+from typing import List, Optional
+
+from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Node
+from tfsafeops._graph.signature import UnknownAxes
+from tfsafeops._graph.size import Size, likely, product
+from tfsafeops._ops.placing import is_distinct
+from tfsafeops._ops.record import OwnRows, Placing, Trait, behind, has, is_a, record_of
+from tfsafeops._ops.slices import only_adds_axes
+from tfsafeops._ops.sources import VARIABLE
+
+
+def own_rows(node: Node, batch: Size) -> Optional[OwnRows]:
+    """Say how a gather's indices count through the examples, if they do."""
+    find = record_of(node).tracing.own_rows
+    if find is None or node.signature is None:
+        return None
+    table = node.inputs[0]
+    is_weight = is_a(behind(table, Trait.KEEPS_ORDER), VARIABLE)
+    if is_weight or not (table.holds_batch_data or isinstance(batch, int)):
+        return None
+    try:
+        found = find(node, batch)
+        fits = found and found.layout.may_fit(found.rows, batch)
+        return found if fits else None
+    except UnknownAxes:
+        return None
+
+
+def placing_of(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    """Say where the examples lie in the inputs, if `node` moves entries by their coordinates."""
+    find = record_of(node).tracing.places
+    if find is None or node.signature is None or (is_distinct(layout) and node.kind != "Unique"):
+        return None
+    if (layout, batch) not in node.placings:
+        try:
+            node.placings[layout, batch] = find(node, layout, batch)
+        except UnknownAxes:
+            node.placings[layout, batch] = None
+    return node.placings[layout, batch]
+
+
+def is_checkable(graph: ForwardGraph, node: Node, placing: Placing) -> bool:
+    """Say whether a run has the coordinates wherever it has the loss."""
+    return all(map(graph.is_top_level, [node, *(use.coordinates for use in placing.uses)]))
+
+
+def counted_rows(node: Node, batch: Size) -> Optional[OwnRows]:
+    """Say how the indices of a gather or of a scatter count through the examples, if they do."""
+    find = record_of(node).tracing.own_places
+    with contextlib.suppress(UnknownAxes):
+        return find(node, batch) if find and node.signature else own_rows(node, batch)
+    return None
+
+
+def gathers_served(graph: ForwardGraph, counter: Node, batch: Size) -> List[Node]:
+    """Return the gathers that `counter` leads to each example's rows, or none if it does more."""
+    pending, seen, gathers = [counter], {counter}, []
+    while pending:
+        index = pending.pop()
+        for reader in graph.readers(index):
+            picks = counted_rows(reader, batch)
+            if picks and picks.counter is counter and reader.inputs[0] is not index:
+                gathers.append(reader)
+            elif not _passes_counter(reader) or reader is graph.root:
+                return []
+            elif reader not in seen:
+                seen.add(reader)
+                pending.append(reader)
+    return gathers
+
+
+def _passes_counter(node: Node) -> bool:
+    return has(node, Trait.LINEAR | Trait.KEEPS_ORDER) or only_adds_axes(node)
+
+
+def counts_whole_examples(gather: Node, batch: Size) -> bool:
+    """Say whether the counter moves on by just as many rows as an example has."""
+    picks = counted_rows(gather, batch)
+    if picks is None or picks.stride is None:
+        return False
+    return likely(product([picks.stride, batch])) == likely(picks.rows)

@@ -1,0 +1,1 @@
+"""Stacks, copies and recurrent dropout for RNN cells."""

@@ -1,0 +1,1 @@
+"""Loading weights that other cells or layers saved."""

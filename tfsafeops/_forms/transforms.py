@@ -1,0 +1,67 @@
+"""Changes that apply to every term of a form and keep its structure."""
+
+import contextlib
+from typing import Any, Callable, ContextManager, List, Optional
+
+from tfsafeops._forms.factored import Factored, Rows
+from tfsafeops._forms.form import Dense, Derived, Form, Scaled
+from tfsafeops._forms.placed import Structure
+from tfsafeops._forms.sums import Sum
+from tfsafeops._tf import tf
+
+
+def map_terms(
+    form: Form,
+    function: Callable[[Form], Form],
+    scope: Callable[[], ContextManager[Any]] = contextlib.ExitStack,
+) -> Form:
+    """Apply `function` to each term, and put the results together again inside `scope`."""
+    if not isinstance(form, Structure):
+        return function(form)
+    children = [map_terms(child, function, scope) for child in form.children]
+    with scope():
+        return form.with_children(children)
+
+
+def terms_of(form: Form) -> List[Form]:
+    if not isinstance(form, Structure):
+        return [form]
+    return [term for child in form.children for term in terms_of(child)]
+
+
+def cast(form: Form, dtype: tf.DType) -> Form:
+    return form if form.dtype == dtype else form.converted(dtype)
+
+
+def scale(form: Form, factor: tf.Tensor) -> Form:
+    """Multiply by a scalar."""
+
+    def of_term(term: Form) -> Form:
+        if isinstance(term, Factored):
+            return term.with_parts(term.parts[0], term.parts[1] * factor)
+        if isinstance(term, Scaled):
+            return Scaled(term.multiples, term.base * factor)
+        return derive(term, term.shape, lambda stack: stack * factor)
+
+    return map_terms(form, of_term)
+
+
+def derive(
+    form: Form,
+    shape: tuple,
+    pull: Callable[[tf.Tensor], tf.Tensor],
+    dtype: Optional[tf.DType] = None,
+) -> Form:
+    """Apply `pull` to the gradients: now if that takes no more memory than they do, else later."""
+    derived = Derived(form, shape, pull, dtype)
+    small = isinstance(form, Dense) and derived.width == form.width
+    return Dense(derived.dense()) if small else derived
+
+
+def compacted(form: Form) -> Form:
+    """Form the gradients wherever that is cheaper than working on their factors."""
+    if isinstance(form, Sum) and any(isinstance(term, Rows) for term in form.children):
+        return form  # an embedding, which is never formed for a whole batch
+    if isinstance(form, Structure):
+        return form.with_children([compacted(child) for child in form.children])
+    return form.compacted() if isinstance(form, Factored) else form

@@ -1,0 +1,191 @@
+"""Convolutions, pools, and the other ops on batches of images."""
+
+from typing import Any, List, Optional, Tuple
+
+from tfsafeops._forms.filters import Filter, Window
+from tfsafeops._forms.form import Form
+from tfsafeops._graph.node import Node, tensor_of
+from tfsafeops._graph.shapes import widened
+from tfsafeops._graph.signature import Signature, by_rows
+from tfsafeops._ops import placing
+from tfsafeops._ops.record import Meeting, Rule, Trait, define
+from tfsafeops._ops.reductions import on_trailing
+from tfsafeops._ops.sample import Example, Sample
+from tfsafeops._tf import tf
+
+WINDOW = "strides padding explicit_paddings data_format"
+
+
+def _channels_first(node: Node) -> bool:
+    return node.attr("data_format").startswith("NC")
+
+
+def _channels(node: Node, transposed: bool) -> Tuple[Node, Optional[int]]:
+    """Return the images that the filter moves over, and how many channels they have."""
+    images = node if transposed else node.inputs[0]
+    return images, images.static_shape[1 if _channels_first(node) else -1]
+
+
+def _define_convolution(
+    types: str,
+    example: Example,
+    transposed: bool = False,
+    depthwise: bool = False,
+    traits: Trait = Trait.NONE,
+) -> None:
+    def form(meeting: Meeting) -> Form:
+        node, rank = meeting.node, meeting.cotangent.shape.ndims
+        order = [0, *range(2, rank), 1] if _channels_first(node) else list(range(rank))
+        if transposed:
+            images, cotangents = meeting.cotangent, tensor_of(node.inputs[2])
+        else:
+            images, cotangents = tensor_of(node.inputs[0]), meeting.cotangent
+        padding = node.attr("padding")
+        if padding == "EXPLICIT":
+            margins = node.attr("explicit_paddings")
+            images, padding = tf.pad(images, list(zip(margins[::2], margins[1::2]))), "VALID"
+        strides, dilations = (
+            tuple(node.attr(name)[axis] for axis in order) for name in ("strides", "dilations")
+        )
+        shape: Any = meeting.operand.static_shape
+        if _channels(node, transposed)[1] is None:  # see `assumes`
+            images = images[:, : shape[-2]] if _channels_first(node) else images[..., : shape[-2]]
+        groups = [[axis] for axis in order[1:]]
+        images, cotangents = (
+            meeting.examples.stacked(widened(part), meeting.unfolding, groups)
+            for part in (images, cotangents)
+        )
+        return Filter(images, cotangents, Window(shape, strides, dilations, padding, depthwise))
+
+    def applies(node: Node, index: int) -> bool:
+        window, images = node.inputs[1], node if transposed else node.inputs[0]
+        if None in window.static_shape or images.dims is None:
+            return False
+        # Only some kernels of the depthwise ops heed their dilations.
+        may_dilate = window.rank == 4 and not depthwise
+        is_plain = may_dilate or set(node.attr("dilations")) == {1}
+        return is_plain and _channels(node, transposed)[1] in (None, window.static_shape[-2])
+
+    def assumes(node: Node) -> List[tf.Tensor]:
+        """With more channels than the filter has, the op works in groups."""
+        images, channels = _channels(node, transposed)
+        if channels is not None:
+            return []
+        channels = tf.shape(images.tensor)[1 if _channels_first(node) else -1]
+        return [tf.equal(channels, node.inputs[1].static_shape[-2])]
+
+    define(
+        types,
+        by_rows(2 if transposed else 0, shared=[1]),
+        example,
+        attributes=f"{WINDOW} dilations use_cudnn_on_gpu",
+        traits=traits if transposed else traits | Trait.LAYER,
+        operand_rank=None if transposed else lambda node: node.tensor.shape.ndims,
+        ranks=lambda node, rank: {2 if transposed else 0: rank or 0},
+        sizing=(0,) if transposed else (),
+        assumes=assumes,
+        rules={1: Rule(form, applies)},
+    )
+
+
+def _convolving(s: Sample, op: Any) -> tf.Tensor:
+    return op(s.floats(5, 4, 2), s.weight(3, 2, 2, 2), [1, 2, 2, 1], "SAME")
+
+
+_define_convolution(
+    "Conv2D",
+    lambda s, op: (
+        op(s.floats(5, 4, 2), s.weight(3, 2, 2, 3), [1, 2, 1, 1], "SAME"),
+        tf.nn.conv2d(s.floats(4, 4, 2), s.weight(3, 3, 2, 3), 1, [[0, 0], [2, 1], [0, 1], [0, 0]]),
+    ),
+    traits=Trait.ANY_ROWS,
+)
+_define_convolution("DepthwiseConv2dNative", _convolving, depthwise=True)
+_define_convolution(
+    "Conv3D", lambda s, op: op(s.floats(2, 3, 3, 2), s.weight(2, 2, 3, 2, 3), [1] * 5, "SAME")
+)
+_define_convolution(
+    "Conv2DBackpropInput",
+    lambda s, op: op(
+        [s.size, 4, 4, 2], s.weight(3, 3, 2, 3), s.floats(2, 2, 3), [1, 2, 2, 1], "SAME"
+    ),
+    transposed=True,
+)
+_define_convolution(
+    "DepthwiseConv2dNativeBackpropInput",
+    lambda s, op: op([s.size, 3, 3, 2], s.weight(2, 2, 2, 2), s.floats(2, 2, 4), [1] * 4, "VALID"),
+    transposed=True,
+    depthwise=True,
+)
+_define_convolution(
+    "Conv3DBackpropInputV2",
+    lambda s, op: op(
+        [s.size, 2, 4, 2, 2], s.weight(2, 2, 2, 2, 3), s.floats(1, 2, 1, 3), [1, 2, 2, 2, 1], "SAME"
+    ),
+    transposed=True,
+)
+
+
+def _define_by_image(
+    types: str, attributes: str, *settings: Any, depth: int = 0, **facts: Any
+) -> None:
+    shape = [depth, 4, 4, 4] if depth else [4, 4, 4]
+    define(
+        types,
+        by_rows(0),
+        lambda s, op: op(s.floats(*shape), *settings),
+        attributes=attributes,
+        **facts,
+    )
+
+
+_FLAT, _DEEP = [1, 2, 2, 1], [1, 2, 2, 2, 1]
+_define_by_image("AvgPool MaxPool MaxPoolV2", f"ksize {WINDOW}", _FLAT, _FLAT, "SAME")
+_define_by_image("AvgPool3D MaxPool3D", f"ksize {WINDOW}", _DEEP, _DEEP, "SAME", depth=2)
+_define_by_image("ExtractImagePatches", f"ksizes rates {WINDOW}", _FLAT, _FLAT, [1] * 4, "VALID")
+_define_by_image("ExtractVolumePatches", f"ksizes {WINDOW}", _DEEP, _DEEP, "VALID", depth=2)
+_define_by_image("DepthToSpace SpaceToDepth", "block_size data_format", 2)
+_define_by_image("LRN", "depth_radius bias alpha beta")
+_define_by_image(
+    "ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor",
+    "align_corners half_pixel_centers",
+    [3, 5],
+    extents=(1,),
+)
+
+
+def _warping(s: Sample, op: Any) -> tf.Tensor:
+    shifts = tf.pad(tf.cast(s.ids(2, 1), tf.float32), [[0, 0], [2, 5]]) + [1.0, 0, 0, 0, 1, 0, 0, 0]
+    fill = [0.5] * op.__name__.endswith("3")
+    return op(tf.stop_gradient(s.floats(3, 3, 2)), shifts, [3, 3], *fill, "BILINEAR")
+
+
+def _cropping(s: Sample, op: Any) -> tf.Tensor:
+    boxes = tf.stop_gradient(0.2 * tf.sin(s.floats(4))) + [0.2, 0.2, 0.8, 0.8]
+    return op(s.floats(3, 3, 2), boxes, tf.range(s.size), [2, 2])
+
+
+define(
+    "ImageProjectiveTransform ImageProjectiveTransformV2 ImageProjectiveTransformV3",
+    lambda node: by_rows(0, 1, shared=range(3, len(node.inputs))),
+    _warping,
+    attributes="interpolation fill_mode",
+    extents=(2,),
+)
+define(
+    "CropAndResize",
+    Signature(("box", None, None, 3), {0: (0, 1, 2, 3), 1: ("box", None), 2: ("box",)}),
+    _cropping,
+    attributes="method extrapolation_value",
+    extents=(3,),
+    places=lambda node, layout, batch: placing.picked(node, [None], layout, batch, index=2),
+)
+
+
+def _colours(s: Sample) -> tf.Tensor:
+    return tf.sigmoid(s.floats(2, 2, 3))
+
+
+define("HSVToRGB RGBToHSV", on_trailing(1), lambda s, op: op(_colours(s)))
+define("AdjustHue AdjustSaturation", on_trailing(1), lambda s, op: op(_colours(s), 0.3))
+define("AdjustContrastv2", on_trailing(3), lambda s, op: op(_colours(s), 0.3))

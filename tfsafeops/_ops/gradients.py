@@ -1,0 +1,147 @@
+"""The ops of a backward pass, which a loss holds if it penalises a gradient."""
+
+from typing import Any, List, Optional
+
+import numpy as np
+
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Node, dims, entries, integers, labels
+from tfsafeops._graph.signature import Signature, UnknownAxes, by_rows
+from tfsafeops._graph.size import Size
+from tfsafeops._ops import values
+from tfsafeops._ops.convolutions import WINDOW
+from tfsafeops._ops.elementwise import batch_norm_axes
+from tfsafeops._ops.record import Trait, define
+from tfsafeops._ops.reshapes import UNBROADCAST
+from tfsafeops._ops.sample import Example, Sample
+from tfsafeops._ops.slices import STRIDE_MASKS, strided_labels
+from tfsafeops._tf import tf
+
+
+def _through(forward: Any, *shape: int) -> Example:
+    """Return the example that takes the gradient of `forward` by its input."""
+
+    def example(s: Sample, op: Any) -> tf.Tensor:
+        x = s.floats(*shape)
+        return tf.reshape(tf.gradients(tf.sin(forward(x)), x)[0], [-1, *shape])
+
+    return example
+
+
+def _unbroadcast(node: Node) -> Signature:
+    """An axis whose size may be 1 in a run may be summed, so it has no label."""
+    whole, sizes = labels(node.inputs[0]), entries(node.inputs[1])
+    trailing = list(zip(whole, dims(node.inputs[0])))[len(whole) - len(sizes) :]
+    output = tuple(axis if size == own else None for (axis, size), own in zip(trailing, sizes))
+    return Signature(output, {0: whole})
+
+
+def _before_unbroadcast(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
+    axis = layout.axis + len(dims(node.inputs[0])) - len(dims(node))
+    return None if dims(node)[layout.axis] == 1 else layout._replace(axis=axis)
+
+
+define(
+    UNBROADCAST,
+    _unbroadcast,
+    _through(
+        lambda x: x * tf.reduce_mean(x, 1, keepdims=True) / tf.reduce_max(x**2 + 1, 1)[:, None],
+        2,
+        3,
+    ),
+    traits=Trait.SUMS | Trait.LINEAR,
+    keeps_zero=all,
+    shape=lambda node: entries(node.inputs[1]),
+    sizing=(1,),
+    regroup=_before_unbroadcast,
+    blocks=lambda node, index: f"{node} is part of a gradient that all examples share",
+)
+
+
+def _pooling(s: Sample, op: Any) -> tf.Tensor:
+    rank = 3 if "3D" in op.__name__ else 2
+    window, x = [1, *[2] * rank, 1], s.floats(*[2] * rank, 2)
+    if op.__name__.startswith("Avg"):
+        return tf.reshape(
+            op(tf.shape(x), s.floats(*[1] * rank, 2), window, window, "VALID"), [-1, 2**rank * 2]
+        )
+    pooled = (
+        tf.nn.max_pool3d(x, window, window, "VALID")
+        if rank == 3
+        else tf.nn.max_pool(x, window, window, "VALID")
+    )
+    return op(x, pooled, s.floats(*[1] * rank, 2), window, window, "VALID")
+
+
+define(
+    "AvgPool3DGrad AvgPoolGrad",
+    by_rows(1),
+    _pooling,
+    attributes=f"ksize {WINDOW}",
+    shape=lambda node: entries(node.inputs[0]),
+    sizing=(0,),
+)
+define(
+    "MaxPool3DGrad MaxPoolGrad",
+    by_rows(0, 1, 2),
+    _pooling,
+    attributes=f"ksize {WINDOW}",
+    shape=lambda node: dims(node.inputs[0]),
+)
+
+
+def _batch_norm(node: Node) -> Signature:
+    """In training, the statistics that it is handed are those of its input 1."""
+    forward = batch_norm_axes(node)
+    inputs = {**forward.inputs, 1: forward.output}
+    if not node.attr("is_training"):
+        return forward._replace(inputs={i: inputs[i] for i in range(5)}, ignored=frozenset({5}))
+    if any(not each.inputs or each.inputs[0] is not node.inputs[1] for each in node.inputs[3:]):
+        raise UnknownAxes
+    return forward._replace(inputs={i: inputs[i] for i in range(3)}, ignored=frozenset({3, 4, 5}))
+
+
+def _normalising(s: Sample, op: Any) -> tf.Tensor:
+    statistics = [[0.1, -0.2], [0.5, 2.0], *[[]] * op.__name__.endswith("3")]
+    return op(s.floats(2, 3, 2), s.floats(2, 3, 2), [0.5, 2.0], *statistics, is_training=False)[0]
+
+
+define(
+    "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3",
+    _batch_norm,
+    _normalising,
+    attributes="epsilon data_format is_training",
+)
+
+
+def _unsliced(node: Node) -> Signature:
+    sizes = entries(node.inputs[0])
+    own = strided_labels(node, sizes)
+    return Signature(tuple(axis if axis in own else None for axis in range(len(sizes))), {4: own})
+
+
+define(
+    "StridedSliceGrad",
+    _unsliced,
+    _through(lambda x: x[:, None, 1:, 0], 3, 2),
+    attributes=STRIDE_MASKS,
+    shape=lambda node: entries(node.inputs[0]),
+    sizing=(0,),
+)
+
+
+def _offsets(node: Node) -> np.ndarray:
+    shapes = [entries(each) for each in node.inputs[1:]]
+    axis = integers(node.inputs[0])[0] % len(shapes[0])
+    before: List[Any] = [shape[axis] for shape in shapes[: node.tensor.value_index]]
+    start = sum(before) if all(isinstance(size, int) for size in before) else None
+    return values.array(start if at == axis else 0 for at in range(len(shapes[0])))
+
+
+define("ConcatOffset", None, _through(lambda x: tf.concat([x, 2 * x], 1), 3), value=_offsets)
+define(
+    "InvertPermutation",
+    None,
+    _through(lambda x: tf.transpose(x, [2, 0, 1]), 2, 3),
+    value=lambda node: values.array(np.argsort(integers(node.inputs[0])).tolist()),
+)

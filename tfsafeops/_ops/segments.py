@@ -1,0 +1,215 @@
+"""Segment reductions and sparse products."""
+
+from typing import Any, Callable, Optional, Sequence
+
+from tfsafeops._forms.bags import Bags
+from tfsafeops._forms.examples import Unfolding
+from tfsafeops._forms.factored import Rows
+from tfsafeops._forms.form import Form
+from tfsafeops._graph.layout import Items, Layout, Listing
+from tfsafeops._graph.node import Node, dims, sizes_for, tensor_of
+from tfsafeops._graph.shapes import as_matrix, scale_rows, widened
+from tfsafeops._graph.signature import Signature
+from tfsafeops._graph.size import Size
+from tfsafeops._ops import own_rows, placing
+from tfsafeops._ops.coordinates import Route, column_behind, listing_of
+from tfsafeops._ops.lookups import PADDED_SEGMENTS
+from tfsafeops._ops.pools import (
+    SUMMING,
+    by_coordinates,
+    define_pool,
+    item_labels,
+    listed,
+    rank_is_fixed,
+)
+from tfsafeops._ops.products import arranged
+from tfsafeops._ops.record import Meeting, Placing, Rule, is_a
+from tfsafeops._ops.sample import Sample
+from tfsafeops._ops.sparse import FILLED
+from tfsafeops._tf import tf
+
+
+def _into_segments(node: Node) -> Signature:
+    items = item_labels(len(dims(node.inputs[1])))
+    rest = tuple(range(len(dims(node.inputs[0])) - len(items)))
+    return Signature((None, *rest), {0: items + rest, 1: items})
+
+
+def _segment_sizes(count: int) -> Callable[[Node], Sequence[Optional[Size]]]:
+    def sizes(node: Node) -> Sequence[Optional[Size]]:
+        value = node.inputs[count].value if count < len(node.inputs) else None
+        rest = dims(node.inputs[0])[len(dims(node.inputs[1])) :]
+        return [None if value is None else value.flat[0], *rest]
+
+    return sizes
+
+
+def _segmenting(s: Sample, op: Any) -> Any:
+    places, values = listed(s)
+    values = values[:, None] * s.weight(2)
+    if not op.__name__.startswith("Unsorted"):
+        return op(values, places[:, 0])
+    offsets = 2 * tf.range(s.size)[:, None] + s.ids(2, 3)
+    pooled = tf.reshape(op(s.floats(3, 2), offsets, 2 * s.size), [-1, 2, 2])
+    return op(values, places[:, 0], s.size), tf.clip_by_value(pooled, -9, 9)
+
+
+def _define_segments(types: str, **facts: Any) -> None:
+    define_pool(
+        types,
+        _into_segments,
+        _segmenting,
+        shape=_segment_sizes(2),
+        sizing=(2,),
+        places=by_coordinates(1, 0),
+        own_places=lambda node, batch: own_rows.by_offsets(node, batch, node),
+        **facts,
+    )
+
+
+_define_segments("SegmentSum UnsortedSegmentSum", background=lambda node: 0, **SUMMING)
+_define_segments(
+    """SegmentMax SegmentMean SegmentMin UnsortedSegmentMax UnsortedSegmentMin
+    UnsortedSegmentProd"""
+)
+
+
+def _lengths(s: Sample, op: Any) -> tf.Tensor:
+    places = tf.where(s.ids(2, 3) > 0)
+    lengths = tf.segment_max(places[:, 1] + 1, places[:, 0])
+    return tf.to_float(tf.concat([lengths, tf.zeros([s.size - tf.size(lengths)], tf.int64)], 0))
+
+
+define_pool(
+    PADDED_SEGMENTS,
+    _into_segments,
+    _lengths,
+    places=by_coordinates(1, 0),
+    background=lambda node: 0,
+)
+
+
+def _bag(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    """These ops gather the rows of a table, and then sum them."""
+    found = by_coordinates(2, 1)(node, layout, batch)
+    items = found and found.inputs[1]
+    if found and items and placing.is_distinct_place(node.inputs[1]):
+        return found._replace(inputs={**found.inputs, **placing.among_distinct(node, items).inputs})
+    return found
+
+
+def _shape_of_filled_rows(node: Node) -> Optional[Node]:
+    """Where no row is empty, there is a segment for each."""
+    uses = Route(node, node.inputs[2], None).uses
+    is_rows = is_a(uses[-1].coordinates, FILLED) and uses[-1].column == 0
+    is_copy = all(column_behind(*use[1:]) for use in uses[:-1])
+    return uses[-1].coordinates.inputs[2] if is_rows and is_copy and len(node.inputs) == 3 else None
+
+
+def _rows_by_item(
+    meeting: Meeting, ids: tf.Tensor, rows: tf.Tensor, listing: Listing, scales: Any
+) -> Rows:
+    """Each item adds its place's row of `rows`, times its scale, to the row `ids` of a table."""
+    examples, node = meeting.examples, meeting.node
+    row_count = sizes_for(meeting.operand)[_row_axis(node)]
+    if meeting.unfolding.layout.is_plain:
+        own = examples.stacked(rows, meeting.unfolding, [[1]])
+        owners = tf.minimum(tf.cast(listing.places(), tf.int32), examples.count - 1)
+        return Bags(ids, scales, owners, tf.squeeze(own, 1), row_count)
+    within = placing.places_of(node, meeting.unfolding.layout, examples.size)
+    by_item = Unfolding(0, 1, 1, layout=Layout(0, items=Items(listing, within)))
+    # Padding these few numbers costs less than padding the rows that they pick.
+    numbers = ids, listing.places(), scales
+    ids, places, scales = (examples.stacked(each, by_item, []) for each in numbers)
+    values = tf.gather(tf.pad(rows, [[0, 1], [0, 0]]), places)
+    values = tf.math.multiply_no_nan(values, tf.expand_dims(scales, 2))
+    return Rows(tf.cast(ids, tf.int64), values, row_count)
+
+
+def _row_axis(node: Node) -> int:
+    return int(bool(node.attr("adjoint_b")))
+
+
+def _define_bag(name: str, power: float) -> None:
+    def form(meeting: Meeting) -> Form:
+        ids, segments = map(tensor_of, meeting.node.inputs[1:3])
+        rows = as_matrix(widened(meeting.cotangent))
+        scales = tf.ones_like(segments, rows.dtype)
+        if power:
+            counts = tf.unsorted_segment_sum(scales, segments, tf.shape(rows)[0])
+            rows = scale_rows(rows, tf.maximum(counts, 1) ** -power)
+        table = _rows_by_item(meeting, ids, rows, listing_of(meeting.node.inputs[2], None), scales)
+        return arranged(table, meeting.operand, range(meeting.operand.rank or 0))
+
+    def signature(node: Node) -> Signature:
+        rest = tuple(range(len(dims(node.inputs[0])) - 1))
+        return Signature((None, *rest), {0: ("row", *rest), 1: ("item",), 2: ("item",)})
+
+    def example(s: Sample, op: Any) -> Any:
+        places, _ = listed(s)
+        segments = tf.cast(places[:, 0], tf.int32)
+        ids, count = tf.gather_nd(s.ids(3, 3), places), [s.size] * op.__name__.endswith("Segments")
+        distinct, found = tf.unique(ids)
+        tables = [(s.weight(3, 2), ids), (tf.gather(s.weight(3, 2), distinct), found)]
+        return [op(*pair, segments, *count) for pair in tables]
+
+    define_pool(
+        f"SparseSegment{name} SparseSegment{name}WithNumSegments",
+        signature,
+        example,
+        attributes="sparse_gradient",
+        shape=_segment_sizes(3),
+        sizing=(3,),
+        places=_bag,
+        rows_from=_shape_of_filled_rows,
+        from_start=lambda node, index, axis: index == 0,
+        rules={0: Rule(form, lambda node, index: None not in node.static_shape[1:])},
+    )
+
+
+_define_bag("Sum", 0)
+_define_bag("Mean", 1)
+_define_bag("SqrtN", 0.5)
+
+
+def _sparse_product(node: Node) -> Signature:
+    dense = ("column", "sum") if node.attr("adjoint_b") else ("sum", "column")
+    return Signature((None, "column"), {0: ("item", None), 1: ("item",), 3: dense})
+
+
+def _rows_of_a_product(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    if layout.axis:
+        return None
+    within = placing.places_of(node, layout, batch)
+    return placing.scattered(node, 0, int(node.attr("adjoint_a")), [1], within, batch)
+
+
+def _dense_factor(meeting: Meeting) -> Form:
+    node, own = meeting.node, int(meeting.node.attr("adjoint_a"))
+    indices, values = map(tensor_of, node.inputs[:2])
+    rows, scales = widened(meeting.cotangent), widened(values)
+    table = _rows_by_item(
+        meeting, indices[:, 1 - own], rows, listing_of(node.inputs[0], own), scales
+    )
+    return arranged(table, meeting.operand, [_row_axis(node), 1 - _row_axis(node)])
+
+
+def _multiplying(s: Sample, op: Any) -> Any:
+    (places, values), shape = listed(s), tf.cast([s.size, 3], tf.int64)
+    swapped = tf.stack([places[:, 1], places[:, 0]], 1)
+    return (
+        op(places, values, shape, s.weight(3, 2)),
+        op(swapped, values, tf.reverse(shape, [0]), s.weight(2, 3), adjoint_a=True, adjoint_b=True),
+    )
+
+
+define_pool(
+    "SparseTensorDenseMatMul",
+    _sparse_product,
+    _multiplying,
+    attributes="adjoint_a adjoint_b",
+    sizing=(2,),
+    places=_rows_of_a_product,
+    from_start=rank_is_fixed(0),
+    rules={3: Rule(_dense_factor)},
+)

@@ -1,0 +1,56 @@
+"""The values of small integer tensors: the shapes, axes and orders that other ops are given.
+
+A value is an object array whose entries are sizes, or None where they are unknown.
+"""
+
+from typing import Any, Callable, Optional
+
+import numpy as np
+
+from tfsafeops._graph.node import Node, entries
+from tfsafeops._graph.signature import UnknownAxes
+from tfsafeops._graph.size import Size
+
+MAX_ENTRIES = 32
+
+
+def array(items: Any, shape: Any = -1) -> np.ndarray:
+    """Build an array entry by entry, since NumPy would take a symbolic size for a sequence."""
+    items = list(items)
+    made = np.empty(len(items), object)
+    for position, item in enumerate(items):
+        made[position] = item
+    return made.reshape(shape)
+
+
+def operand(node: Node, index: int = 0) -> np.ndarray:
+    if node.inputs[index].value is None:
+        raise UnknownAxes
+    return node.inputs[index].value
+
+
+def vector(node: Node) -> list:
+    if operand(node).ndim != 1:
+        raise UnknownAxes
+    return entries(node.inputs[0])
+
+
+def combined(function: Callable[[Any, Any], Optional[Size]]) -> Callable[[Node], np.ndarray]:
+    def rule(node: Node) -> np.ndarray:
+        left, right = np.broadcast_arrays(operand(node, 0), operand(node, 1))
+        pairs = zip(left.flat, right.flat)
+        return array((None if None in pair else function(*pair) for pair in pairs), left.shape)
+
+    return rule
+
+
+def of_integers(function: Callable[[int, int], Optional[int]]) -> Callable[[Node], np.ndarray]:
+    return combined(
+        lambda a, b: function(a, b) if isinstance(a, int) and isinstance(b, int) else None
+    )
+
+
+def picked(items: list, positions: list, shape: Any) -> np.ndarray:
+    if any(not -len(items) <= position < len(items) for position in positions):
+        raise UnknownAxes
+    return array([items[position] for position in positions], shape)

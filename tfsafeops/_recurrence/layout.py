@@ -1,0 +1,123 @@
+"""How the fused op lies in a graph. Users' exports hold this, so a change needs a new name.
+
+- An `IdentityN` whose gradient is `Layout.name`. Its inputs are the `Results` and then the
+  `Operands`, with an empty vector for each that is absent. Its note names the activations.
+- Beside it, a plain `IdentityN` of the last h, the `sizes` and the `Record`, if there is one yet.
+  Nothing reads it, so a run that takes no gradient computes no record.
+"""
+
+from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
+
+from tfsafeops._recurrence.activations import label, labelled
+from tfsafeops._recurrence.equations import Cell
+from tfsafeops._recurrence.operands import Engine, Operands, Record, Results, Settings
+from tfsafeops._tf import tf
+from tfsafeops.errors import UnsupportedGraphError
+
+
+class Layout(NamedTuple):
+    engine: Engine
+    cell: Cell
+    time_major: bool
+
+    @property
+    def name(self) -> str:
+        return f"Tfsafeops{self.engine.name}{'TimeMajor' * self.time_major}{self.cell.name}V1"
+
+    @property
+    def results(self) -> int:
+        return 1 + len(self.cell.state_names)
+
+    @property
+    def inputs(self) -> int:
+        return 2 * self.results + 6 + self.cell.has_recurrent_bias
+
+    def flat(self, results: Results, operands: Operands) -> List[Any]:
+        """Return whatever stands for each of the op's inputs, in their order."""
+        inputs, state, kernel, recurrent_kernel, bias, recurrent_bias, *rest = operands
+        weights = [kernel, recurrent_kernel, bias, *[recurrent_bias] * self.cell.has_recurrent_bias]
+        return [results.sequence, *results.state, inputs, *state, *weights, *rest]
+
+    def nested(self, flat: Sequence[Any]) -> Tuple[Results, Operands]:
+        count = self.results
+        rest = list(flat[2 * count :])
+        if not self.cell.has_recurrent_bias:
+            rest.insert(3, None)
+        operands = Operands(flat[count], list(flat[count + 1 : 2 * count]), *rest)
+        return Results(flat[0], list(flat[1:count])), operands
+
+    def swapped(self, sequence: Optional[tf.Tensor]) -> Any:
+        """Turn a sequence of the layer into one of the engine, or back."""
+        agree = self.time_major == (self.engine.time_axis == 0)
+        return sequence if agree or sequence is None else self.engine.swap(sequence)
+
+    def settings(self, note: str, sequence: bool) -> Settings:
+        activations = [labelled(name) for name in note.split()]
+        if len(activations) != 2 or not all(activations):
+            raise UnsupportedGraphError(
+                f"This derivative of a tso {self.cell.name} layer needs its activations, which the "
+                "graph does not hold: it was imported, or rewritten by vectorized_map or jacobian. "
+                "Call the layer in this program, or build it with unroll=True."
+            )
+        activation, gate = activations
+        assert activation is not None and gate is not None
+        return Settings(self.cell, activation, gate, sequence, self.time_major)
+
+    def restore_shapes(self, operands: Operands, sizes: tf.Tensor) -> None:
+        _, features, units, input_gates, recurrent_gates = sizes.shape.as_list()
+        width = self.cell.gates * units
+        shapes = Operands(
+            inputs=[None, None, features],
+            state=[[None, units]] * len(operands.state),
+            kernel=[features, width],
+            recurrent_kernel=[units, width],
+            bias=[width],
+            recurrent_bias=[width],
+            input_masks=[None, input_gates, features],
+            recurrent_masks=[None, recurrent_gates, units],
+            present=[None, None],
+        )
+        nothing = Results(None, [])
+        for tensor, shape in zip(self.flat(nothing, operands), self.flat(nothing, shapes)):
+            if tensor is not None:
+                tensor.set_shape(shape)
+
+    def beside(self, op: tf.Operation) -> Tuple[tf.Tensor, Optional[Record]]:
+        """Return the sizes and the record that `keep_beside` left for the fused `op`."""
+        h = op.inputs[1]
+        kept = [each for each in h.consumers() if each.type == "IdentityN" and each.inputs[0] is h]
+        if not kept:
+            raise UnsupportedGraphError(
+                f"The layer '{op.name}' cannot be differentiated: this graph was pruned for "
+                "inference, which removed what the backward pass reads. Use the graph from before "
+                "the pruning."
+            )
+        _, sizes, *record = kept[0].inputs
+        end = 1 + len(self.cell.products)
+        return sizes, Record(record[0], record[1:end], record[end:]) if record else None
+
+
+def keep_beside(results: Results, sizes: tf.Tensor, record: Optional[Record]) -> None:
+    kept = [] if record is None else tf.nest.flatten(record)
+    tf.identity_n([results.state[0], sizes, *kept], name="record")
+
+
+def note_of(settings: Settings) -> str:
+    return f"{label(settings.activation)} {label(settings.gate)}"
+
+
+def sizes_of(operands: Operands) -> tf.Tensor:
+    """Hold the static sizes in an empty constant's shape. Imports and v2 loops lose others."""
+    masks = (operands.input_masks, operands.recurrent_masks)
+    gates = [1 if each is None else int(each.shape[1]) for each in masks]
+    shape = [0, int(operands.kernel.shape[0]), operands.units, *gates]
+    return tf.constant([], operands.kernel.dtype, shape)
+
+
+def with_gaps_filled(tensors: Sequence[Optional[tf.Tensor]], dtype: tf.DType) -> List[tf.Tensor]:
+    absent = tf.zeros([0], dtype)
+    return [absent if each is None else each for each in tensors]
+
+
+def with_gaps(tensors: Sequence[tf.Tensor]) -> List[Any]:
+    return [None if each.shape.rank == 1 and each.shape[0] == 0 else each for each in tensors]

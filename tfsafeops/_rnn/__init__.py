@@ -1,1 +1,0 @@
-"""Recurrent cells, the LSTM layer and their checkpoints."""
