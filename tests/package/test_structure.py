@@ -99,7 +99,7 @@ def names_in_quick_tests(path):
 
 
 def test_every_public_name_has_a_quick_test():
-    files = [path for path in ROOT.glob("tests/*/test_*.py") if path.name != "test_pickles.py"]
+    files = [path for path in ROOT.glob("tests/*/**/test_*.py") if path.name != "test_pickles.py"]
     tested = set().union(*map(names_in_quick_tests, files))
     assert sorted(set(tso.__all__) - tested) == []
 
