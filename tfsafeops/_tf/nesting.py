@@ -16,7 +16,7 @@ _Branch = internal(
 _Defun = internal("framework.function:_FuncGraph")
 
 
-class Place(NamedTuple):
+class ControlScope(NamedTuple):
     """A graph's top level, a loop's body or a cond's branch."""
 
     graph: tf.Graph
@@ -32,12 +32,12 @@ class Place(NamedTuple):
     def is_in_defun(self) -> bool:
         return isinstance(self.graph, _Defun)
 
-    def outside(self) -> "Place":
+    def outside(self) -> "ControlScope":
         if self.context is not None:
-            return Place(self.graph, contexts.outer(self.context))
+            return ControlScope(self.graph, contexts.outer(self.context))
         return _current_place_in(self.graph.outer_graph)
 
-    def outside_conds(self) -> "Place":
+    def outside_conds(self) -> "ControlScope":
         place = self
         while not place.is_loop and (place.context is not None or isinstance(place.graph, _Branch)):
             place = place.outside()
@@ -60,12 +60,12 @@ class Place(NamedTuple):
         return [enter.op for enter in self.context.loop_enters]
 
 
-def current_place() -> Place:
+def current_place() -> ControlScope:
     return _current_place_in(tf.get_default_graph())
 
 
-def _current_place_in(graph: tf.Graph) -> Place:
-    return Place(graph, contexts.current_context(graph))
+def _current_place_in(graph: tf.Graph) -> ControlScope:
+    return ControlScope(graph, contexts.current_context(graph))
 
 
 def captured(tensor: tf.Tensor) -> Optional[Any]:

@@ -31,7 +31,7 @@ class Frame(NamedTuple):
 
 
 class Edge(NamedTuple):
-    node: "Node"
+    node: "InlinedOp"
     port: int
 
     @property
@@ -44,7 +44,7 @@ class Edge(NamedTuple):
         return tuple(max(dim.size, -1) for dim in shapes[self.port].dim)
 
 
-class Node:
+class InlinedOp:
     def __init__(
         self, name: str, op: str, inputs: List[Edge], frames: Tuple[Frame, ...], anchor: str
     ) -> None:
@@ -75,7 +75,7 @@ def source_of(edge: Edge, through: Container[str]) -> Edge:
     return edge
 
 
-def flattened(graph_def: tf.GraphDef, entry_points: Sequence[str]) -> List[Node]:
+def flattened(graph_def: tf.GraphDef, entry_points: Sequence[str]) -> List[InlinedOp]:
     """Return the nodes of the main graph, and of the functions that Python calls directly."""
     inliner = _Inliner(graph_def)
     inliner.add_scope(graph_def.node, _Scope("", (), None))
@@ -91,7 +91,7 @@ class _Scope:
         self.prefix = prefix
         self.frames = frames
         self.anchor = anchor
-        self.nodes: Dict[str, Node] = {}
+        self.nodes: Dict[str, InlinedOp] = {}
         self.results: Dict[str, Edge] = {}  # of calls, and the function's own arguments
 
     def edge(self, reference: str) -> Edge:
@@ -108,7 +108,7 @@ class _Scope:
 
 class _Inliner:
     def __init__(self, graph_def: tf.GraphDef) -> None:
-        self.nodes: List[Node] = []
+        self.nodes: List[InlinedOp] = []
         self._functions = {each.signature.name: each for each in graph_def.library.function}
         self._called: Set[str] = set()
         self._calling: List[str] = []
@@ -144,13 +144,13 @@ class _Inliner:
             ]
             self._call(name, arguments, _Scope(f"{name}/", (), ""))
 
-    def _add(self, *fields: Any) -> Node:
+    def _add(self, *fields: Any) -> InlinedOp:
         if len(self.nodes) >= MAX_NODES:
             raise InvalidArgumentError(
                 f"The graph has more than {MAX_NODES:,} ops once its functions are inlined. Audit "
                 "its parts one by one."
             )
-        self.nodes.append(Node(*fields))
+        self.nodes.append(InlinedOp(*fields))
         return self.nodes[-1]
 
     def _callees(self, definition: tf.NodeDef) -> List[str]:
@@ -161,7 +161,7 @@ class _Inliner:
             names += [value.func.name, *(each.name for each in value.list.func)]
         return [name for name in names if name in self._functions]
 
-    def _inline(self, call: Node, scope: _Scope) -> None:
+    def _inline(self, call: InlinedOp, scope: _Scope) -> None:
         callees = self._callees(call.definition)
         if not callees:
             return
@@ -197,7 +197,7 @@ class _Inliner:
                 scope.results[f"{call.definition.name}:{output}:0"] = result
 
     def _argument(
-        self, name: str, value: Optional[Edge], frames: Tuple[Frame, ...], call: Node
+        self, name: str, value: Optional[Edge], frames: Tuple[Frame, ...], call: InlinedOp
     ) -> Edge:
         if value is None:
             return Edge(self._add(name, "Placeholder", [], frames, call.anchor), 0)
@@ -254,3 +254,6 @@ def _in_order(definitions: Sequence[tf.NodeDef]) -> Iterator[Tuple[tf.NodeDef, L
 
 def _name(reference: str) -> str:
     return reference.lstrip("^").partition(":")[0]
+
+
+Node = InlinedOp

@@ -23,17 +23,17 @@ from tfsafeops._ops.row_loop import ROW_LOOP
 from tfsafeops._tf import calls, op_gradients, tensors, tf
 
 
-class _Place(NamedTuple):
+class _ExampleAxis(NamedTuple):
     layout: Layout
     rank: int
 
 
-Places = List[Optional[_Place]]
+ExampleAxes = List[Optional[_ExampleAxis]]
 
 
-class _Meeting(NamedTuple):
-    inputs: Places
-    outputs: Places
+class _SharedUse(NamedTuple):
+    inputs: ExampleAxes
+    outputs: ExampleAxes
     override: Optional[str]
 
 
@@ -42,7 +42,7 @@ class Isolation:
 
     def __init__(self, proof: Separation, xs: Sequence[tf.Tensor]) -> None:
         self._proof = proof
-        self._meetings: Dict[tf.Operation, _Meeting] = {}
+        self._meetings: Dict[tf.Operation, _SharedUse] = {}
         graph = proof.graph
         shared = graph.descendants(
             [node for x in xs for node in graph.standing_for(x) if not self._has_examples(node)],
@@ -64,7 +64,7 @@ class Isolation:
 
     def gradients(self, ys: tf.Tensor, xs: List[tf.Tensor], cotangent: tf.Tensor) -> List[Any]:
         """Differentiate from `cotangent`, which is 1 for one example and 0 for the others."""
-        own = _Own(cotangent)
+        own = _OneExample(cotangent)
         replacements = {
             op: functools.partial(_gradients, own, meeting, op_gradients.gradient_function(op))
             for op, meeting in self._meetings.items()
@@ -90,12 +90,12 @@ class Isolation:
     def _carries(self, node: Node, index: int) -> bool:
         return op_gradients.can_carry(node.tensor) and not node.chooses(index)
 
-    def _place_of(self, tensor: tf.Tensor, body: Optional[Body] = None) -> Optional[_Place]:
+    def _place_of(self, tensor: tf.Tensor, body: Optional[Body] = None) -> Optional[_ExampleAxis]:
         node = self._proof.graph.find(tensor, body)
         state = None if node is None else self._proof.states.get(node)
         if node is None or node.rank is None or not isinstance(state, Layout):
             return None
-        return _Place(state, node.rank) if tensor.dtype.is_floating else None
+        return _ExampleAxis(state, node.rank) if tensor.dtype.is_floating else None
 
     def _add(self, node: Node) -> bool:
         """Note an op at which the examples meet a shared input. Say whether it can be isolated."""
@@ -115,7 +115,7 @@ class Isolation:
         inputs, outputs = (
             [self._place_of(each, node.body) for each in ends] for ends in (op.inputs, op.outputs)
         )
-        meeting = _Meeting(inputs, outputs, node.override)
+        meeting = _SharedUse(inputs, outputs, node.override)
         if node.override not in FUSED_OPS:
             # A custom gradient reads its closure, and an output without a layout may hold a NaN.
             unplaced = None in meeting.outputs and not is_a(node, BATCH_NORM)
@@ -126,7 +126,7 @@ class Isolation:
         return all(calls.is_traced_body(each.op, each.graph) for each in node.bodies)
 
 
-class _Own:
+class _OneExample:
     """Finds one example's entries. Sizes are read where they are used, so that XLA knows them."""
 
     def __init__(self, cotangent: tf.Tensor) -> None:
@@ -141,7 +141,7 @@ class _Own:
         ) * inner + own % inner
         return tf.gather(tensor, tf.minimum(positions, size - 1), axis=layout.axis)
 
-    def kept(self, tensor: tf.Tensor, place: _Place, otherwise: float) -> tf.Tensor:
+    def kept(self, tensor: tf.Tensor, place: _ExampleAxis, otherwise: float) -> tf.Tensor:
         size, count, inner = self._sizes(tensor, place.layout)
         # What is broadcast from one row belongs to every example.
         own = tf.equal(
@@ -177,7 +177,9 @@ class _WithTensors(wrapt.ObjectProxy):
         self.inputs, self.outputs = inputs, outputs
 
 
-def _gradients(own: _Own, meeting: _Meeting, stock: Any, op: tf.Operation, *given: Any) -> Any:
+def _gradients(
+    own: _OneExample, meeting: _SharedUse, stock: Any, op: tf.Operation, *given: Any
+) -> Any:
     if meeting.override in FUSED_OPS:
         found, factors = FUSED_OPS[str(meeting.override)].backward(op, given)
         layout = next(filter(None, meeting.outputs)).layout
@@ -191,8 +193,8 @@ def _gradients(own: _Own, meeting: _Meeting, stock: Any, op: tf.Operation, *give
     # Where it can, it cuts the other examples out, which saves work. Else it overwrites them.
     is_cut = type_has(op.type, Trait.ANY_ROWS)
 
-    def shown(tensors: Sequence[Any], places: Places, otherwise: float) -> List[Any]:
-        def one(tensor: tf.Tensor, place: _Place) -> tf.Tensor:
+    def shown(tensors: Sequence[Any], places: ExampleAxes, otherwise: float) -> List[Any]:
+        def one(tensor: tf.Tensor, place: _ExampleAxis) -> tf.Tensor:
             tensor = tf.convert_to_tensor(tensor)
             return own.cut(tensor, place.layout) if is_cut else own.kept(tensor, place, otherwise)
 
@@ -212,7 +214,7 @@ def _gradients(own: _Own, meeting: _Meeting, stock: Any, op: tf.Operation, *give
 
 
 def _of_factors(
-    own: _Own, layout: Layout, factors: List[WeightFactors], like: tf.Tensor
+    own: _OneExample, layout: Layout, factors: List[WeightFactors], like: tf.Tensor
 ) -> tf.Tensor:
     blocks = []
     for left, right, column, time_axis in factors:

@@ -42,7 +42,7 @@ class Template:
         copies = copy_into_loop(
             self._ops,
             self._results(),
-            {self._cotangent.op: cotangent.op},
+            {self._cotangent.name: cotangent},
             self.recording.reads,
             self._frame,
         )
