@@ -142,6 +142,8 @@ class Dense(Form):
         return tf.matmul(as_matrix(self.gradients), tf.reshape(vector, [-1, 1]))[:, 0]
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        if self.gradients.shape.as_list()[0] == 1:
+            return tf.squeeze(self.gradients, 0) * tf.reshape(weights, [])
         flat = tf.matmul(tf.expand_dims(weights, 0), as_matrix(self.gradients))
         shape = self.shape if None not in self.shape else sizes_of(self.gradients)[1:]
         return tf.reshape(flat, list(shape))

@@ -1,95 +1,113 @@
 """Norms and weighted sums that stay right where float32 fails, or an example is not finite.
 
-Each is computed quickly where that can be trusted, and otherwise in double precision.
+Each is computed quickly where that can be trusted, and otherwise in double precision. Norms and
+scales are float64, since the square of a float32 may not be one. They have a row for each example,
+and a column for each group of forms.
 """
 
-from typing import Any, Callable, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Iterable, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._forms import transforms
 from tfsafeops._forms.factored import Heads
 from tfsafeops._forms.filters import Filter
-from tfsafeops._forms.form import UNDERFLOW, Form, Norms, added, opaque, total
-from tfsafeops._forms.trust import is_trusted, quick_or_careful
+from tfsafeops._forms.form import UNDERFLOW, Form, Norms, opaque, total
+from tfsafeops._forms.trust import is_accurate, quick_or_careful
 from tfsafeops._tf import devices, tf
 
-_SMALLEST_WEIGHT = 2.0**-40  # a smaller one could make a factor underflow
+Groups = Sequence[Sequence[Form]]
+Estimate = Callable[[Form], Norms]
+
+_SMALLEST_SCALE = 2.0**-40  # a smaller one could make a factor underflow
 
 
 class SquaredNorms(NamedTuple):
-    values: tf.Tensor  # in float64, since the square of a float32 may not be one
-    trusted: Optional[tf.Tensor]  # whether the quick way held for every example
+    values: tf.Tensor
+    trusted: Optional[tf.Tensor]  # whether the quick way held for every example; None for no
 
 
-def estimate(forms: Sequence[Form]) -> Norms:
-    """Return each example's squared norm over all of `forms`, computed the quick way."""
-    dtype = max((form.dtype for form in forms), key=lambda each: each.size)
+def widest(forms: Iterable[Form]) -> tf.DType:
+    return max((form.dtype for form in forms), key=lambda each: each.size, default=tf.float32)
 
-    def of(form: Form) -> Norms:
-        return Norms(*(t if t is None else tf.cast(t, dtype) for t in form.squared_norms()))
 
-    return added(list(map(of, forms)))
+def _estimate(form: Form) -> Norms:
+    return form.squared_norms()
+
+
+def quick_squared_norms(
+    groups: Groups, count: Any, floors: Optional[tf.Tensor] = None, estimate: Estimate = _estimate
+) -> SquaredNorms:
+    """Norms below their group's floor only have to come out below it."""
+    dtype = widest(form for group in groups for form in group)
+    norms = [list(map(estimate, group)) for group in groups]
+    # Unlike a maximum with zero, this keeps a NaN.
+    squared = tf.abs(_columns([[each.squared for each in group] for group in norms], count, dtype))
+    magnitudes = [[n.magnitude for n in group if n.magnitude is not None] for group in norms]
+    magnitude = _columns(magnitudes, count, dtype) + UNDERFLOW
+    if floors is not None:
+        magnitude -= tf.cast(tf.square(floors), dtype)
+    return SquaredNorms(tf.cast(squared, tf.float64), is_accurate(squared, magnitude))
 
 
 def squared_norms(
-    forms: Sequence[Form], quick: Norms, floor: Optional[tf.Tensor] = None
+    groups: Groups, count: Any, floors: Optional[tf.Tensor] = None, estimate: Estimate = _estimate
 ) -> SquaredNorms:
-    """Return `quick`, the `estimate` of `forms`, unless it may be wrong.
-
-    Norms below `floor` only have to come out below it.
-    """
-    squared = tf.abs(quick.squared)  # unlike a maximum with zero, this keeps a NaN
-    magnitude = UNDERFLOW if quick.magnitude is None else quick.magnitude + UNDERFLOW
-    if floor is not None:
-        magnitude -= tf.cast(tf.square(floor), squared.dtype)
-    trusted = is_trusted(squared, magnitude)
+    """Return `quick_squared_norms`, unless they may be wrong."""
 
     def careful() -> tf.Tensor:
-        return tf.abs(total([_doubled(form).squared_norms().squared for form in forms]))
+        norms = [[_doubled(form).squared_norms().squared for form in group] for group in groups]
+        return tf.abs(_columns(norms, count, tf.float64))
 
-    return SquaredNorms(
-        quick_or_careful(trusted, lambda: tf.cast(squared, tf.float64), careful), trusted
-    )
+    if devices.has_gpu() or not any(groups):  # to branch, the host would have to wait for the GPU
+        return SquaredNorms(careful(), None)
+    quick, trusted = quick_squared_norms(groups, count, floors, estimate)
+    return SquaredNorms(tf.cond(trusted, lambda: quick, careful), trusted)
 
 
-def clipping_weights(squared: tf.Tensor, clip_norm: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Return what scales each gradient to at most `clip_norm`: 0 if `dtype` lacks its norm."""
-    norms = tf.sqrt(squared)
-    return tf.where_v2(
-        norms <= dtype.max, clip_norm / tf.maximum(norms, clip_norm), tf.zeros_like(norms)
-    )
+def _columns(groups: List[List[tf.Tensor]], count: Any, dtype: tf.DType) -> tf.Tensor:
+    zeros = None if all(groups) else tf.zeros([count], dtype)
+    return tf.stack([total([tf.cast(t, dtype) for t in group] or [zeros]) for group in groups], 1)
+
+
+def can_scale_quickly(scales: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_all(scales >= _SMALLEST_SCALE)
+
+
+def quick_sums(forms: Sequence[Form], groups: Sequence[int], scales: tf.Tensor) -> List[tf.Tensor]:
+    """Sum each form by the column of `scales` that `groups` gives it."""
+    dtypes = {form.dtype.name: form.dtype for form in forms}
+    columns = {name: tf.unstack(tf.cast(scales, dtype), axis=1) for name, dtype in dtypes.items()}
+    return [form.weighted_sum(columns[form.dtype.name][at]) for form, at in zip(forms, groups)]
 
 
 def weighted_sums(
     forms: Sequence[Form],
-    weights: tf.Tensor,
+    groups: Sequence[int],
+    scales: tf.Tensor,
     trusted: Optional[tf.Tensor],
     counted: Optional[tf.Tensor] = None,
 ) -> List[tf.Tensor]:
-    """Sum each form by float64 `weights`. An example of weight 0 adds 0, whatever it holds.
+    """Do as `quick_sums` does, but an example of scale 0 adds 0, whatever it holds.
 
     `trusted` is that of the forms' norms. `counted` is 0 or 1 for each example.
     """
+    if not forms:
+        return []
     if trusted is not None:
-        trusted &= tf.reduce_all(weights >= _SMALLEST_WEIGHT)
+        trusted &= can_scale_quickly(scales)
     if counted is not None:
-        weights *= counted
+        scales *= counted[:, None]
 
-    def each_of(reduce: Callable[[Form, tf.Tensor], tf.Tensor]) -> Any:
-        # Unlike a list of one, a dictionary comes out of every cond as it went in.
-        return lambda: {index: reduce(form, weights) for index, form in enumerate(forms)}
+    def careful() -> List[tf.Tensor]:
+        roots = tf.unstack(tf.sqrt(scales), axis=1)
+        return [_careful_sum(form, roots[at]) for form, at in zip(forms, groups)]
 
-    sums = quick_or_careful(trusted, each_of(_quick_sum), each_of(_careful_sum))
-    return [sums[index] for index in range(len(forms))]
-
-
-def _quick_sum(form: Form, weights: tf.Tensor) -> tf.Tensor:
-    return form.weighted_sum(tf.cast(weights, form.dtype))
+    return quick_or_careful(trusted, lambda: quick_sums(forms, groups, scales), careful)
 
 
-def _careful_sum(form: Form, weights: tf.Tensor) -> tf.Tensor:
+def _careful_sum(form: Form, roots: tf.Tensor) -> tf.Tensor:
     # A GPU comes here in every run, and most cards are slow at float64.
     wide = form if devices.has_gpu() else transforms.cast(form, tf.float64)
-    roots = tf.cast(tf.sqrt(weights), wide.dtype)
+    roots = tf.cast(roots, wide.dtype)
     return tf.cast(wide.scaled(roots).weighted_sum(roots), form.dtype)
 
 

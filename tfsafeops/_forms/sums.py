@@ -10,7 +10,7 @@ from tfsafeops._forms.factored import Factored, Outer, Rows
 from tfsafeops._forms.form import Dense, Derived, Form, Norms, Scaled, added, opaque, total
 from tfsafeops._forms.placed import Blocks, Box, Placed, Structure
 from tfsafeops._forms.scattered import Scattered
-from tfsafeops._forms.trust import is_trusted, quick_or_careful
+from tfsafeops._forms.trust import is_accurate, quick_or_careful
 from tfsafeops._tf import tf
 
 
@@ -62,7 +62,7 @@ class Sum(Structure):
             doubled: Any = (form.converted(tf.float64) for form in (first, last))
             return tf.cast(_expanded_squares(*doubled)[0], self.dtype)
 
-        return quick_or_careful(is_trusted(squares, magnitude), lambda: squares, careful)
+        return quick_or_careful(is_accurate(squares, magnitude), lambda: squares, careful)
 
     def _split(self) -> Sequence[Form]:
         *others, last = self.children

@@ -8,18 +8,15 @@ from tfsafeops._tf import devices, tf
 _MAX_CANCELLATION = 64
 
 
-def is_trusted(squares: tf.Tensor, magnitude: Any) -> Optional[tf.Tensor]:
-    """Say whether `squares`, whose errors are relative to `magnitude`, are finite and accurate.
-
-    None stands for no. A GPU gets that answer, since to branch on one of its values the host
-    would have to wait for it.
-    """
-    if devices.has_gpu():
-        return None
+def is_accurate(squares: tf.Tensor, magnitude: Any) -> tf.Tensor:
+    """Say whether `squares`, whose errors are relative to `magnitude`, are finite and accurate."""
     return tf.reduce_all(tf.is_finite(squares) & (squares * _MAX_CANCELLATION >= magnitude))
 
 
 def quick_or_careful(
     trusted: Optional[tf.Tensor], quick: Callable[[], Any], careful: Callable[[], Any]
 ) -> Any:
-    return careful() if trusted is None else tf.cond(trusted, quick, careful)
+    """None stands for no. So does a GPU's answer, for which the host would have to wait."""
+    if trusted is None or devices.has_gpu():
+        return careful()
+    return tf.cond(trusted, quick, careful, strict=True)

@@ -7,15 +7,15 @@ tensor, or a list of them. Example `i`'s gradient is `tf.gradients(ys[i], xs)` i
 import contextlib
 from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Optional, Sequence, Union
 
-from tfsafeops._analysis.separation import Separation
 from tfsafeops._backprop.gradients import wants_zeros
 from tfsafeops._graph.shapes import static_shape
 from tfsafeops._per_example import arguments, bounds, callables, privacy
+from tfsafeops._per_example.clipped_sums import clipped_sums
+from tfsafeops._per_example.clipping import checked_in_run, clipping_rule
 from tfsafeops._per_example.explanation import Explanation, explained
-from tfsafeops._per_example.fallback import unless_disproved
 from tfsafeops._per_example.plan import Method, Plan
-from tfsafeops._per_example.reductions import Batch, ByTarget, building
-from tfsafeops._tf import VERSION, tf
+from tfsafeops._per_example.reductions import Batch, ByTarget, building, in_order, reduced
+from tfsafeops._tf import tf
 from tfsafeops._tf.autograph import without_autograph
 
 Losses = Union[tf.Tensor, Callable[..., tf.Tensor]]
@@ -44,7 +44,7 @@ def per_example_gradients(
         unconnected_gradients: "none" or "zero", for an `x` that `ys` does not depend on.
         max_bytes: a larger result is refused before it is allocated. None sets no limit.
     """
-    bounds.check_max_bytes(max_bytes)
+    limit = bounds.checked_max_bytes(max_bytes)
 
     def build(call: _Call, _: None) -> Results:
         with call.building() as batch:
@@ -53,10 +53,10 @@ def per_example_gradients(
                 for choice in call.plan.choices
                 if call.zeros or choice.method is not Method.UNCONNECTED
             ]
-            with tf.control_dependencies(bounds.within_bytes(batch.count, counted, max_bytes)):
-                return call.results(call.reduce(batch, Batch.gradients), [batch.count])
+            with tf.control_dependencies(bounds.within_bytes(batch.count, counted, limit)):
+                return call.results(reduced(batch, Batch.gradients), [batch.count])
 
-    settings = _Settings.of("per_example_gradients", method, unconnected_gradients, max_bytes)
+    settings = _Settings.of("per_example_gradients", method, unconnected_gradients, limit)
     return settings.run(build, ys, args, xs)
 
 
@@ -76,7 +76,7 @@ def per_example_gradient_norms(
 
     def build(call: _Call, _: None) -> tf.Tensor:
         with call.building() as batch:
-            return call.per_example(tf.sqrt(call.reduce(batch, Batch.squared_norms)))
+            return call.per_example(tf.sqrt(reduced(batch, Batch.squared_norms)))
 
     settings = _Settings.of("per_example_gradient_norms", method, unconnected_gradients)
     return settings.run(build, ys, args, xs)
@@ -99,22 +99,30 @@ def clipped_gradient_sum(
         clip_norm: a positive number or scalar tensor. Each example's gradient is scaled to a norm
             of at most this, over all of `xs`. A list has a bound for each `x`, which is then
             clipped alone, so that an example moves the sums by the list's L2 norm at most.
+            "auto" divides each gradient by its norm plus 0.01, so that the bound is 1.
         allow_mixing: clip even though one example's loss may depend on another example. The sum
             then has no bound on what one example can change, so by default that raises.
 
     The other arguments are those of `per_example_gradients`.
     """
 
-    def build(call: _Call, clip_norm: Any) -> Results:
-        proof = None if allow_mixing else privacy.separation(call.plan, clip_norm)
-        return call.clipped_sum(clip_norm, proof)
+    rule = clipping_rule(clip_norm)
 
-    settings = _Settings.of(
-        "clipped_gradient_sum", method, unconnected_gradients, bool(allow_mixing)
-    )
-    if callables.is_traced(ys, args):  # as a number, each new bound would take another trace
-        clip_norm = arguments.checked_clip_norm(clip_norm, tf.float64)
-    return settings.run(build, ys, args, xs, clip_norm)
+    def build(call: _Call, bounds: List[Any]) -> Results:
+        proof = None if allow_mixing else privacy.separation(call.plan, bounds)
+        call.plan.enforce(method)
+        options: Any = {"never_empty": True, "zeros": call.zeros, "advice": privacy._ALLOW}
+        return call.rounded(
+            clipped_sums(call.plan, rule.with_bounds(bounds), proof, **options).sums
+        )
+
+    own = bool(allow_mixing), type(rule)
+    settings = _Settings.of("clipped_gradient_sum", method, unconnected_gradients, own)
+    if not callables.is_traced(ys, args):
+        return settings.run(build, ys, args, xs, rule.bounds)
+    # As a number, each new bound would take another trace.
+    bounds = [tf.convert_to_tensor(each, tf.float64) for each in checked_in_run(rule).bounds]
+    return settings.run(build, ys, args, xs, bounds)
 
 
 def private_sums(
@@ -128,15 +136,9 @@ def private_sums(
     proof = privacy.strict_separation(call.plan, clip_norm)
     check(call.plan)
 
-    def build() -> Results:
-        return call.clipped_sum(clip_norm, proof, privacy.KEEP_APART)
-
-    # With oneDNN, the gradient of a pool aborts the process on an empty batch.
-    is_pooled = VERSION >= (2, 0) and any("Pool" in node.kind for node in call.plan.paths.on_path)
-    if never_empty or not is_pooled or ys.shape.num_elements():
-        return build()
-    zeros = call.results({}, [])
-    return tf.cond(tf.size(ys) > 0, build, lambda: zeros, strict=True)
+    call.plan.enforce("auto")
+    found = clipped_sums(call.plan, clipping_rule(clip_norm), proof, never_empty=never_empty)
+    return call.rounded(found.sums)
 
 
 @without_autograph
@@ -155,7 +157,7 @@ def squared_gradient_sum(
 
     def build(call: _Call, _: None) -> Results:
         with call.building() as batch:
-            return call.results(call.reduce(batch, Batch.squared_sum), [])
+            return call.results(reduced(batch, Batch.squared_sum), [])
 
     return _Settings.of("squared_gradient_sum", method, unconnected_gradients).run(
         build, ys, args, xs
@@ -181,7 +183,7 @@ def per_example_gradient_dots(
     def build(call: _Call, vectors: Any) -> tf.Tensor:
         with call.building() as batch:
             checked, leading = arguments.checked_vectors(vectors, xs, call.targets)
-            dots = call.reduce(batch, lambda each: each.dots(checked, leading))
+            dots = reduced(batch, lambda each: each.dots(checked, leading))
             return call.per_example(dots, leading)
 
     settings = _Settings.of("per_example_gradient_dots", method, unconnected_gradients)
@@ -231,7 +233,6 @@ class _Call:
         self._ys = arguments.checked_loss(self._function, ys)
         self.targets = arguments.checked_targets(self._ys, xs)
         self.plan = Plan(self._ys, self.targets, self._method)
-        self._checks: List[tf.Operation] = []
 
     @contextlib.contextmanager
     def building(self) -> Iterator[Batch]:
@@ -239,34 +240,12 @@ class _Call:
         with building(self._ys, self._function):
             yield Batch(self.plan)
 
-    def clipped_sum(self, clip_norm: Any, proof: Optional[Separation], *advice: str) -> Results:
-        with self.building() as batch:
-            if proof is not None:
-                self._checks = privacy.confirm_separation(proof, batch.count, *advice)
-            bound = arguments.checked_clip_norm(clip_norm, batch.dtype, len(self.targets))
-            return self.results(self.reduce(batch, lambda each: each.clipped_sum(bound, proof)), [])
-
-    def reduce(self, batch: Batch, reduction: Callable[[Batch], Any]) -> Any:
-        return unless_disproved(
-            batch.conditions or [], reduction(batch), lambda: reduction(Batch(self.plan.by_loop()))
-        )
-
     def results(self, found: ByTarget, leading: List[Any]) -> Results:
-        results: Results = []
-        for index, target in enumerate(self.targets):
-            result = found.get(index)
-            if result is None and self.zeros:
-                sizes = tf.convert_to_tensor(target.sizes(), tf.int32)
-                result = tf.zeros(
-                    tf.concat([leading, sizes], 0) if leading else sizes, target.dtype
-                )
-            if result is not None:
-                with tf.control_dependencies(self._checks):
-                    result = tf.identity(tf.cast(result, target.dtype))
-                if target.shape is not None:
-                    result.set_shape(self._batch_shape()[: len(leading)] + list(target.shape))
-            results.append(result)
-        return results
+        return self.rounded(in_order(self.plan, found, leading, self.zeros))
+
+    def rounded(self, results: Results) -> Results:
+        pairs = zip(results, self.targets)
+        return [None if each is None else tf.cast(each, target.dtype) for each, target in pairs]
 
     def per_example(self, values: tf.Tensor, sizes: Sequence[Any] = ()) -> tf.Tensor:
         dtypes = [target.dtype.real_dtype for target in self.targets]

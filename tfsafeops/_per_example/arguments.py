@@ -1,13 +1,13 @@
 """Checking what the per-example functions are given."""
 
+import decimal
 import numbers
-from typing import Any, List, NamedTuple, Optional, Tuple
+from typing import Any, List, NamedTuple, Optional, Tuple, Union
 
 import numpy as np
 
 from tfsafeops._backprop.gradients import called_eagerly
 from tfsafeops._graph.shapes import leading_size, sizes_of, static_shape
-from tfsafeops._per_example.assertions import assertion
 from tfsafeops._tf import tensors, tf
 from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError
@@ -103,8 +103,19 @@ def checked_method(method: Any) -> str:
     return method
 
 
+def plain_number(value: Any) -> Union[int, float, None]:
+    """Return Python's number for a real scalar of Python, NumPy or eager TensorFlow, or None."""
+    if tensors.is_eager(value) and isinstance(value, tf.Tensor):
+        value = value.numpy()
+    if isinstance(value, (np.ndarray, np.generic)) and value.shape == ():
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, (numbers.Real, decimal.Decimal)):
+        return None
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
 def is_positive_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0
+    return (plain_number(value) or 0) > 0
 
 
 def is_list_of_bounds(clip_norm: Any) -> bool:
@@ -113,38 +124,12 @@ def is_list_of_bounds(clip_norm: Any) -> bool:
     )
 
 
-def checked_clip_norm(clip_norm: Any, dtype: tf.DType, count: Optional[int] = None) -> Any:
-    """Return a scalar tensor, or a list of them, which must then be `count` long."""
-    if not is_list_of_bounds(clip_norm):
-        return _bound("clip_norm", clip_norm, dtype)
-    if count is not None:
-        check_number_of_bounds(clip_norm, count)
-    return [_bound(f"clip_norm[{index}]", each, dtype) for index, each in enumerate(clip_norm)]
-
-
 def check_number_of_bounds(clip_norm: Any, count: int) -> None:
     if len(clip_norm) != count:
         raise InvalidArgumentError(
             f"clip_norm is a list of {len(clip_norm)}, but there are {count} variables. Pass one "
             "bound for each, in their order, or one number for all of them together."
         )
-
-
-def _bound(name: str, clip_norm: Any, dtype: tf.DType) -> tf.Tensor:
-    advice = "Pass one positive number, the largest norm that an example's gradient may have."
-    clip_norm = backing_variable(clip_norm)
-    if not tf.is_tensor(clip_norm):
-        number = clip_norm[()] if getattr(clip_norm, "shape", None) == () else clip_norm
-        if not is_positive_number(number):
-            raise InvalidArgumentError(f"{name} is {clip_norm!r}. {advice}")
-        return tf.constant(float(number), dtype)
-    if not clip_norm.shape.is_compatible_with([]):
-        raise InvalidArgumentError(f"{name} has the shape {clip_norm.shape}. {advice}")
-    bound = tf.reshape(tf.cast(clip_norm, dtype), [])
-    if tensors.is_eager(bound):
-        return _bound(name, float(bound), dtype)
-    with tf.control_dependencies([assertion(bound > 0, f"{advice} But {name} is:", bound)]):
-        return tf.identity(bound)
 
 
 def checked_vectors(

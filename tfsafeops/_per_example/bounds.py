@@ -1,9 +1,9 @@
 """The limit on memory, which is checked before any work is done."""
 
-from typing import Any, List, Sequence
+from typing import Any, List, Optional, Sequence
 
 from tfsafeops._graph.shapes import times
-from tfsafeops._per_example.arguments import Target, is_positive_number
+from tfsafeops._per_example.arguments import Target, plain_number
 from tfsafeops._per_example.assertions import assertion
 from tfsafeops._tf import tf
 from tfsafeops.errors import InvalidArgumentError
@@ -15,11 +15,14 @@ _REDUCE = (
 )
 
 
-def check_max_bytes(max_bytes: Any) -> None:
-    if max_bytes is not None and not is_positive_number(max_bytes):
+def checked_max_bytes(max_bytes: Any) -> Optional[float]:
+    number = plain_number(max_bytes)
+    if max_bytes is not None and not (number or 0) > 0:
         raise InvalidArgumentError(
-            f"max_bytes is {max_bytes!r}. Pass a positive number of bytes, or None for no limit."
+            f"max_bytes is {max_bytes if number is None else number!r}. Pass a positive number "
+            "of bytes, or None for no limit."
         )
+    return number
 
 
 def within_bytes(count: Any, targets: Sequence[Target], max_bytes: Any) -> List[tf.Operation]:

@@ -1,0 +1,197 @@
+"""The rules by which an example's gradient is scaled, so that its effect on a sum is bounded."""
+
+from typing import Any, List, NamedTuple, Optional, Sequence
+
+import numpy as np
+
+from tfsafeops._forms import precision
+from tfsafeops._forms.form import Dense
+from tfsafeops._graph.shapes import widened
+from tfsafeops._per_example.arguments import plain_number
+from tfsafeops._per_example.assertions import assertion
+from tfsafeops._tf import tensors, tf, xla
+from tfsafeops.errors import InvalidArgumentError
+
+_ADVICE = (
+    "Pass a positive number, the largest norm that an example's gradient may have; a list with one "
+    'for each variable; or "auto".'
+)
+
+
+class Clipped(NamedTuple):
+    """What clipping gives. For a gradient that is clipped alone, the last three are scalars."""
+
+    sums: List[Any]  # one for each variable, in float32 or wider
+    norms: tf.Tensor  # in float64, before clipping; not finite where the example was dropped
+    is_clipped: tf.Tensor  # whether the example counts, and was scaled down
+    holds: tf.Tensor  # a scalar: unless it is true, all the rest is void
+
+
+class ClippingRule:
+    """Puts the variables into groups, and scales each group's gradient by its norm.
+
+    There is one of `bounds` for each group: a float or a scalar tensor.
+    """
+
+    def __init__(self, bounds: Sequence[Any]) -> None:
+        self.bounds = list(bounds)
+
+    def with_bounds(self, bounds: Sequence[Any]) -> "ClippingRule":
+        """Return the same rule with other bounds, such as placeholders. They are not checked."""
+        return type(self)(bounds)
+
+    def of_variables(self, is_kept: Sequence[bool]) -> "ClippingRule":
+        """Check that the rule fits that many variables, and return it for those that are kept."""
+        return self
+
+    @property
+    def sensitivity(self) -> Any:
+        """How far one example can move the sums, in L2 norm: a float, or a float64 tensor."""
+        bounds = [tf.cast(each, tf.float64) if tf.is_tensor(each) else each for each in self.bounds]
+        return bounds[0] if len(bounds) == 1 else sum(each * each for each in bounds) ** 0.5
+
+    def group_of(self, variable: int) -> int:
+        return 0
+
+    def grouped(self, by_variable: Any) -> List[List[Any]]:
+        groups: List[List[Any]] = [[] for _ in self.bounds]
+        for variable, value in by_variable.items():
+            groups[self.group_of(variable)].append(value)
+        return groups
+
+    def floors(self) -> tf.Tensor:
+        """Return each group's norm below which the scale hardly depends on the norm."""
+        return self._stacked()
+
+    def scales(self, squares: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        """Return the scales for float64 squared norms, whose last axis is the group.
+
+        An example whose norm over all groups is not finite in `dtype` gets zeros.
+        """
+        scales = self._scales(tf.sqrt(squares), tf.minimum(self._stacked(), dtype.max))
+        is_finite = tf.sqrt(tf.reduce_sum(squares, -1, keepdims=True)) <= dtype.max
+        return tf.where_v2(is_finite, scales, tf.zeros([], tf.float64))
+
+    def clipped(self, sums: List[Any], squares: tf.Tensor, dtype: tf.DType, holds: Any) -> Clipped:
+        norms = tf.sqrt(tf.reduce_sum(squares, -1))
+        is_finite = norms <= dtype.max
+        is_clipped = is_finite & tf.reduce_any(self.scales(squares, dtype) < 1, -1)
+        norms = tf.where_v2(norms > dtype.max, tf.constant(np.inf, tf.float64), norms)
+        return Clipped(sums, norms, is_clipped, tf.convert_to_tensor(holds))
+
+    def _scales(self, norms: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
+        return bounds / tf.maximum(norms, bounds)
+
+    def _stacked(self) -> tf.Tensor:
+        bounds = [tf.cast(each, tf.float64) if tf.is_tensor(each) else each for each in self.bounds]
+        return tf.convert_to_tensor(bounds, tf.float64)
+
+
+class OneBound(ClippingRule):
+    """The gradient over all variables is scaled down to the bound."""
+
+
+class BoundForEach(ClippingRule):
+    """Each variable's gradient is scaled down to a bound of its own."""
+
+    def of_variables(self, is_kept: Sequence[bool]) -> ClippingRule:
+        if len(self.bounds) != len(is_kept):
+            raise InvalidArgumentError(
+                f"clip_norm is a list of {len(self.bounds)}, but there are {len(is_kept)} "
+                "variables. Pass one bound for each, in their order, or one number for all of "
+                "them together."
+            )
+        return BoundForEach([bound for bound, kept in zip(self.bounds, is_kept) if kept])
+
+    def group_of(self, variable: int) -> int:
+        return variable
+
+
+class Automatic(ClippingRule):
+    """Each gradient is divided by its norm plus 0.01 (Bu et al., 2023), so the bound is 1."""
+
+    _STABILITY = 0.01
+
+    def floors(self) -> tf.Tensor:
+        return tf.constant([self._STABILITY], tf.float64)
+
+    def _scales(self, norms: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
+        return bounds / (norms + self._STABILITY)
+
+
+def clipping_rule(clip_norm: Any, *, finite: bool = False) -> ClippingRule:
+    """Check a user's `clip_norm`. Noise needs a `finite` one.
+
+    This builds no op. A variable or a graph's tensor is kept as it is, for `checked_in_run`.
+    """
+    if isinstance(clip_norm, ClippingRule):
+        return clip_norm
+    if isinstance(clip_norm, str) and clip_norm == "auto":
+        return Automatic([1.0])
+    if tensors.is_eager(clip_norm) and isinstance(clip_norm, tf.Tensor):
+        clip_norm = clip_norm.numpy()
+    is_vector = isinstance(clip_norm, np.ndarray) and clip_norm.ndim == 1
+    if not (is_vector or isinstance(clip_norm, (list, tuple))) or not len(clip_norm):
+        return OneBound([_bound("clip_norm", clip_norm, finite)])
+    return BoundForEach([_bound(f"clip_norm[{i}]", b, finite) for i, b in enumerate(clip_norm)])
+
+
+def _bound(name: str, given: Any, finite: bool) -> Any:
+    bound = tensors.backing_variable(given)
+    if tf.is_tensor(bound):
+        if not bound.shape.is_compatible_with([]):
+            raise InvalidArgumentError(f"{name} has the shape {bound.shape}. {_ADVICE}")
+        if not (bound.dtype.is_floating or bound.dtype.is_integer):
+            raise InvalidArgumentError(f"{name} has the dtype {bound.dtype.name}. {_ADVICE}")
+        if not (tensors.is_eager(bound) and isinstance(bound, tf.Tensor)):
+            return bound
+    number = plain_number(bound)
+    if number is None or not number > 0:
+        raise InvalidArgumentError(f"{name} is {given if number is None else number!r}. {_ADVICE}")
+    if finite and number == np.inf:
+        raise InvalidArgumentError(f"{name} is inf, but noise needs a finite bound. {_ADVICE}")
+    return float(number)
+
+
+def checked_in_run(rule: ClippingRule) -> ClippingRule:
+    """Read the bounds that are tensors once, and fail a run in which one is not positive."""
+    if not any(map(tf.is_tensor, rule.bounds)):
+        return rule
+    bounds = tf.reshape(rule._stacked(), [len(rule.bounds)])
+    if tensors.is_eager(bounds):
+        clipping_rule(bounds if isinstance(rule, BoundForEach) else bounds[0])
+        return rule.with_bounds(tf.unstack(bounds))
+    check = assertion(tf.reduce_all(bounds > 0), f"{_ADVICE} But clip_norm is:", bounds)
+    with tf.control_dependencies([check]):
+        return rule.with_bounds(tf.unstack(tf.identity(bounds)))
+
+
+def clip_gradient(gradients: Sequence[Any], rule: ClippingRule) -> Clipped:
+    """Clip the ordinary gradient of one example. None and `IndexedSlices` stay what they are."""
+    rule = rule.of_variables([True] * len(gradients))
+    present = {i: _without_repeats(each) for i, each in enumerate(gradients) if each is not None}
+    forms = {i: Dense(getattr(each, "values", each)[None]) for i, each in present.items()}
+    dtype = precision.widest(forms.values())
+    squares, trusted = precision.squared_norms(rule.grouped(forms), 1, rule.floors())
+    groups = list(map(rule.group_of, forms))
+    scales = rule.scales(squares, dtype)
+    sums: List[Optional[Any]] = [None] * len(gradients)
+    for i, values in zip(
+        forms, precision.weighted_sums([*forms.values()], groups, scales, trusted)
+    ):
+        each = present[i]
+        is_sparse = isinstance(each, tf.IndexedSlices)
+        sums[i] = tf.IndexedSlices(values, each.indices, each.dense_shape) if is_sparse else values
+    return rule.clipped(sums, squares[0], dtype, True)
+
+
+def _without_repeats(gradient: Any) -> Any:
+    """The norm of `IndexedSlices` is that of their values only if no row comes twice."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return widened(gradient)
+    values, ids = widened(gradient.values), gradient.indices
+    if xla.is_compiling():  # no size may depend on values
+        return tf.unsorted_segment_sum(values, ids, gradient.dense_shape[0])
+    ids, places = tf.unique(ids)
+    values = tf.unsorted_segment_sum(values, places, tf.size(ids))
+    return tf.IndexedSlices(values, ids, gradient.dense_shape)
