@@ -72,6 +72,6 @@ test-gpu-kernels:
 # On Python 3.7 the package asks for TensorFlow 1.15.5, so its other needs are named here.
 test-tf21:
 	@scripts/environment .venv-tf21 1 tensorflow==2.1.4 'protobuf<3.21' 'h5py<3' \
-		charset-normalizer dp-accounting==0.0.2 importlib-metadata tqdm wrapt $(TEST_TOOLS)
+		charset-normalizer filelock importlib-metadata scipy tqdm wrapt $(TEST_TOOLS)
 	@scripts/environment .venv-tf21 1 --no-deps -e .
 	.venv-tf21/$(PYTEST) -m regression $(LIBRARY_ONLY) $(ARGS)

@@ -27,6 +27,7 @@ __all__ = [
     "ExamplesMixError",
     "FallbackWarning",
     "InvalidArgumentError",
+    "Ledger",
     "RecurrentDropoutWrapper",
     "SafetyWarning",
     "UnsupportedGraphError",

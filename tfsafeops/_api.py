@@ -28,6 +28,7 @@ from tfsafeops._per_example.losses.api import per_example_losses as per_example_
 from tfsafeops._privacy.accounting import compute_epsilon as compute_epsilon
 from tfsafeops._privacy.accounting import compute_noise_multiplier as compute_noise_multiplier
 from tfsafeops._privacy.fit import fit_private as fit_private
+from tfsafeops._privacy.ledger import Ledger as Ledger
 from tfsafeops._privacy.optimizer import private_optimizer as private_optimizer
 from tfsafeops._privacy.sampling import poisson_batches as poisson_batches
 

@@ -1,9 +1,9 @@
 """Checking the numbers that private training is given."""
 
 import math
-import numbers
 from typing import Any, Optional
 
+from tfsafeops._per_example.arguments import plain_number
 from tfsafeops.errors import InvalidArgumentError
 
 _ADVICE = {
@@ -14,6 +14,7 @@ _ADVICE = {
     "epsilon": "Pass a positive, finite number, such as 3.",
     "examples_at_once": "Pass a whole number of examples, or None for the whole batch.",
     "expected_batch_size": "Pass the mean number of examples in a batch.",
+    "initial_epoch": "Pass the number of epochs that are done already.",
     "noise_multiplier": "Pass the noise's deviation over clip_norm: a finite number, such as 1.1.",
     "sampling_rate": "Pass the expected batch size over the number of examples, in (0, 1].",
     "seed": "Pass a whole number of 0 or more, or None for fresh randomness.",
@@ -26,10 +27,12 @@ def number(
     name: str, value: Any, *, zero: bool = False, below: float = math.inf, most: float = math.inf
 ) -> float:
     """Return a positive, finite `value`, which may also be `zero` if that says so."""
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_real and (value > 0 or (zero and value == 0)) and value < below and value <= most):
+    plain = plain_number(value)
+    if plain is None or not (
+        (plain > 0 or (zero and plain == 0)) and plain < below and plain <= most
+    ):
         raise _refusal(name, value)
-    return float(value)
+    return float(plain)
 
 
 def whole_number(name: str, value: Any, *, zero: bool = False) -> int:

@@ -3,7 +3,7 @@
 from typing import Any, Callable, List, Sequence
 
 from tfsafeops._per_example import arguments, callables
-from tfsafeops._privacy.mechanism import replica_device
+from tfsafeops._privacy.releases import replica_device
 from tfsafeops._privacy.sums import clipped_sums
 from tfsafeops._tf import callers, tf
 from tfsafeops._tf.autograph import without_autograph

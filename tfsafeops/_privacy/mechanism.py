@@ -1,101 +1,130 @@
-"""What a private optimizer gives out for one call: noised gradients, or zeros while it adds up."""
+"""The Gaussian mechanism: it adds up the clipped sums of a batch, and gives them out with noise."""
 
 import math
-from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, List, Optional, Sequence
 
-from tfsafeops._privacy import leaks, noise
-from tfsafeops._privacy.sampling import generator
-from tfsafeops._privacy.totals import Totals
-from tfsafeops._tf import optimizers, tensors, tf
+from tfsafeops._graph.shapes import working_dtype
+from tfsafeops._privacy.gaussian import with_noise
+from tfsafeops._privacy.keys import stream
+from tfsafeops._tf import optimizers, tf, variables
+from tfsafeops._tf.tensors import backing_variable
 
-
-class Release(NamedTuple):
-    """The mark on the gradients of one call."""
-
-    mechanism: "Mechanism"
-    is_due: Optional[tf.Tensor]  # whether this call ends a logical batch; None if each does
-
-
-class _State(NamedTuple):
-    calls: Totals
-    sums: Optional[Totals]
-    key: Any  # from which a seeded stream of noise counts on
-    variables: Sequence[Any]  # held so that their ids stay theirs
+_STREAMS_OF_A_REPLICA = 2**32
 
 
 class Mechanism:
-    def __init__(
-        self, multiplier: float, expected_size: float, accumulated: int, seed: Optional[int]
-    ) -> None:
-        self._multiplier, self._expected_size = multiplier, expected_size
-        self._accumulated = accumulated
-        self._keys = None if seed is None else generator(seed, stream=1)
-        self._states: Dict[Hashable, _State] = {}
+    """For the `trained` variables, on one replica.
+
+    What it holds between runs has no noise yet, so no checkpoint or initialiser knows of it. It
+    takes no memory after a release, unless XLA needs it to keep `fixed_shapes`.
+    """
+
+    def __init__(self, trained: Sequence[Any], fixed_shapes: bool = False) -> None:
+        trained = [backing_variable(each) for each in trained]
+        self._specs = [tf.TensorSpec(each.shape, each.dtype.base_dtype) for each in trained]
+        self._fixed_shapes = fixed_shapes
+        self._held: List[Any] = []
+
+    def add(self, sums: Sequence[Any]) -> tf.Operation:
+        """Hold the sums of a part of the batch. Each is a tensor, `IndexedSlices` or None."""
+        with self._holding(sums):
+            pairs = zip(self._held, self._specs, sums)
+            return tf.group([self._add_one(*each) for each in pairs if each[2] is not None])
+
+    def discard(self) -> tf.Operation:
+        with self._holding():
+            return self._clear()
 
     def release(
-        self, sums: List[tf.Tensor], variables: Sequence[Any], clip_norm: Any
+        self,
+        key: tf.Tensor,
+        deviation: Any,
+        divisor: Any,
+        sums: Optional[Sequence[Any]] = None,
+        held: bool = False,
     ) -> List[tf.Tensor]:
-        """Return one replica's share of the gradients, which the optimizer adds up again."""
+        """Return (`sums` + what is `held` + noise) / `divisor`, rounded to each variable's dtype.
+
+        Under a strategy that is over all replicas, and divided by their number, since the
+        optimizer adds the replicas' gradients up again.
+        """
+        return self.combined(self.share(key, deviation, divisor, sums, held))
+
+    def share(
+        self, key: tf.Tensor, deviation: Any, divisor: Any, sums: Optional[Sequence], held: bool
+    ) -> List[tf.Tensor]:
+        """Return this replica's part of a release. It has only its part of the noise."""
         replica = tf.distribute.get_replica_context()
         replicas = replica.num_replicas_in_sync if replica else 1
+        if replicas > 1:
+            number = tf.cast(replica.replica_id_in_sync_group, tf.int64)
+            key = stream(key, number * _STREAMS_OF_A_REPLICA)
+        nothing = [None] * len(self._specs)
+        terms = zip(self._specs, sums or nothing, self._drained() if held else nothing)
+        totals = [_total(*each) for each in terms]
         # The replicas' noise is independent, so its variances add up.
-        stddev = noise.deviation(clip_norm, self._multiplier / math.sqrt(replicas))
-        divisor = self._expected_size * replicas
-        is_due = None
-        if self._accumulated == 1 and self._keys is None:
-            gradients = noise.noised(sums, noise.fresh_key(), stddev, divisor)
-        else:
-            is_due, gradients = self._counted(sums, self._state(sums, variables), stddev, divisor)
-        if replicas > 1:  # so that nothing is done to a gradient that has only part of its noise
-            gradients = optimizers.sum_over_replicas(gradients)
-        leaks.mark_released(gradients, Release(self, is_due))
-        return gradients
+        deviation = tf.convert_to_tensor(deviation, tf.float64) / math.sqrt(replicas)
+        factor = 1 / (tf.convert_to_tensor(divisor, tf.float64) * replicas)
+        return with_noise(totals, key, deviation, factor)
 
-    def _counted(
-        self, sums: List[tf.Tensor], state: _State, stddev: Any, divisor: float
-    ) -> Tuple[Optional[tf.Tensor], List[tf.Tensor]]:
-        added = sums if state.sums is None else state.sums.add(sums)
-        with tf.control_dependencies(added):
-            calls = tf.convert_to_tensor(state.calls.add([1])[0])
+    def combined(self, shares: List[tf.Tensor]) -> List[tf.Tensor]:
+        """Nothing may be done to a share alone, and rounding it would let one example show."""
+        replica = tf.distribute.get_replica_context()
+        if replica and replica.num_replicas_in_sync > 1:
+            shares = optimizers.sum_over_replicas(shares)
+        return [tf.cast(each, spec.dtype) for each, spec in zip(shares, self._specs)]
 
-        def noised() -> List[tf.Tensor]:
-            totals = sums if state.sums is None else state.sums.drain()
-            if state.key is None:
-                return noise.noised(totals, noise.fresh_key(), stddev, divisor)
-            # A count, since a seeded op would start again in each new trace of a function.
-            offsets = tf.stack([_replica_id() * len(sums), calls // self._accumulated])
-            return noise.noised(totals, offsets + state.key, stddev, divisor)
+    def _add_one(self, held: Any, spec: tf.TensorSpec, term: Any) -> Any:
+        if not isinstance(term, tf.IndexedSlices):
+            return held.assign(tf.cast(term, held.dtype) + held, read_value=False)
 
-        if self._accumulated == 1:
-            return None, noised()
-        is_due = tf.equal(calls % self._accumulated, 0)
-        zeros = [tf.zeros(each.shape, each.dtype) for each in sums]
-        return is_due, tf.cond(is_due, noised, lambda: zeros, strict=True)
+        def fill() -> tf.Operation:
+            return tf.group(held.assign(tf.zeros(spec.shape, held.dtype), read_value=False))
 
-    def _state(self, sums: List[tf.Tensor], variables: Sequence[Any]) -> _State:
-        # The calls in a function follow each other. Those in a session's graph may run at once.
-        is_ordered = tf.executing_eagerly() or tf.get_default_graph().building_function
-        with tf.init_scope():
-            graph = None if tf.executing_eagerly() else tf.get_default_graph()
-        key = (graph, replica_device(), *map(id, map(tensors.backing_variable, variables)))
-        if key not in self._states or not is_ordered:
-            self._states[key] = _State(
-                Totals([tf.zeros([], tf.int64)]),
-                Totals(sums) if self._accumulated > 1 else None,
-                None if self._keys is None else noise.draw_key(self._keys),
-                list(variables),
+        # A pass over a whole table would take longer than the example did.
+        is_empty = tf.equal(tf.size(tf.raw_ops.VariableShape(input=held.handle)), 0)
+        with tf.control_dependencies([tf.cond(is_empty, fill, tf.no_op)]):
+            return tf.raw_ops.ResourceScatterAdd(
+                resource=held.handle, indices=term.indices, updates=tf.cast(term.values, held.dtype)
             )
-        return self._states[key]
+
+    def _drained(self) -> List[tf.Tensor]:
+        with self._holding():
+            values = [held.read_value() for held in self._held]
+        with tf.control_dependencies(values):
+            cleared = self._clear()
+        with tf.control_dependencies([cleared]):
+            return [tf.identity(each) for each in values]
+
+    def _clear(self) -> tf.Operation:
+        return tf.group(
+            [
+                held.assign(tf.zeros(self._empty_shape(spec), held.dtype), read_value=False)
+                for held, spec in zip(self._held, self._specs)
+            ]
+        )
+
+    def _empty_shape(self, spec: tf.TensorSpec) -> Any:
+        return spec.shape if self._fixed_shapes else []
+
+    def _holding(self, beside: Sequence[Any] = ()) -> Any:
+        """Return a scope in which the held sums exist."""
+        device = next((each.device for each in beside if each is not None), "")
+        self._held = self._held or [
+            variables.unlisted_zeros(
+                self._empty_shape(spec), working_dtype(spec.dtype), device, self._fixed_shapes
+            )
+            for spec in self._specs
+        ]
+        return variables.once_initialised(self._held[0], self._clear)
 
 
-def replica_device() -> Optional[str]:
-    """Return what tells the replicas of this process apart, where there are several."""
-    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
-        return None
-    spec = tf.DeviceSpec.from_string(tf.identity(0.0).device)
-    return f"{spec.device_type}:{spec.device_index}"
-
-
-def _replica_id() -> tf.Tensor:
-    replica = tf.distribute.get_replica_context()
-    return tf.cast(replica.replica_id_in_sync_group if replica else 0, tf.int64)
+def _total(spec: tf.TensorSpec, given: Any, held: Optional[tf.Tensor]) -> tf.Tensor:
+    dtype = working_dtype(spec.dtype)
+    if given is None:
+        total = tf.broadcast_to(tf.zeros([], dtype) if held is None else held, spec.shape)
+    else:
+        total = tf.cast(tf.convert_to_tensor(given), dtype)
+        total = total if held is None else total + held
+    total.set_shape(spec.shape)
+    return total

@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, TypeVar
 
 from tfsafeops._privacy import arguments, leaks, noise
 from tfsafeops._privacy.calls import Clipper, is_trainable, listed
-from tfsafeops._privacy.mechanism import Mechanism
+from tfsafeops._privacy.releases import Mechanism
 from tfsafeops._tf import callers, optimizers, tf
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops.errors import (

@@ -6,6 +6,7 @@ from typing import Any, Iterator, Optional, Tuple
 import numpy as np
 
 from tfsafeops._privacy import arguments
+from tfsafeops._privacy.keys import host_key
 from tfsafeops._tf import tf
 from tfsafeops.errors import InvalidArgumentError
 
@@ -33,27 +34,29 @@ def poisson_batches(
 class PoissonBatches:
     def __init__(self, arrays: Any, sampler: "Sampler", steps: int) -> None:
         self._arrays, self._sampler, self._steps = arrays, sampler, steps
+        self._drawn = 0
 
     def __len__(self) -> int:
         return self._steps
 
     def __iter__(self) -> Iterator[Any]:
         for _ in range(self._steps):
-            yield take(self._arrays, self._sampler.draw())
+            self._drawn += 1
+            yield take(self._arrays, self._sampler.draw(self._drawn - 1))
 
 
 class Sampler:
     def __init__(self, count: int, rate: float, seed: Optional[int]) -> None:
-        self._count, self._rate = count, rate
-        self._random = generator(seed, stream=0)
+        self._count, self._rate, self._seed = count, rate, seed
 
-    def draw(self) -> np.ndarray:
-        """Return the positions of one batch, in order."""
+    def draw(self, step: int = 0) -> np.ndarray:
+        """Return the positions of one batch, in order. Only with a seed does `step` matter."""
+        random = np.random.RandomState(host_key(self._seed, "batch", step).view(np.uint32))
         # The gaps between independent trials' successes are geometric, so a batch takes time in
         # proportion to its own size, and not to the data's.
         runs = [np.array([-1])]
         while runs[-1][-1] < self._count:
-            gaps = self._random.geometric(self._rate, int(self._count * self._rate) + 16)
+            gaps = random.geometric(self._rate, int(self._count * self._rate) + 16)
             runs.append(runs[-1][-1] + np.cumsum(np.minimum(gaps, self._count + 1)))
         positions = np.concatenate(runs)[1:]
         return positions[positions < self._count]

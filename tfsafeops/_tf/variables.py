@@ -1,6 +1,7 @@
 """Variables that no collection, checkpoint or strategy knows, and those that a graph uses."""
 
-from typing import Any, List, Sequence
+import contextlib
+from typing import Any, Callable, List, Sequence
 
 from tfsafeops._tf import internal, tensors, tf
 
@@ -17,13 +18,27 @@ def is_eager_outside() -> bool:
         return tf.executing_eagerly()
 
 
-def unlisted_zeros(shape: Sequence[int], dtype: tf.DType, device: str) -> Any:
+def unlisted_zeros(
+    shape: Sequence[int], dtype: tf.DType, device: str, is_fixed: bool = True
+) -> Any:
     """Return a variable of the current replica alone. In a session, nothing initialises it."""
     # Unlike `tf.Variable`, the class asks no variable creator, such as a strategy's.
     with tf.init_scope(), tf.device(device):
         return _ResourceVariable(
-            tf.zeros(shape, dtype), trainable=False, collections=[], name="total", **_AS_A_METRIC
+            tf.zeros(shape, dtype),
+            trainable=False,
+            collections=[],
+            name="total",
+            shape=tf.TensorShape(shape if is_fixed else None),
+            **_AS_A_METRIC,
         )
+
+
+def once_initialised(unlisted: Any, initialise: Callable[[], tf.Operation]) -> Any:
+    """Return a scope whose ops run after `initialise`, if `unlisted` still needs that."""
+    if is_eager_outside():
+        return contextlib.ExitStack()
+    return tf.control_dependencies([tf.cond(unlisted.is_initialized(), tf.no_op, initialise)])
 
 
 def used_by(graph: tf.Graph) -> List[Any]:
