@@ -33,7 +33,7 @@ def check_record(kind, scopes):
     assert record.example is not None, f"the record of {kind} has no example"
     sample = Batched(data, scopes)
     ys = losses_of([*results_of(kind, sample), sample.floats(1)])
-    if record.one_pass.pull not in (OpRecord._field_defaults["pull"], same_form):
+    if record.one_pass.pull not in (OpRecord((), None).one_pass.pull, same_form):
         shared = [tf.reshape(each, [-1]) for each in results_of(kind, AmongWeights(sample))]
         ys += losses_of([data.floats(1) * tf.concat(shared, 0)])
     graph = analyse(ys, {})
@@ -186,7 +186,7 @@ SPOILED = [
         marks=needs_contrib,
     ),
     ("Sub", lambda record: {"pull": RECORDS["Add"].one_pass.pull}),
-    ("Sub", lambda record: {"value": RECORDS["Add"].value}),
+    ("Sub", lambda record: {"value": RECORDS["Add"].inference.value}),
     ("Cos", lambda record: {"keeps_zero": all}),
     ("Fill", lambda record: {"shape": lambda node: [1, 3]}),
 ]

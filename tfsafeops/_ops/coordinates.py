@@ -110,6 +110,9 @@ class Route:
         elif _gathers_rows(node, column):
             self._follow(node, node.inputs[1], None)
             self._follow(node, node.inputs[0], column)
+        elif column is not None and _repeated_rows(node) is not None:
+            self.steps += filter(None, [_repeated_rows(node)])
+            self._follow(node, node.inputs[0], column)
         elif column is not None or not self._counts(node):
             self.lists.append(node)
             is_rows = not (has(node, Trait.LISTS) and node.tensor.value_index)
@@ -262,7 +265,8 @@ def _hands_on(node: Node) -> bool:
 
 def _only_reshapes(node: Node) -> bool:
     is_reshape = has(node, Trait.KEEPS_ORDER) and has(node, Trait.LINEAR) and not is_a(node, CAST)
-    return is_reshape or _hands_on(node) or only_adds_axes(node)
+    is_stack_of_one = is_a(node, PACK) and len(node.inputs) == 1
+    return is_reshape or is_stack_of_one or _hands_on(node) or only_adds_axes(node)
 
 
 def _gathers_rows(node: Node, column: Column) -> bool:
@@ -270,6 +274,16 @@ def _gathers_rows(node: Node, column: Column) -> bool:
         return False
     is_flat = node.inputs[0].rank == 1 + (column is not None) and node.inputs[1].rank == 1
     return is_flat and integers(node.inputs[2]) == [0]
+
+
+def _repeated_rows(node: Node) -> Optional[_Digit]:
+    """Say which row of its operand each row is, if `node` repeats each along axes of size 1."""
+    if not has(node, Trait.KEEPS_ORDER) or not node.dims or node.inputs[0].rank != node.rank:
+        return None
+    before, after = dims(node.inputs[0]), dims(node)
+    if before[-1] != after[-1] or before[0] != after[0] or set(before[1:-1]) - {1}:
+        return None
+    return _Digit(1, after[0], product(after[1:-1]))
 
 
 def _digit_of(node: Node, uses: List[CoordinateUse]) -> Optional[_Digit]:

@@ -9,12 +9,12 @@ from tfsafeops._graph.node import Node, dims, entries, integers, labels
 from tfsafeops._graph.signature import Signature, UnknownAxes, by_rows
 from tfsafeops._graph.size import Size
 from tfsafeops._ops import values
-from tfsafeops._ops.convolutions import WINDOW
+from tfsafeops._ops.broadcast_gradients import UNBROADCAST
 from tfsafeops._ops.elementwise import batch_norm_axes
 from tfsafeops._ops.record import Trait, define
-from tfsafeops._ops.reshapes import UNBROADCAST
 from tfsafeops._ops.sample import Example, Sample
-from tfsafeops._ops.slices import STRIDE_MASKS, strided_labels
+from tfsafeops._ops.slices import STRIDE_MASKS, padded, strided_labels
+from tfsafeops._ops.windows import WINDOW, by_images
 from tfsafeops._tf import tf
 
 
@@ -61,32 +61,48 @@ define(
 def _pooling(s: Sample, op: Any) -> tf.Tensor:
     rank = 3 if "3D" in op.__name__ else 2
     window, x = [1, *[2] * rank, 1], s.floats(*[2] * rank, 2)
+    cotangent = s.floats(*[2 if op.__name__.endswith("GradGrad") else 1] * rank, 2)
     if op.__name__.startswith("Avg"):
-        return tf.reshape(
-            op(tf.shape(x), s.floats(*[1] * rank, 2), window, window, "VALID"), [-1, 2**rank * 2]
-        )
-    pooled = (
-        tf.nn.max_pool3d(x, window, window, "VALID")
-        if rank == 3
-        else tf.nn.max_pool(x, window, window, "VALID")
-    )
-    return op(x, pooled, s.floats(*[1] * rank, 2), window, window, "VALID")
+        return tf.reshape(op(tf.shape(x), cotangent, window, window, "VALID"), [-1, 2**rank * 2])
+    pooled = (tf.nn.max_pool3d if rank == 3 else tf.nn.max_pool)(x, window, window, "VALID")
+    return op(x, pooled, cotangent, window, window, "VALID")
 
 
 define(
     "AvgPool3DGrad AvgPoolGrad",
-    by_rows(1),
+    by_images(1),
     _pooling,
     attributes=f"ksize {WINDOW}",
     shape=lambda node: entries(node.inputs[0]),
     sizing=(0,),
 )
 define(
-    "MaxPool3DGrad MaxPoolGrad",
-    by_rows(0, 1, 2),
+    "MaxPool3DGrad MaxPoolGrad MaxPoolGradGrad",
+    by_images(0, 1, 2),
     _pooling,
     attributes=f"ksize {WINDOW}",
-    shape=lambda node: dims(node.inputs[0]),
+    shape=lambda node: dims(node.inputs[int(node.kind.endswith("GradGrad"))]),
+)
+_RESIZING = "align_corners half_pixel_centers"
+define(
+    "ResizeBicubicGrad ResizeBilinearGrad",
+    by_rows(0, 1),
+    lambda s, op: op(s.floats(3, 4, 2), s.floats(2, 2, 2)),
+    attributes=_RESIZING,
+)
+define(
+    "ResizeNearestNeighborGrad",
+    by_rows(0),
+    lambda s, op: op(s.floats(3, 4, 2), [2, 2]),
+    attributes=_RESIZING,
+    extents=(1,),
+)
+define(
+    "MirrorPadGrad",
+    padded,
+    lambda s, op: op(s.floats(4, 2), [[0, 0], [1, 0], [0, 0]], "REFLECT"),
+    attributes="mode",
+    extents=(1,),
 )
 
 

@@ -159,12 +159,15 @@ define(
 )
 define("FFT IFFT IRFFT RFFT", on_trailing(1), _signal)
 define("FFT2D IFFT2D IRFFT2D RFFT2D", on_trailing(2), _signal)
-define(
-    "Multinomial",
-    by_rows(0),
-    lambda s, op: op(1e6 * tf.one_hot(s.ids(3), 3), 2),
-    attributes="seed seed2",
-)
+
+
+def _choosing(s: Sample, op: Any) -> tf.Tensor:
+    seed = [tf.random.uniform([2], 0, 1000, tf.int64)] * op.__name__.startswith("Stateless")
+    return op(1e6 * tf.one_hot(s.ids(3), 3), 2, *seed)
+
+
+define("Multinomial", by_rows(0), _choosing, attributes="seed seed2")
+define("StatelessMultinomial", by_rows(0), _choosing, traits=Trait.KEYED)
 
 
 def _cross_entropy(node: Node) -> Signature:

@@ -1,6 +1,6 @@
 """Ops that rearrange, repeat or join tensors."""
 
-from typing import Any, List, Optional, Sequence, Tuple, Union
+from typing import Any, List, Optional, Sequence, Union
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from tfsafeops._graph.shapes import sizes_of, static_shape, transposed, widened
 from tfsafeops._graph.signature import FIRST_AXIS_KEPT, Signature, UnknownAxes, without
 from tfsafeops._graph.size import Size, likely, product
 from tfsafeops._ops import values
+from tfsafeops._ops.broadcast_gradients import as_one_op
 from tfsafeops._ops.lookups import as_padded_segments
 from tfsafeops._ops.record import (
     WHOLE,
@@ -37,9 +38,7 @@ from tfsafeops._ops.reductions import along
 from tfsafeops._ops.regrouping import regrouped
 from tfsafeops._ops.sample import Sample
 from tfsafeops._ops.sources import rank_from
-from tfsafeops._tf import op_gradients, tf
-
-UNBROADCAST = "<unbroadcast>"
+from tfsafeops._tf import tf
 
 
 def is_static(node: Node, form: Form, index: int = 0) -> bool:
@@ -113,32 +112,20 @@ def _squeeze(node: Node) -> Signature:
     return without_axes(node, removed)
 
 
-def _as_unbroadcast(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
-    """The gradient of a broadcast sums along the axes that a run finds, and then reshapes."""
-    summed, shape = tensor.op.inputs
-    if summed.op.type != "Sum" or op_gradients.gradient_override(summed.op):
-        return None
-    whole, found = summed.op.inputs
-    is_own = (
-        found.op.type == "BroadcastGradientArgs" and found.op.inputs[found.value_index] is shape
-    )
-    return (UNBROADCAST, [whole, shape]) if is_own else None
-
-
 _RESHAPING = {
     "traits": Trait.KEEPS_ORDER | Trait.LINEAR,
     "keeps_zero": all,
     "value": _reshaped_value,
     "pull": _reshape_back,
 }
-define(
+RESHAPE = define(
     "Reshape",
     _reshape,
     lambda s, op: op(op(s.floats(2, 6), [-1, 3]) @ s.weight(3, 2), [s.size, op([4], []), 2]),
     shape=_reshaped_sizes,
     regroup=_before_reshape,
     sizing=(1,),
-    stands_for=_as_unbroadcast,
+    stands_for=as_one_op,
     **_RESHAPING,
 )
 define(
@@ -207,8 +194,15 @@ define(
 )
 
 
+def _multiples(node: Node) -> List[Optional[Size]]:
+    shapes = [each.tensor.shape for each in (node, node.inputs[0])]
+    if not all(shape.num_elements() for shape in shapes):
+        return entries(node.inputs[1])
+    return [whole // part for whole, part in zip(*(shape.as_list() for shape in shapes))]
+
+
 def _tile(node: Node) -> Signature:
-    multiples, operand = entries(node.inputs[1]), node.inputs[0].dims
+    multiples, operand = _multiples(node), node.inputs[0].dims
     every = tuple(range(len(multiples)))
     single = [axis for axis, size in enumerate(operand or ()) if size == 1]
     copied = [axis for axis, count in enumerate(multiples) if count != 1 and axis not in single]
@@ -216,12 +210,12 @@ def _tile(node: Node) -> Signature:
 
 
 def _tiled_sizes(node: Node) -> List[Optional[Size]]:
-    pairs = zip(dims(node.inputs[0]), entries(node.inputs[1]))
+    pairs = zip(dims(node.inputs[0]), _multiples(node))
     return [None if count is None else product([size, count]) for size, count in pairs]
 
 
 def _before_tile(node: Node, layout: Layout, batch: Size) -> Union[Layout, str, None]:
-    size, copies = dims(node.inputs[0])[layout.axis], entries(node.inputs[1])[layout.axis]
+    size, copies = dims(node.inputs[0])[layout.axis], _multiples(node)[layout.axis]
     if isinstance(size, int) and isinstance(layout.inner, int) and layout.inner % size == 0:
         return WHOLE
     return None if copies is None else repeated(layout, over=copies)
@@ -265,6 +259,7 @@ define(
     traits=Trait.KEEPS_ORDER,
     shape=_tiled_sizes,
     regroup=_before_tile,
+    stands_for=as_one_op,
     sizing=(1,),
     rules={0: Rule(_tiled_weight)},
     pull=_tile_back,

@@ -7,15 +7,16 @@ import numpy as np
 from tfsafeops._forms import placed
 from tfsafeops._forms.form import Form
 from tfsafeops._forms.scattered import into_rows
+from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.layout import Layout, repeated
 from tfsafeops._graph.node import Node, axes, dims, entries, integers, labels, output_labels
 from tfsafeops._graph.shapes import times
 from tfsafeops._graph.signature import Labels, Signature, UnknownAxes, without
-from tfsafeops._graph.size import Size
+from tfsafeops._graph.size import Size, likely
 from tfsafeops._ops import lookups, values
 from tfsafeops._ops.record import always, define, is_a
 from tfsafeops._ops.reshapes import is_static, without_axes
-from tfsafeops._tf import op_gradients, tf
+from tfsafeops._tf import tf
 
 STRIDE_MASKS = "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask"
 FindBox = Callable[[Node, Any], List[Any]]
@@ -44,7 +45,7 @@ def _into_box(find_box: FindBox, by_rows: bool = False) -> Callable:
             return None
         # Slicing a table of row numbers in the same way shows which rows were taken.
         numbers = tf.broadcast_to(tf.reshape(tf.range(shape[0]), [-1] + [1] * len(kept)), shape)
-        taken = op_gradients.with_inputs(node.op, [numbers, *node.op.inputs[1:]], T=tf.int32)
+        taken = copy_op(node.op, [numbers, *node.op.inputs[1:]], T=tf.int32)
         return into_rows(form, tf.reshape(taken.outputs[0], [-1, times(shape[1:])])[:, 0], shape)
 
     return pull
@@ -53,6 +54,18 @@ def _into_box(find_box: FindBox, by_rows: bool = False) -> Callable:
 def _sliced_axes(node: Node) -> List[int]:
     operand, begin, size = dims(node.inputs[0]), entries(node.inputs[1]), entries(node.inputs[2])
     return [i for i, whole in enumerate(operand) if begin[i] != 0 or size[i] not in (-1, whole)]
+
+
+def _sliced_sizes(node: Node) -> List[Optional[Size]]:
+    triples = zip(dims(node.inputs[0]), entries(node.inputs[1]), entries(node.inputs[2]))
+    return [size if size != -1 else whole if start == 0 else None for whole, start, size in triples]
+
+
+def _before_slice(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
+    """The gradient of a concatenation takes all rows, but counts them in another tensor."""
+    whole, part = (dims(each)[layout.axis] for each in (node.inputs[0], node))
+    is_all = entries(node.inputs[1])[layout.axis] == 0 and likely(whole) == likely(part)
+    return layout if is_all and len(layout.stated) == 2 else None
 
 
 def _slice_box(node: Node, shape: Any) -> List[Any]:
@@ -165,7 +178,9 @@ SLICE = define(
         op(s.floats(3, 4), [0, 1, 0], [-1, 2, 4]),
         tf.ones(op(tf.shape(s.floats(2, 3)), [0], [2])),
     ),
+    shape=_sliced_sizes,
     value=_slice_value,
+    regroup=_before_slice,
     sizing=(2,),
     from_start=always,
     shortens=lambda node: 0 if set(entries(node.inputs[1])) == {0} else None,
@@ -274,22 +289,19 @@ def first_column(node: Node) -> Optional[int]:
     return start if isinstance(start, int) else None
 
 
-def _pad(node: Node) -> Signature:
-    widths = entries(node.inputs[1])
-    signature = _changing(lambda _: [at // 2 for at, width in enumerate(widths) if width != 0])(
-        node
-    )
-    return signature._replace(
-        inputs={**signature.inputs, **dict.fromkeys(range(2, len(node.inputs)), ())}
-    )
+def padded(node: Node) -> Signature:
+    operand = labels(node.inputs[0])
+    changed = [at // 2 for at, width in enumerate(entries(node.inputs[1])) if width != 0]
+    filling = dict.fromkeys(range(2, len(node.inputs)), ())
+    return Signature(without(operand, changed), {0: operand, **filling})
 
 
 _MARGINS = [[0, 0], [1, 0], [0, 0]]
-define("Pad", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS), extents=(1,))
-define("PadV2", _pad, lambda s, op: op(s.floats(2, 3), _MARGINS, 0.5), extents=(1,))
+define("Pad", padded, lambda s, op: op(s.floats(2, 3), _MARGINS), extents=(1,))
+define("PadV2", padded, lambda s, op: op(s.floats(2, 3), _MARGINS, 0.5), extents=(1,))
 define(
     "MirrorPad",
-    _pad,
+    padded,
     lambda s, op: op(s.floats(2, 3), _MARGINS, "REFLECT"),
     attributes="mode",
     extents=(1,),

@@ -9,6 +9,7 @@ from tfsafeops._graph.node import Node, dims, entries, integers, output_rank
 from tfsafeops._graph.signature import LEADING, Signature, UnknownAxes, aligned, unchanged
 from tfsafeops._graph.size import Size, product
 from tfsafeops._ops import values
+from tfsafeops._ops.broadcast_gradients import as_one_op
 from tfsafeops._ops.broadcasts import ADDING
 from tfsafeops._ops.declarations import declare_separable
 from tfsafeops._ops.record import OpRecord, Trait, behind, define, is_a, rank_changed_by
@@ -265,24 +266,27 @@ def _filled(node: Node) -> np.ndarray:
     return values.array(entries(node.inputs[1]) * int(np.prod(shape)), shape)
 
 
-def _seed(dtype: tf.DType, size: int) -> tf.Tensor:
-    return tf.bitcast(tf.random.uniform([size], 0, 1000, tf.int64), dtype)
+def _drawing(s: Sample, op: Any) -> tf.Tensor:
+    """A stateless op takes a seed, or a key, a counter and an algorithm, before any bounds."""
+    name, key = op.__name__, tf.random.uniform([3], 0, 1000, tf.int64)
+    rest = [0, 5] if "Int" in name else [tf.float32]
+    if name.endswith("V2"):
+        rest = [*tf.split(tf.bitcast(key, tf.uint64), [1, 2]), 1, *rest]
+    elif name.startswith("Stateless"):
+        rest = [key[:2], *rest]
+    return op([s.size, 3], *rest)
 
 
 _define_shaped(
-    "RandomStandardNormal RandomUniform TruncatedNormal",
-    lambda s, op: op([s.size, 3], tf.float32),
+    "RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal",
+    _drawing,
     attributes="seed seed2",
 )
-_define_shaped("RandomUniformInt", lambda s, op: op([s.size, 3], 0, 5), attributes="seed seed2")
 _define_shaped(
-    "StatelessRandomNormal StatelessRandomUniform StatelessTruncatedNormal",
-    lambda s, op: op([s.size, 3], _seed(tf.int64, 2)),
-    traits=Trait.KEYED,
-)
-_define_shaped(
-    "StatelessRandomNormalV2 StatelessRandomUniformV2 StatelessTruncatedNormalV2",
-    lambda s, op: op([s.size, 3], _seed(tf.uint64, 1), _seed(tf.uint64, 2), 1),
+    """StatelessRandomNormal StatelessRandomUniform StatelessRandomUniformInt
+    StatelessTruncatedNormal StatelessRandomNormalV2 StatelessRandomUniformV2
+    StatelessRandomUniformIntV2 StatelessTruncatedNormalV2""",
+    _drawing,
     traits=Trait.KEYED,
 )
 define(
@@ -303,6 +307,7 @@ _define_shaped(
     lambda s, op: (op(s.weight(3), [s.size, 2, 3]), op(s.floats(1, 3), [s.size, 2, 3])),
     setting=1,
     spread=0,
+    stands_for=as_one_op,
     traits=Trait.KEEPS_ORDER,
     **ADDING,
 )

@@ -116,11 +116,9 @@ def _one(node: Node) -> Operands:
 
 
 def _several(node: Node) -> Operands:
-    count = node.attr("N")
-    if (
-        node.kind == "SparseConcat"
-        and node.attr("concat_dim") % node.op.outputs[2].shape.as_list()[0] == 0
-    ):
+    count, axis = node.attr("N"), node.attr("concat_dim", 1)
+    rank = dims(node.inputs[0])[1] if axis < 0 else 0
+    if not isinstance(rank, int) or axis + rank == 0:
         raise UnknownAxes
     dense = range(3 * count, 3 * count + len(node.attr("dense_types", [])))
     return [(index, count + index) for index in range(count)], list(dense)
@@ -172,19 +170,24 @@ define_listing(
 )
 
 
-def _from_the_origin(node: Node) -> Operands:
+def _of_all_rows(node: Node) -> Operands:
+    """With fewer rows, an example's position would decide whether its items stay."""
     if any(integers(node.inputs[3])):
         raise UnknownAxes
+    if not _keeps_all(node):
+        rows, kept = (entries(node.inputs[index])[0] for index in (2, 4))
+        if kept is None or kept != rows:
+            raise UnknownAxes
     return _one(node)
 
 
 def _keeps_all(node: Node) -> bool:
     """A weighted indicator column slices to the whole shape, to drop ids outside it."""
-    return node.signature is not None and behind(node.inputs[2]) is behind(node.inputs[4])
+    return behind(node.inputs[2]) is behind(node.inputs[4])
 
 
 def _sliced_shape(node: Node) -> np.ndarray:
-    if node.tensor.value_index != 2 or not _keeps_all(node):
+    if node.tensor.value_index != 2 or node.signature is None or not _keeps_all(node):
         raise UnknownAxes
     return values.array(entries(node.inputs[2]))
 
@@ -192,7 +195,7 @@ def _sliced_shape(node: Node) -> np.ndarray:
 define_listing(
     "SparseSlice",
     lambda s, op: _summed(s, *op(*_sparse(s), [0, 0], tf.cast([s.size, 2], tf.int64))[:2]),
-    _from_the_origin,
+    _of_all_rows,
     value=_sliced_shape,
     shows=lambda node: [] if _keeps_all(node) else [node.inputs[4]],
 )
@@ -295,9 +298,9 @@ define(
     value=_new_shape,
     from_start=lambda node, index, axis: index == 0,
     # Whoever reads the rows claims that they stay. Then only a second axis can move the columns.
-    shows=lambda node: [] if dims(node.inputs[0])[1] in (1, 2) else [node.inputs[1]],
+    shows=lambda node: [shape for shape in node.inputs[1:] if shape.dims not in ((1,), (2,))],
 )
-define(
+WHERE = define(
     "Where",
     lambda node: Signature((None, None), {0: labels(node.inputs[0])}),
     lambda s, op: _summed(s, *listed(s)),
@@ -305,7 +308,7 @@ define(
     keeps_zero=all,
     places=placing.flagged,
 )
-define(
+UNIQUE = define(
     "Unique",
     lambda node: Signature((None,), {}),
     lambda s, op: tf.reshape(_looked_up(s, *op(tf.reshape(s.ids(3, 2), [-1]))), [-1, 2, 2]),

@@ -1,0 +1,73 @@
+"""Recognising the gradient of a broadcast, and the gradient of that, to any order.
+
+TensorFlow sums along the axes that a run finds, and reshapes. So only a run knows the shapes
+between these ops, but each chain of them is as a whole one sum to a shape, or one broadcast.
+"""
+
+from typing import List, Optional, Tuple
+
+from tfsafeops._tf import op_gradients, tf
+
+UNBROADCAST = "<unbroadcast>"
+_LINKS = frozenset({"BroadcastTo", "Reshape", "Sum", "Tile"})
+# What the gradients of those ops make their settings with.
+_ARITHMETIC = frozenset(
+    {"Add", "AddV2", "FloorDiv", "FloorMod", "Maximum"}
+    | {"DynamicStitch", "Pack", "Range", "Reshape", "Size", "Transpose"}
+)
+
+
+def as_one_op(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+    """Return what the chain that ends at `tensor` does, with its operand and its result's shape."""
+    chain, shape = [tensor.op], _shape_asked(tensor.op)
+    if _sums_to(tensor.op.inputs[0].op, shape) and tensor.op.type == "Reshape":
+        chain.append(tensor.op.inputs[0].op)
+    else:
+        while _is_inner(chain[-1].inputs[0]):
+            chain.append(chain[-1].inputs[0].op)
+        # A chain that starts with a known shape may have lost an axis before we see it.
+        starts_whole = chain[-1].type == "Sum" or chain[-1].inputs[1].op.type in (
+            "Shape",
+            "Reshape",
+        )
+        if len(chain) == 1 or _is_found(shape) or not starts_whole or _sums_alone(chain):
+            return None
+    steps = [op.type for op in chain if op.type != "Reshape"]
+    if len(steps) != 1 or any(map(op_gradients.gradient_override, chain)):
+        return None
+    return UNBROADCAST if steps == ["Sum"] else "BroadcastTo", [chain[-1].inputs[0], shape]
+
+
+def _sums_alone(chain: List[tf.Operation]) -> bool:
+    """A sum that `_sums_to` did not know may be along axes that do not align at the end."""
+    return len(chain) == 2 and chain[-1].type == "Sum"
+
+
+def _sums_to(op: tf.Operation, shape: tf.Tensor) -> bool:
+    """Say whether `op` sums where `shape` was broadcast. A product broadcasts its first axes."""
+    axes = op.inputs[1] if op.type == "Sum" else None
+    if axes is None or axes.op.type != "BroadcastGradientArgs":
+        return False
+    own = axes.op.inputs[axes.value_index]
+    return own is shape or (own.op.type == "StridedSlice" and own.op.inputs[0] is shape)
+
+
+def _shape_asked(op: tf.Operation) -> tf.Tensor:
+    """The gradient of a sum tiles by the quotient of two shapes."""
+    setting = op.inputs[1]
+    return setting.op.inputs[0] if (op.type, setting.op.type) == ("Tile", "FloorDiv") else setting
+
+
+def _is_inner(tensor: tf.Tensor) -> bool:
+    op = tensor.op
+    return op.type in _LINKS and not tensor.shape.is_fully_defined() and _is_found(_shape_asked(op))
+
+
+def _is_found(setting: tf.Tensor) -> bool:
+    """Say whether `setting` depends on which axes a run finds."""
+    op = setting.op
+    if op.type == "Shape":
+        return _is_inner(op.inputs[0])
+    if op.type in _ARITHMETIC:
+        return any(map(_is_found, op.inputs))
+    return op.type == "BroadcastGradientArgs"
