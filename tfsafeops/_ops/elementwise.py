@@ -252,7 +252,7 @@ MUL = _define(
     value=values.combined(lambda a, b: product([a, b])),
     **broadcasting(lambda node, index: widened(node.inputs[1 - index].tensor)),
 )
-_define(
+REAL_DIV = _define(
     "RealDiv",
     lambda s, op: (_both_ways(s, op), op(s.floats(3), 2.0)),
     Trait.LINEAR,
@@ -267,7 +267,7 @@ _define(
 )
 _define("FloorDiv", _of_sizes, value=values.combined(_quotient))
 _define("FloorMod", _of_sizes, value=values.of_integers(lambda a, b: a % b if b else None))
-_define("Div DivNoNan", _both_ways, Trait.LINEAR, keeps_zero=first)
+DIV = _define("Div DivNoNan", _both_ways, Trait.LINEAR, keeps_zero=first)
 MAXIMUM = _define(
     "Maximum", _both_ways, Trait.PICKS, keeps_zero=all, value=values.combined(_larger)
 )

@@ -27,7 +27,7 @@ from tfsafeops._ops.record import (
     rank_changed_by,
 )
 from tfsafeops._ops.sample import Example, Sample
-from tfsafeops._tf import tensors, tf
+from tfsafeops._tf import VERSION, tensors, tf
 
 
 def _rows(meeting: Meeting, ids: tf.Tensor, indexed: List[int]) -> Form:
@@ -55,6 +55,8 @@ def _define_gather(types: str, example: Example, find_axis: Callable[[Node], int
         table, axis, batched = labels(node.inputs[0]), find_axis(node), node.attr("batch_dims", 0)
         rank = len(dims(node.inputs[1]))
         batched += rank if batched < 0 else 0
+        if 0 < batched < axis and node.tensor.dtype.is_floating and VERSION < (2, 15):
+            raise UnknownAxes  # its gradient there counts rows wrongly, into other examples
         picks = tuple(("pick", position) for position in range(batched, rank))
         output = table[:axis] + picks + table[axis + 1 :]
         return Signature(output, {0: table, 1: table[:batched] + picks})
