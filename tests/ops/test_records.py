@@ -18,7 +18,6 @@ from tfsafeops._graph.signature import Signature, unchanged
 from tfsafeops._graph.size import symbols
 from tfsafeops._ops.record import ANY, RECORDS, OpRecord, Rule, Trait, first
 from tfsafeops._ops.sources import same_form
-from tfsafeops._per_example.one_pass.rules import obstacle
 from tfsafeops._tf import op_gradients, tensors
 
 
@@ -44,7 +43,7 @@ def check_record(kind, scopes):
     has_gradient = kind.startswith("<") or op_gradients.has_gradient(nodes[0].op)
     if record.one_pass.rules and has_gradient and not record.traits & Trait.ELEMENTWISE:
         weights = [graph.find(tensors.differentiated_as(each)) for each in sample.weights]
-        paths = GradientPaths(graph, list(filter(None, weights)), obstacle)
+        paths = GradientPaths(graph, list(filter(None, weights)))
         meetings = [node for node in nodes if isinstance(paths.states.get(node), Layout)]
         assert any(map(paths.shared_operands, meetings)), "the example puts no rule to use"
     with session(unoptimised()) as opened:

@@ -6,19 +6,18 @@ works across such an axis or a loop's result depends on its steps, and no mask h
 
 from typing import Any, Dict, Hashable, List, Set, Tuple
 
-from tfsafeops._analysis.padding import Holds, Padding, Tail, lengths_in
+from tfsafeops._analysis.padding import Holds, PaddedPart, Padding, lengths_in
 from tfsafeops._analysis.picking import placing_of
-from tfsafeops._analysis.size_origins import ANY_FED, Axis, Sight, SizeOrigins
+from tfsafeops._analysis.size_origins import ANY_FED, Axis, SizeOrigins, SizeReading
 from tfsafeops._analysis.trace import Shared, Trace
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size, symbols
-from tfsafeops._ops import loops
-from tfsafeops._ops.elementwise import AND
-from tfsafeops._ops.record import Trait, has, is_a, record_of
+from tfsafeops._ops import loops, rows
+from tfsafeops._ops.record import Trait, has, record_of
 
 
-class Exposure:
+class SizeReaders:
     """Hands `origins` each size that shows. A gradient passes only through nodes `on_path`."""
 
     def __init__(self, trace: Trace, on_path: Set[Node], origins: SizeOrigins) -> None:
@@ -31,12 +30,12 @@ class Exposure:
         """Follow the sizes that show in the value of `node`."""
         variable, state = loops.variable_of(node), self._states[node]
         if node.is_known or has(node, Trait.READS_SHAPE):
-            self._show(node, Sight(state.entry if isinstance(state, Shared) else node))
+            self._show(node, SizeReading(state.entry if isinstance(state, Shared) else node))
         elif variable is not None and variable.head is not node:
             self._examine_loop(node, variable.frame)
         elif node.signature is None:
             for operand in () if has(node, Trait.FED) else node.inputs:
-                self._show(Axis(operand), Sight(node))
+                self._show(Axis(operand), SizeReading(node))
         elif has(node, Trait.KEEPS_ORDER) and node.signature.inputs == {0: None}:
             self._examine_reshape(node)
         else:
@@ -45,17 +44,17 @@ class Exposure:
                 if not placing or placing.inputs.get(index, state) is not None:
                     self._examine_operand(node, index)
         for shape in record_of(node).lengths.shows(node) if node.signature else ():
-            self._show(shape, Sight(node, past_examples=True))
+            self._show(shape, SizeReading(node, past_examples=True))
         if node is self._graph.root:
             self._examine_loss(node)
 
     def _examine_loss(self, ys: Node) -> None:
         """All its axes but the first are summed."""
         if ys.dims is None:
-            self._show(Axis(ys), Sight(ys, past_examples=True))
+            self._show(Axis(ys), SizeReading(ys, past_examples=True))
         for axis, size in enumerate(ys.dims or ()):
             if axis and symbols(size):
-                self._show_sum(size, Sight(ys), {ys: self._padding.along(ys, axis)}, all)
+                self._show_sum(size, SizeReading(ys), {ys: self._padding.along(ys, axis)}, all)
 
     def _examine_reshape(self, node: Node) -> None:
         """An axis that is cut up or joined with others moves every entry behind it."""
@@ -70,13 +69,13 @@ class Exposure:
         changed = [each for each, after in zip(before, kept) if after is None]
         changed += [each for each in self._open_axes(node) if each[0] not in kept]
         for _, size, holds_examples in changed:
-            self._show(size, Sight(node, past_examples=holds_examples))
+            self._show(size, SizeReading(node, past_examples=holds_examples))
 
     def _examine_operand(self, node: Node, index: int) -> None:
         assert node.signature is not None
         signature, operand, record = node.signature, node.inputs[index], record_of(node)
         if operand.dims is None and has(node, Trait.REDUCES):
-            self._show(Axis(operand), Sight(node, past_examples=True))
+            self._show(Axis(operand), SizeReading(node, past_examples=True))
         labels = dict(enumerate(signature.inputs[index] or ()))
         for axis, size, holds_examples in self._open_axes(operand):
             label = labels.get(axis)
@@ -88,37 +87,36 @@ class Exposure:
             )
             if is_apart or is_regrouped or record.lengths.from_start(node, index, axis):
                 continue
-            sight = Sight(node, past_examples=holds_examples)
+            reading = SizeReading(node, past_examples=holds_examples)
             if (index, axis) in record.lengths.stops_at:
                 self._show(
-                    size, Sight(node, lengths_in(node.inputs[record.lengths.stops_at[index, axis]]))
+                    size,
+                    SizeReading(
+                        node, lengths_in(node.inputs[record.lengths.stops_at[index, axis]])
+                    ),
                 )
             elif label is not None and not is_kept and has(node, Trait.SUMS):
                 if not _is_fixed_by_a_factor(node, label):
                     self._show_sum(
-                        size, sight, self._tails_along(node, label), record.lengths.keeps_zero
+                        size, reading, self._tails_along(node, label), record.lengths.keeps_zero
                     )
             else:
-                self._show(size, sight)
+                self._show(size, reading)
 
     def _examine_loop(self, result: Node, frame: Any) -> None:
         last = self._padding.after_loop(result)
         if last is not None and last.holds is Holds.SAME and last.lengths is None:
             return  # the loop only hands it on
-        sight = Sight(result, None if last is None else last.lengths or ANY_FED)
-        pending = [loops.condition_of(result)]
-        while pending:
-            test = loops.plain(pending.pop(), Trait.KEEPS_ORDER)
+        reading = SizeReading(result, None if last is None else last.lengths or ANY_FED)
+        for test in rows.tests_of(result):
             time, is_true_at_limit = record_of(test).lengths.masks or (0, True)
             counts = test.inputs and self._padding.along(test.inputs[time], frame).holds
-            if is_a(test, AND):
-                pending += test.inputs
-            elif counts is Holds.COUNT and not is_true_at_limit:
-                self._show(test.inputs[1 - time], sight)
+            if counts is Holds.COUNT and not is_true_at_limit:
+                self._show(test.inputs[1 - time], reading)
             else:
                 self._origins.deciding.append((test, result))
 
-    def _tails_along(self, node: Node, label: Hashable) -> Dict[Node, Tail]:
+    def _tails_along(self, node: Node, label: Hashable) -> Dict[Node, PaddedPart]:
         assert node.signature is not None
         return {
             node.inputs[index]: self._padding.along(
@@ -127,19 +125,21 @@ class Exposure:
             for index, labels in node.signature.inputs.items()
         }
 
-    def _show_sum(self, size: Size, sight: Sight, tails: Dict[Node, Tail], keeps_zero: Any) -> None:
+    def _show_sum(
+        self, size: Size, reading: SizeReading, tails: Dict[Node, PaddedPart], keeps_zero: Any
+    ) -> None:
         """The reader sums the products of these operands along an axis of `size`."""
         masks = [tail.lengths for tail in tails.values() if tail.holds is Holds.ZERO]
         if keeps_zero([tail.holds is Holds.ZERO for tail in tails.values()]):
-            return self._show(size, sight._replace(masked_by=masks[0]))
+            return self._show(size, reading._replace(masked_by=masks[0]))
         lengths = {tail.lengths for tail in tails.values()} - {None}
         is_fixed = all(self._padding.has_no_gradient(*pair) for pair in tails.items())
-        is_fixed &= record_of(sight.reader).tracing.places is None  # or padding adds items
+        is_fixed &= record_of(reading.reader).tracing.places is None  # or padding adds items
         # Terms without a gradient shift the sum, which is harmless if the loss is linear in it.
-        if not (is_fixed and len(lengths) < 2 and self._reaches_loss_linearly(sight.reader)):
-            self._show(size, sight)
+        if not (is_fixed and len(lengths) < 2 and self._reaches_loss_linearly(reading.reader)):
+            self._show(size, reading)
         elif lengths:
-            self._show(size, sight._replace(masked_by=lengths.pop()))
+            self._show(size, reading._replace(masked_by=lengths.pop()))
 
     def _reaches_loss_linearly(self, node: Node) -> bool:
         return all(

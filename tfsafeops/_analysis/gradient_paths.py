@@ -1,22 +1,22 @@
 """The proof that one backward pass gives each example's gradient of some tensors."""
 
-from typing import Callable, Dict, List, Optional, Sequence, Set
+from typing import Dict, List, Optional, Sequence, Set
 
+from tfsafeops._analysis import findings
+from tfsafeops._analysis.findings import GraphFinding, no_rule
 from tfsafeops._analysis.picking import is_checkable, own_rows, placing_of
 from tfsafeops._analysis.row_loops import has_steps_of_its_own
-from tfsafeops._analysis.trace import Shared, State, Trace, Unproved, Use, mixing
+from tfsafeops._analysis.trace import ReadAs, Shared, State, Trace, Unproved, reduction_behind
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
-from tfsafeops._ops.control_flow import JOIN
+from tfsafeops._ops.control_flow import ENTER, JOIN, SWITCH
 from tfsafeops._ops.placing import is_distinct
 from tfsafeops._ops.record import Trait, has, is_a, record_of
 from tfsafeops._ops.row_loop import RowLoop
-from tfsafeops._ops.vouched import finds_rows_by_index
-from tfsafeops._tf import op_gradients
-
-# Say why a gradient cannot be split by example on its way to an op's input, or give None.
-Obstacle = Callable[[Node, int, bool], Optional[str]]
+from tfsafeops._ops.sources import same_form
+from tfsafeops._ops.vouched import DECLARED, FUSED, finds_rows_by_index
+from tfsafeops._tf import contexts, op_gradients
 
 
 def is_differentiable(node: Node, index: int) -> bool:
@@ -35,16 +35,16 @@ class GradientPaths(Trace):
     Where a tensor with a layout is computed from a shared one, the two sides meet.
     """
 
-    def __init__(self, graph: ForwardGraph, targets: Sequence[Node], obstacle: Obstacle) -> None:
+    def __init__(self, graph: ForwardGraph, targets: Sequence[Node], go_on: bool = False) -> None:
         self.on_path = graph.descendants(targets, is_differentiable)
-        self._obstacle = obstacle
         self.in_functions: List[Node] = []  # those that one pass has to reach there
-        super().__init__(graph)
+        super().__init__(graph, go_on=go_on)
         for node in [each for each in self.states if isinstance(each, RowLoop)]:
             if self.shared_operands(node):
                 self.in_functions += [entry for each in node.entries.values() for entry in each]
                 if not has_steps_of_its_own(node, self.states):
-                    self.assign(node, Unproved(f"the steps of {node} serve more than their rows"))
+                    finding = no_rule("the steps of {} serve more than their rows", node)
+                    self.assign(node, Unproved(finding))
         self.settle()
 
     def follows(self, node: Node, index: int) -> bool:
@@ -53,23 +53,30 @@ class GradientPaths(Trace):
 
     def operand_state(self, node: Node, index: int, state: State) -> Optional[State]:
         if isinstance(state, Layout) and finds_rows_by_index(node):
-            return Unproved(
-                f"{node} finds its rows by index, so a declaration does not say where the "
-                "examples lie in its inputs"
+            template = (
+                "{} finds its rows by index, so a declaration does not say where the examples lie "
+                "in its inputs"
             )
+            return Unproved(no_rule(template, node))
         found = super().operand_state(node, index, state)
         placing = isinstance(state, Layout) and placing_of(node, state, self.batch)
         if placing and placing.needs_coordinates and not is_checkable(self.graph, node, placing):
             self.in_functions += [node] * (node.caller is not None)
-            return Unproved(f"{node} finds its rows by index inside a loop, a branch or a function")
+            template = "{} finds its rows by index inside a loop, a branch or a function"
+            return Unproved(no_rule(template, node)._replace(remedy="Move it out of there."))
         if isinstance(found, Layout) and is_distinct(found):
-            found = Shared(Use.VALUE, node, node)
+            found = Shared(ReadAs.VALUE, node, node)
         if isinstance(found, Shared):
-            return self._vetted(node, index, state, found)
+            obstacle = self._obstacle(node, index, state, found)
+            return found if obstacle is None else Unproved(obstacle)
         if node.caller is not None and isinstance(state, Layout) and self.is_assumed(node, state):
             self.in_functions.append(node)
             if not _can_reach(node):
-                return Unproved(f"the shapes at {node} cannot be checked inside its function")
+                return Unproved(
+                    findings.unknown_shape(
+                        "the shapes at {} cannot be checked inside its function", node
+                    )
+                )
         return found
 
     def is_assumed(self, node: Node, layout: Layout) -> bool:
@@ -104,28 +111,51 @@ class GradientPaths(Trace):
         between: Set[Node] = self.graph.descendants(targets, self.follows)
         return {n: self.states[n] for n in self.graph.nodes if n in between and n in self.states}
 
-    def _vetted(self, node: Node, index: int, state: State, found: Shared) -> State:
+    def _obstacle(
+        self, node: Node, index: int, state: State, found: Shared
+    ) -> Optional[GraphFinding]:
+        """Say why the examples' gradients cannot be kept apart at a shared input of `node`."""
         operand = node.inputs[index]
         if node.caller is not None:
             self.in_functions.append(node)
             if not (_can_reach(node) and _can_reach(operand)):
-                return Unproved(f"{node} uses weights inside a function that one pass cannot open")
-        if operand.tensor.dtype.base_dtype.is_complex:
-            return Unproved(f"{node} takes complex weights")
-        if operand.dims is None or found.use is Use.UNALIGNED:
-            return Unproved(f"{node} takes an input of unknown rank; set_shape may help")
+                return no_rule("{} uses weights inside a function that one pass cannot open", node)
+        if operand.tensor.dtype.is_complex:
+            return no_rule("{} takes complex weights", node)
+        if operand.dims is None or found.use is ReadAs.UNALIGNED:
+            return findings.unknown_shape("{} takes an input of unknown rank", node)
         if operand.holds_batch_data:
-            return mixing(found._replace(reader=reduction_behind(operand) or node))
-        obstacle = self._obstacle(node, index, isinstance(state, Layout))
-        return found if obstacle is None else Unproved(obstacle)
+            return findings.reads_all(reduction_behind(operand) or node, found.entry)
+        if not isinstance(state, Layout):
+            return _among_weights(node, index)
+        rule = record_of(node).rule(index)
+        is_value = node.signature is not None and index in node.signature.inputs
+        is_plain = node.dims is not None and not node.tensor.dtype.is_complex
+        if rule and is_value and (is_plain or is_a(node, FUSED)) and rule.applies(node, index):
+            return None
+        return no_rule("no rule splits the gradient of input {} of {} by example", index, node)
+
+
+def _among_weights(node: Node, index: int) -> Optional[GraphFinding]:
+    """Say why the examples' gradients of the shared `node` cannot be pulled back to an input."""
+    facts = record_of(node).one_pass
+    blocked = facts.blocks(node, index)
+    if blocked:
+        return no_rule("{}", blocked)._replace(nodes=(node,))
+    if facts.pull is same_form or is_a(node, ENTER, SWITCH):
+        return None
+    in_loop = contexts.innermost_loop(contexts.context_of(node.op)) is not None
+    if node.override is not None:
+        if not is_a(node, DECLARED) or in_loop:
+            return no_rule("{} has a custom gradient", node)
+        if node.has_siblings:
+            return no_rule("{} has a custom gradient of several results", node)
+    elif not op_gradients.has_gradient(node.op):
+        return no_rule("{} is a function or has no registered gradient", node)
+    elif in_loop and node.op.op_def.is_stateful and not has(node, Trait.READS_VARIABLE):
+        return no_rule("{} has state, and is inside a loop", node)
+    return None
 
 
 def _can_reach(node: Node) -> bool:
     return all(body.functions.can_open for body in node.bodies)
-
-
-def reduction_behind(node: Node) -> Optional[Node]:
-    """Return the op that made a statistic of the batch, which a message should name."""
-    while has(node, Trait.ELEMENTWISE | Trait.KEEPS_ORDER):
-        node = next(operand for operand in node.inputs if operand.holds_batch_data)
-    return node if has(node, Trait.REDUCES) else None

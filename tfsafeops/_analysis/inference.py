@@ -1,7 +1,7 @@
 """Fills in each node's signature, sizes and value, from the sources to the loss."""
 
 import contextlib
-from typing import Any, Dict, FrozenSet, List, Mapping, Optional, Sequence
+from typing import Any, Dict, FrozenSet, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from tfsafeops._graph.size import (
     product,
     symbols,
 )
+from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.control_flow import JOIN
 from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.indexing import masked_by
@@ -34,8 +35,10 @@ from tfsafeops._tf import tensors, tf
 Partial = Sequence[Optional[Size]]
 
 
-def analyse(ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> ForwardGraph:
-    graph = ForwardGraph(ys, copies)
+def analyse(
+    ys: tf.Tensor, copies: Mapping[tf.Operation, Any], inputs: Optional[Sequence[tf.Tensor]] = None
+) -> ForwardGraph:
+    graph = ForwardGraph(ys, copies, inputs)
     sizes, ranks = _Sizes(graph), expected_ranks(graph.nodes)
     for node in graph.nodes:
         is_fed = has(node, Trait.FED) and node.tensor.shape.ndims != 0
@@ -48,6 +51,8 @@ def analyse(ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> ForwardGraph:
         node.dims = sizes.infer(node)
         if node.dims is None and node in ranks and has(node, Trait.FED):
             sizes.assume_rank(node, ranks[node])
+        if graph.inputs and node.dims and not node.is_public:
+            sizes.share_rows(node)
         sizes.note_flattening(node)
         masked = masked_by(node)
         if masked and masked[0].dims:
@@ -65,19 +70,19 @@ def analyse(ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> ForwardGraph:
 
 def _expect_elements(node: Node) -> None:
     """What is read from an array likely has the sizes of what was written, which may come later."""
+
+    def behind(place: Tuple[Node, int]) -> List[Tuple[Node, int]]:
+        return [] if place[1] < (place[0].rank or 0) else place[0].axes_behind(place[1])
+
     for axis, size in enumerate(node.dims or ()):
         is_length = not node.axes_behind(axis)
-        pending, seen = [] if isinstance(size, int) else node.axes_behind(axis + is_length), set()
-        while pending:
-            each, at = place = pending.pop()
-            if each.dims and at < len(each.dims):
-                found: List[Any] = [] if is_length else [each.dims[at]]
-            elif is_length and is_new_array(each):
-                found = [x.value[()] for x in each.inputs if x.rank == 0 and x.value is not None]
+        start = [] if isinstance(size, int) else node.axes_behind(axis + is_length)
+        for each, at in reachable(start, behind):
+            if at < (each.rank or 0):
+                found: List[Any] = [] if is_length else [dims(each)[at]]
             else:
-                found = []
-                pending += [] if place in seen else each.axes_behind(at)
-                seen.add(place)
+                lengths = each.inputs if is_length and is_new_array(each) else []
+                found = [x.value[()] for x in lengths if x.rank == 0 and x.value is not None]
             for other in found:
                 expect_equal(size, other or size)
 
@@ -104,6 +109,7 @@ def _value(node: Node) -> Optional[np.ndarray]:
 class _Sizes:
     def __init__(self, graph: ForwardGraph) -> None:
         self._graph = graph
+        self._rows: Optional[Size] = None
         self._broadcasts: Dict[FrozenSet[Size], Size] = {}
         self._flattened: Dict[Size, List[Size]] = {}
 
@@ -139,6 +145,12 @@ class _Sizes:
 
     def assume_rank(self, node: Node, rank: int) -> None:
         node.dims, node.assumed_rank = tuple(self._fresh(node, axis) for axis in range(rank)), True
+
+    def share_rows(self, node: Node) -> None:
+        """The caller feeds each of its inputs the same examples."""
+        if symbols(dims(node)[0]):
+            self._rows = self._rows or dims(node)[0]
+            node.dims = (self._rows, *dims(node)[1:])
 
     def note_flattening(self, node: Node) -> None:
         """Remember in which order the symbols of a product lay before they were one axis."""

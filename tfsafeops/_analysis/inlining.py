@@ -6,7 +6,9 @@ values are read from the call, which gives them out once TensorFlow has differen
 
 from typing import Dict, List, NamedTuple, Optional, Set
 
+from tfsafeops._analysis.gradient_paths import GradientPaths
 from tfsafeops._backprop.fused import FUSED_OPS
+from tfsafeops._graph.copying import copy_op
 from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import calls, op_gradients, tensors, tf
 
@@ -18,7 +20,19 @@ class Copy(NamedTuple):
     results: List[tf.Tensor]
 
 
-def inlined(call: tf.Operation, last_read: int) -> Optional[Copy]:
+def copies_for(paths: GradientPaths) -> Dict[tf.Operation, Copy]:
+    """Copy the calls that hold what one pass must reach, unless a loop or a cond is around it."""
+    holders = {node.caller for node in paths.in_functions}
+    holders -= {n.caller for n in paths.in_functions if not all(b.is_call for b in n.bodies)}
+    last_read: Dict[tf.Operation, int] = {}
+    for node in paths.states if holders else ():
+        if node.op in holders and node.op.type in calls.TYPES:
+            last_read[node.op] = max(node.tensor.value_index, last_read.get(node.op, 0))
+    copies = {op: _inlined(op, index) for op, index in last_read.items()}
+    return {op: copy for op, copy in copies.items() if copy}
+
+
+def _inlined(call: tf.Operation, last_read: int) -> Optional[Copy]:
     """Return a copy of `call`, or None unless its outputs up to `last_read` can be repeated."""
     # Only a function orders a new read of a variable before the updates that follow.
     if not call.graph.building_function or call.graph is not tf.get_default_graph():
@@ -84,7 +98,7 @@ def _repeated(op: tf.Operation, inputs: Tensors) -> Tensors:
     ) and override in (None, *FUSED_OPS)
     if not repeatable or any(tensor is None for tensor in inputs):
         return [None] * len(op.outputs)
-    return list(calls.copy_op(op, inputs).outputs)
+    return list(copy_op(op, inputs, op.name).outputs)
 
 
 def _may_change(handle: tf.Tensor) -> bool:

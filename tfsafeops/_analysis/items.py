@@ -3,6 +3,7 @@
 import collections
 from typing import DefaultDict, List, Mapping, Optional, Set
 
+from tfsafeops._analysis.findings import GraphFinding, mixing
 from tfsafeops._analysis.sources import brings_data, is_source
 from tfsafeops._analysis.trace import Trace
 from tfsafeops._graph.layout import Layout
@@ -11,15 +12,16 @@ from tfsafeops._graph.size import Size, likely
 from tfsafeops._ops.coordinates import column_behind
 from tfsafeops._ops.placing import is_distinct
 from tfsafeops._ops.record import Placing, Trait, has, is_a
+from tfsafeops._ops.rows import lists_distinct
 from tfsafeops._ops.sources import CONSTANT
 
 
-def flaw(node: Node, placing: Placing) -> Optional[str]:
+def flaw(node: Node, placing: Placing) -> Optional[GraphFinding]:
     """Say why the items that `node` places may not be their examples' own."""
     for source in placing.lists:
         is_rows = has(source, Trait.LISTS) and not source.tensor.value_index
         if not (brings_data(source) or is_rows or is_a(source, CONSTANT)):
-            return f"{node} sends entries to the examples that {source} computes"
+            return mixing("{} sends entries to the examples that {} computes", node, source)
     return None
 
 
@@ -34,7 +36,7 @@ def regroups_examples(node: Node, placing: Placing, batch: Size) -> bool:
 
 def goes_by_arrival(node: Node, layout: Layout) -> bool:
     """Say whether a row for a distinct id comes from its place, which the other examples decide."""
-    if not is_distinct(layout) or has(node, Trait.FILLS) or node.kind == "Unique":
+    if not is_distinct(layout) or has(node, Trait.FILLS) or lists_distinct(node):
         return False
     return is_source(node) or (node.signature is not None and not node.signature.inputs)
 

@@ -2,14 +2,15 @@
 
 from typing import List
 
-from tfsafeops._analysis.trace import Use
+from tfsafeops._analysis.trace import ReadAs
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.node import Node
+from tfsafeops._graph.solver import leaves, reachable
 from tfsafeops._ops.control_flow import JOIN, SWITCH
 from tfsafeops._ops.record import Trait, has, is_a, record_of
 from tfsafeops._ops.reductions import MAX, MIN, QUANTIFIER
 from tfsafeops._ops.sources import CONSTANT, IDENTITY
-from tfsafeops._tf import contexts, tf
+from tfsafeops._tf import bodies, contexts, tf
 
 
 def serves_loop(graph: ForwardGraph, join: Node) -> bool:
@@ -21,24 +22,20 @@ def serves_loop(graph: ForwardGraph, join: Node) -> bool:
 
 def _is_in_loop(graph: ForwardGraph, node: Node) -> bool:
     if node.caller is not None:
-        return node.caller.type.endswith("While") or any(each.is_loop for each in node.bodies)
+        return node.caller.type in bodies.LOOPS or any(each.is_loop for each in node.bodies)
     around = contexts.lineage(contexts.context_of(node.op))
     return not graph.is_top_level(node) and any(map(contexts.is_loop, around))
 
 
 def _users(graph: ForwardGraph, node: Node) -> List[Node]:
     """Return the readers of `node`, past the ops that only hand it on."""
-    found, pending = [], graph.readers(node)
-    while pending:
-        reader = pending.pop()
-        hands_on = is_a(reader, IDENTITY, SWITCH) or (
-            is_a(reader, JOIN) and len(reader.inputs) == 1
-        )
-        if hands_on and not _is_in_loop(graph, reader):
-            pending += graph.readers(reader)
-        else:
-            found.append(reader)
-    return found
+
+    def hands_on(each: Node) -> bool:
+        is_plain = is_a(each, IDENTITY, SWITCH) or (is_a(each, JOIN) and len(each.inputs) == 1)
+        return is_plain and not _is_in_loop(graph, each)
+
+    found = reachable(graph.readers(node), lambda n: graph.readers(n) if hands_on(n) else [])
+    return [each for each in found if not hands_on(each)]
 
 
 def _masks_steps(graph: ForwardGraph, lengths: Node) -> bool:
@@ -49,33 +46,31 @@ def _masks_steps(graph: ForwardGraph, lengths: Node) -> bool:
     return any(has(user, Trait.SELECTS) for test in tests for user in _users(graph, test))
 
 
-def finds_longest(graph: ForwardGraph, node: Node, use: Use) -> bool:
+def finds_longest(graph: ForwardGraph, node: Node, use: ReadAs) -> bool:
     """Say whether `node` is the extreme of some lengths, or asks whether all have been reached."""
     if is_a(node, MAX, MIN):
         # Up to the shortest length, a loop may only save itself the masking.
-        is_length = use is Use.STEP or (use < Use.STEP and is_a(node, MAX))
-        is_length |= use is Use.BRANCH and _masks_steps(graph, node.inputs[0])
+        is_length = use is ReadAs.STEP or (use < ReadAs.STEP and is_a(node, MAX))
+        is_length |= use is ReadAs.BRANCH and _masks_steps(graph, node.inputs[0])
         return node.tensor.dtype.is_integer and is_length
-    if not is_a(node, QUANTIFIER) or use >= Use.BRANCH:
+    if not is_a(node, QUANTIFIER) or use >= ReadAs.BRANCH:
         return False
-    pending, seen = [node.inputs[0]], set()
-    while pending:
-        flag = pending.pop()
-        if flag in seen or flag.tensor.dtype != tf.bool:
-            continue
-        seen.add(flag)
-        if has(flag, Trait.COMPARES):
-            # A decoder's loop also ends when every example has given its last token.
-            allowed = use <= Use.SIZE or any(map(_may_be_the_time, flag.inputs))
-            if not (allowed and flag.inputs[0].tensor.dtype.is_integer):
-                return False
-        elif has(flag, Trait.IDENTITY | Trait.JOIN):
-            pending += flag.inputs[: 1 if is_a(flag, SWITCH) else len(flag.inputs) - flag.choosers]
-        elif has(flag, Trait.LOGICAL | Trait.SELECTS):
-            pending += flag.inputs
-        elif not (is_a(flag, CONSTANT) or has(flag, Trait.FILLS | Trait.KEEPS_ORDER)):
-            return False
-    return True
+    return all(_tells_an_end(flag, use) for flag in leaves(node.inputs[:1], _flags_behind))
+
+
+def _flags_behind(flag: Node) -> List[Node]:
+    if has(flag, Trait.IDENTITY | Trait.JOIN):
+        return flag.inputs[: 1 if is_a(flag, SWITCH) else len(flag.inputs) - flag.choosers]
+    is_logical = has(flag, Trait.LOGICAL | Trait.SELECTS) and not has(flag, Trait.COMPARES)
+    return [each for each in flag.inputs if is_logical and each.tensor.dtype == tf.bool]
+
+
+def _tells_an_end(flag: Node, use: ReadAs) -> bool:
+    if not has(flag, Trait.COMPARES):
+        return is_a(flag, CONSTANT) or has(flag, Trait.FILLS | Trait.KEEPS_ORDER)
+    # A decoder's loop also ends when every example has given its last token.
+    is_allowed = use <= ReadAs.SIZE or any(map(_may_be_the_time, flag.inputs))
+    return is_allowed and flag.inputs[0].tensor.dtype.is_integer
 
 
 def _may_be_the_time(node: Node) -> bool:

@@ -9,6 +9,7 @@ from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size, likely, product
+from tfsafeops._graph.solver import solve
 from tfsafeops._ops import loops
 from tfsafeops._ops.indexing import ONE_HOT
 from tfsafeops._ops.loops import plain
@@ -25,7 +26,7 @@ class Holds(enum.Enum):
     SAME = enum.auto()  # as another tensor
 
 
-class Tail(NamedTuple):
+class PaddedPart(NamedTuple):
     """What a tensor holds from `lengths` on. Without `lengths`, it holds that everywhere."""
 
     holds: Holds
@@ -44,28 +45,33 @@ class Padding:
     def __init__(self, trace: Trace, on_path: Set[Node]) -> None:
         self._batch, self._states, self._on_path = trace.batch, trace.states, on_path
         self._unexamined: Optional[ForwardGraph] = trace.graph  # most models never ask
-        self._tails: Dict[Node, Dict[Direction, Tail]] = {}
+        self._tails: Dict[Node, Dict[Direction, PaddedPart]] = {}
 
     def _find_all(self, graph: ForwardGraph) -> None:
-        self._unexamined, is_settled = None, False
-        while not is_settled:  # a loop's body comes after its results
-            is_settled = True
-            for node in graph.nodes:
-                found = {**self._find(node), **self._tails.get(node, {})}
-                if found != self._tails.get(node, {}):
-                    self._tails[node], is_settled = found, False
+        self._unexamined = None
+        results = [node for node in graph.nodes if loops.variable_of(node)]
 
-    def along(self, node: Node, direction: Direction) -> Tail:
+        def visit(node: Node) -> List[Node]:
+            found = {**self._find(node), **self._tails.get(node, {})}
+            if found == self._tails.get(node, {}):
+                return []
+            self._tails[node] = found
+            # A loop's result depends on its body, which is not among its inputs.
+            return [*(reader for reader, _ in graph.reads_of(node)), *results]
+
+        solve(graph.nodes, visit, lambda node: node.position)
+
+    def along(self, node: Node, direction: Direction) -> PaddedPart:
         if self._unexamined is not None:
             self._find_all(self._unexamined)
         found = self._tails.get(node, {}).get(direction)
         if found is not None:
             return found
         if is_zero(plain(node, Trait.IDENTITY)):
-            return Tail(Holds.ZERO)
-        return Tail(Holds.SAME, other=plain(node))
+            return PaddedPart(Holds.ZERO)
+        return PaddedPart(Holds.SAME, other=plain(node))
 
-    def has_no_gradient(self, node: Node, tail: Tail) -> bool:
+    def has_no_gradient(self, node: Node, tail: PaddedPart) -> bool:
         return tail.holds is not Holds.SAME or (tail.other or node) not in self._on_path
 
     def reshaped_axis(self, node: Node, axis: int) -> Optional[int]:
@@ -79,7 +85,7 @@ class Padding:
             (at for at in range(len(after)) if place(after, at) == place(before, axis)), None
         )
 
-    def after_loop(self, result: Node) -> Optional[Tail]:
+    def after_loop(self, result: Node) -> Optional[PaddedPart]:
         """Return the tail from which on further steps no longer change a loop's `result`."""
         variable = loops.variable_of(result)
         if variable is None:
@@ -95,7 +101,7 @@ class Padding:
         element = self.along(write.element, variable.frame)
         is_new = loops.is_new_array(plain(variable.initial))
         # Each step fills an element of its own, and the array starts with zeros.
-        return element if element.holds is Holds.ZERO and is_new else Tail(Holds.COUNT)
+        return element if element.holds is Holds.ZERO and is_new else PaddedPart(Holds.COUNT)
 
     def _sizes_for_one(self, node: Node) -> List[Size]:
         """Return the likely sizes of `node` in a batch of one example."""
@@ -104,13 +110,13 @@ class Padding:
             sizes[state.axis] = product(state.factors(sizes[state.axis], self._batch))
         return list(map(likely, sizes))
 
-    def _find(self, node: Node) -> Dict[Direction, Tail]:
+    def _find(self, node: Node) -> Dict[Direction, PaddedPart]:
         if is_a(node, RANGE):
             counts = [loops.number_in(each) for each in node.inputs[::2]] == [0, 1]
-            return {0: Tail(Holds.COUNT)} if counts else {}
+            return {0: PaddedPart(Holds.COUNT)} if counts else {}
         variable = loops.variable_of(node)
         if variable is not None and variable.head is node:
-            return {variable.frame: Tail(Holds.COUNT)} if loops.is_counter(variable) else {}
+            return {variable.frame: PaddedPart(Holds.COUNT)} if loops.is_counter(variable) else {}
         if variable is not None:
             last = self.after_loop(node)
             return {_ELEMENTS: last} if last and last.holds is Holds.ZERO else {}
@@ -125,7 +131,7 @@ class Padding:
                     found[target] = result
         return found
 
-    def _carried(self, node: Node, index: int, direction: Direction, tail: Tail) -> Direction:
+    def _carried(self, node: Node, index: int, direction: Direction, tail: PaddedPart) -> Direction:
         """Return the direction of the output that continues that of an input, or None."""
         assert node.signature is not None
         labels, output = node.signature.inputs[index], node.signature.output[: node.rank]
@@ -152,7 +158,9 @@ class Padding:
                 return None
         return output.index(label)
 
-    def _combined(self, node: Node, direction: Direction, cause: Tail) -> Optional[Tail]:
+    def _combined(
+        self, node: Node, direction: Direction, cause: PaddedPart
+    ) -> Optional[PaddedPart]:
         """Return the output's tail, given that an input has the tail `cause`."""
         assert node.signature is not None
         record, indices = record_of(node), list(node.signature.inputs)
@@ -161,30 +169,30 @@ class Padding:
         if len(indices) == 1 and record.lengths.keeps_zero and cause.holds is Holds.ZERO:
             return cause
         if is_a(node, ONE_HOT) and cause.holds is Holds.NEGATIVE and is_zero(node.inputs[3]):
-            return Tail(Holds.ZERO, cause.lengths)
+            return PaddedPart(Holds.ZERO, cause.lengths)
         tails = [self._of_operand(node, index, direction) for index in indices]
         if record.lengths.masks is not None:
             position, is_true = record.lengths.masks
             limit = tails[1 - position]
             if tails[position].holds is Holds.COUNT and limit.other and limit.lengths is None:
-                return Tail(Holds.TRUE if is_true else Holds.ZERO, lengths_in(limit.other))
+                return PaddedPart(Holds.TRUE if is_true else Holds.ZERO, lengths_in(limit.other))
             return None
         if has(node, Trait.SELECTS) and tails[0].holds in (Holds.TRUE, Holds.ZERO):
             chosen = tails[1 if tails[0].holds is Holds.TRUE else 2]
             if chosen.lengths in (None, tails[0].lengths) and chosen.holds is not Holds.COUNT:
                 return chosen._replace(lengths=tails[0].lengths)
-        tails = [t if t.lengths in (None, cause.lengths) else Tail(Holds.SAME) for t in tails]
+        tails = [t if t.lengths in (None, cause.lengths) else PaddedPart(Holds.SAME) for t in tails]
         if cause.lengths is None:
             return None
         if record.lengths.keeps_zero and record.lengths.keeps_zero(
             [t.holds is Holds.ZERO for t in tails]
         ):
-            return Tail(Holds.ZERO, cause.lengths)
+            return PaddedPart(Holds.ZERO, cause.lengths)
         pairs = zip((node.inputs[index] for index in indices), tails)
         is_fixed = all(self.has_no_gradient(*pair) for pair in pairs)
-        return Tail(Holds.NO_GRADIENT, cause.lengths) if is_fixed else None
+        return PaddedPart(Holds.NO_GRADIENT, cause.lengths) if is_fixed else None
 
-    def _of_operand(self, node: Node, index: int, direction: Direction) -> Tail:
+    def _of_operand(self, node: Node, index: int, direction: Direction) -> PaddedPart:
         assert node.signature is not None
         operand, labels = node.inputs[index], node.signature.inputs[index]
         if not isinstance(direction, int):
@@ -194,16 +202,16 @@ class Padding:
             found = self.along(operand, labels.index(label))
             # It differs from position to position, so it is neither a length nor a kept state.
             return found._replace(other=None) if found.holds is Holds.SAME else found
-        return self.along(operand, None) if labels is not None else Tail(Holds.SAME)
+        return self.along(operand, None) if labels is not None else PaddedPart(Holds.SAME)
 
 
-def _past_the_last_entry(node: Node) -> Dict[Direction, Tail]:
+def _past_the_last_entry(node: Node) -> Dict[Direction, PaddedPart]:
     """An op that places entries stands for the lengths that they reach."""
     assert node.signature is not None
     background = record_of(node).tracing.background(node)
     if not isinstance(background, numbers.Real) or float(background) > 0:
         return {}
-    tail = Tail(Holds.ZERO if background == 0 else Holds.NEGATIVE, node)
+    tail = PaddedPart(Holds.ZERO if background == 0 else Holds.NEGATIVE, node)
     return {axis: tail for axis in range(node.rank or 0) if node.label_of(axis) is None}
 
 

@@ -8,8 +8,10 @@ from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.signature import UnknownAxes
 from tfsafeops._graph.size import Size, likely, product
+from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.placing import is_distinct
 from tfsafeops._ops.record import OwnRows, Placing, Trait, behind, has, is_a, record_of
+from tfsafeops._ops.rows import lists_distinct
 from tfsafeops._ops.slices import only_adds_axes
 from tfsafeops._ops.sources import VARIABLE
 
@@ -34,7 +36,7 @@ def own_rows(node: Node, batch: Size) -> Optional[OwnRows]:
 def placing_of(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     """Say where the examples lie in the inputs, if `node` moves entries by their coordinates."""
     find = record_of(node).tracing.places
-    if find is None or node.signature is None or (is_distinct(layout) and node.kind != "Unique"):
+    if find is None or node.signature is None or (is_distinct(layout) and not lists_distinct(node)):
         return None
     if (layout, batch) not in node.placings:
         try:
@@ -59,19 +61,22 @@ def counted_rows(node: Node, batch: Size) -> Optional[OwnRows]:
 
 def gathers_served(graph: ForwardGraph, counter: Node, batch: Size) -> List[Node]:
     """Return the gathers that `counter` leads to each example's rows, or none if it does more."""
-    pending, seen, gathers = [counter], {counter}, []
-    while pending:
-        index = pending.pop()
+    gathers, others = [], []
+
+    def passing_on(index: Node) -> List[Node]:
+        found = []
         for reader in graph.readers(index):
             picks = counted_rows(reader, batch)
             if picks and picks.counter is counter and reader.inputs[0] is not index:
                 gathers.append(reader)
-            elif not _passes_counter(reader) or reader is graph.root:
-                return []
-            elif reader not in seen:
-                seen.add(reader)
-                pending.append(reader)
-    return gathers
+            elif _passes_counter(reader) and reader is not graph.root:
+                found.append(reader)
+            else:
+                others.append(reader)
+        return found
+
+    reachable([counter], passing_on)
+    return [] if others else gathers
 
 
 def _passes_counter(node: Node) -> bool:

@@ -3,7 +3,7 @@
 import collections
 from typing import Any, Dict, List, Mapping, Optional, Set
 
-from tfsafeops._analysis import row_reads
+from tfsafeops._analysis import effects, findings
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._graph.node import Node
@@ -16,25 +16,31 @@ from tfsafeops._graph.size import (
     product,
     symbols,
 )
-from tfsafeops._ops import loops
+from tfsafeops._graph.solver import reachable
+from tfsafeops._ops import loops, rows
 from tfsafeops._ops.control_flow import ENTER, JOIN, SWITCH
 from tfsafeops._ops.declarations import declaration_of
-from tfsafeops._ops.elementwise import AND
+from tfsafeops._ops.effects import runs_python
 from tfsafeops._ops.loops import LoopVariable, plain
-from tfsafeops._ops.record import Trait, has, is_a
+from tfsafeops._ops.record import Trait, has, is_a, record_of
 from tfsafeops._ops.reductions import MAX
 from tfsafeops._ops.row_loop import RowLoop
-from tfsafeops._tf import contexts, effects
+from tfsafeops._tf import contexts
+
+_ROW_BY_ROW = "Let step i read and write row i alone, as tf.map_fn does."
 
 
 class _Flaw(Exception):
     """Why a loop is not proved to keep the rows apart."""
 
+    def __init__(self, template: str, *parts: Any, remedy: str = _ROW_BY_ROW) -> None:
+        self.template, self.parts, self.remedy = template, parts, remedy
+
 
 def add_row_loops(graph: ForwardGraph) -> None:
     """Give each array that a loop fills, once stacked, its `by_rows`."""
     for stack in list(graph.nodes):
-        array = row_reads.stacked_array(stack)
+        array = rows.stacked_array(stack)
         variable = None if array is None else loops.variable_of(array)
         if array is None or variable is None or variable.head is array:
             continue
@@ -42,7 +48,8 @@ def add_row_loops(graph: ForwardGraph) -> None:
             stack.by_rows = _Loop(graph, array, variable).closed(stack)
             graph.add(stack.by_rows)
         except _Flaw as flaw:
-            stack.by_rows = f"{array} is a loop over the examples, but {flaw}"
+            template = "{} is a loop over the examples, but " + flaw.template
+            stack.by_rows = findings.mixing(template, array, *flaw.parts, remedy=flaw.remedy)
 
 
 def has_steps_of_its_own(node: RowLoop, states: Mapping[Node, Any]) -> bool:
@@ -72,9 +79,9 @@ class _Loop:
             raise _Flaw("step i does not just write row i")
         if not loops.is_new_array(array):
             raise _Flaw("the array that it fills is not a new one")
-        if not row_reads.gives_one_row(stack, write.element):
+        if not rows.gives_one_row(stack, write.element):
             raise _Flaw("a step may give any number of rows")
-        self._follow(write.element, array)
+        reachable([write.element], lambda node: self._inputs_inside(node, array))
         self._check_steps(array)
         self._check_effects()
         closed = RowLoop(stack, self._result, list(self._rows), [*self._whole, *self._sizes])
@@ -85,22 +92,9 @@ class _Loop:
     def _writes_own_row(self, write: loops.Write, array: Node) -> bool:
         head, position = self._variable.head, plain(write.position)
         # An array that starts empty has as many elements as there were steps.
-        appends = (
-            position.kind in ("TensorListLength", "TensorArraySizeV3")
-            and plain(position.inputs[-1]) is head
-            and loops.is_new_array(array)
-            and self._number(row_reads.size_of_array(array)) == 0
-        )
+        is_at_end = rows.measured_array(position) is head and loops.is_new_array(array)
+        appends = is_at_end and self._number(rows.size_of_array(array)) == 0
         return plain(write.array) is head and (appends or self._counts(position))
-
-    def _follow(self, element: Node, array: Node) -> None:
-        """Find all that a step's `element` is computed from."""
-        pending, seen = [element], set()
-        while pending:
-            node = pending.pop()
-            if node not in seen:
-                seen.add(node)
-                pending += self._inputs_inside(node, array)
 
     def _inputs_inside(self, node: Node, array: Node) -> List[Node]:
         if self._is_entry(node):
@@ -110,7 +104,7 @@ class _Loop:
             return []
         if self._is_own(node):
             if not self._counts(node):
-                raise _Flaw(f"it carries {plain(node.inputs[1])} from one example to the next")
+                raise _Flaw("it carries {} from one example to the next", plain(node.inputs[1]))
             self._tells_position = True
             return []
         if node.is_known and all(map(is_top_level, node.value.flat)):
@@ -125,13 +119,11 @@ class _Loop:
             self._rows[read.source] = None
             return read.others
         if has(node, Trait.FED):
-            raise _Flaw(f"each step takes more data from {node}")
+            raise _Flaw("each step takes more data from {}", node)
         is_vouched = node.override in (None, *FUSED_OPS) or declaration_of(node.op, node.override)
         if not is_vouched:
-            raise _Flaw(
-                f"{node} has a custom gradient, which may read other examples; if it does not, "
-                "say so with tso.declare_separable"
-            )
+            template = "{} has a custom gradient, which may read other examples"
+            raise _Flaw(template, node, remedy=f"If it does not, {findings.DECLARE}")
         return (
             node.inputs[:1] if is_a(node, SWITCH) and self._is_own(node.inputs[0]) else node.inputs
         )
@@ -176,40 +168,38 @@ class _Loop:
 
     def _counts(self, node: Node) -> bool:
         """Say whether `node` holds the number of the step."""
-        node = row_reads.same_number(node)
+        node = rows.same_number(node)
         variable = loops.variable_of(node)
         if variable is not None:
             return self._is_own(node) and loops.is_counter(variable)
         read = self._row_read(node)
-        return read is not None and row_reads.counts_from_zero(read.source)
+        return read is not None and rows.counts_from_zero(read.source)
 
-    def _row_read(self, node: Node) -> Optional[row_reads.Read]:
+    def _row_read(self, node: Node) -> Optional[rows.RowRead]:
         """Say of which tensor outside the loop `node` is the step's own row, if it is one."""
-        read = row_reads.read_of(node, self._counts)
+        read = rows.read_of(node, self._counts)
         source = None if read is None else self._outside(read.source)
         if read is not None and source is not None and read.is_array:
-            source = row_reads.unstacked(source)
+            source = rows.unstacked(source)
         return None if read is None or source is None else read._replace(source=source)
 
     def _check_steps(self, array: Node) -> None:
         """Each row has to get its step, whatever the others hold."""
         limits: Set[object] = set()
-        pending = [loops.condition_of(self._result)]
-        while pending:
-            test = plain(pending.pop(), Trait.KEEPS_ORDER)
-            if is_a(test, AND):
-                pending += test.inputs
-            elif test.kind == "Less" and self._counts(test.inputs[0]):
-                limits.add(self._number(test.inputs[1]))
-            else:
-                raise _Flaw(f"{test} may end it before each has had its step")
-        limits |= {self._number(row_reads.size_of_array(array))} - {0}
+        for test in rows.tests_of(self._result):
+            time, is_true_at_limit = record_of(test).lengths.masks or (0, True)
+            if is_true_at_limit or not self._counts(test.inputs[time]):
+                raise _Flaw("{} may end it before each has had its step", test)
+            limits.add(self._number(test.inputs[1 - time]))
+        limits |= {self._number(rows.size_of_array(array))} - {0}
         if len(limits) > 1 or not self._is_the_batch(limits.pop()):
-            raise _Flaw("its steps may be fewer or more than the rows; count to tf.shape(x)[0]")
+            raise _Flaw(
+                "its steps may be fewer or more than the rows", remedy="Count to tf.shape(x)[0]."
+            )
 
     def _number(self, node: Node) -> object:
-        number = row_reads.number_of(node)
-        return row_reads.same_number(node) if number is None else number
+        number = rows.number_of(node)
+        return rows.same_number(node) if number is None else number
 
     def _is_the_batch(self, steps: object) -> bool:
         """A number that some values decide would let them choose which examples count."""
@@ -218,7 +208,7 @@ class _Loop:
             is_longest = sizes is not None and all(e and self._is_the_batch(e) for e in sizes.flat)
             return is_longest or has(steps, Trait.FED)
         count: Size = steps  # type: ignore
-        lengths = [rows.dims[0] for rows in self._rows if rows.dims]
+        lengths = [each.dims[0] for each in self._rows if each.dims]
         ratios = [
             likely(product([size], over=[count]))
             for size in lengths
@@ -238,8 +228,9 @@ class _Loop:
             ops = head.tensor.graph.get_operations()
         else:
             ops = contexts.ops_within(head.tensor.graph, self._context)
-        writer = effects.first_writer(ops)
-        if writer is not None:
-            raise _Flaw(
-                f"'{writer.name}' ({writer.type}) changes a state that later steps may read"
-            )
+        for write in (write for op in ops for write in effects.writes_of(op)):
+            if not runs_python(write.op):
+                template = "'{}' ({}) changes a state that later steps may read"
+                raise _Flaw(
+                    template, write.op.name, write.op.type, remedy="Move it out of the loop."
+                )

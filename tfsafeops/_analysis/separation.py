@@ -4,11 +4,11 @@ All that is fed or read counts as private, its shape too, until it is seen to re
 through that example's own rows.
 """
 
-from typing import Dict, List, Optional, Set
+from typing import Dict, Iterator, List, Optional, Set
 
-from tfsafeops._analysis import items, lengths
-from tfsafeops._analysis.doubts import Doubts
-from tfsafeops._analysis.exposure import Exposure
+from tfsafeops._analysis import findings, items, lengths
+from tfsafeops._analysis.exposure import SizeReaders
+from tfsafeops._analysis.findings import GraphFinding, Kind
 from tfsafeops._analysis.picking import (
     counted_rows,
     counts_whole_examples,
@@ -19,7 +19,7 @@ from tfsafeops._analysis.picking import (
 )
 from tfsafeops._analysis.size_origins import SizeOrigins
 from tfsafeops._analysis.sources import brings_data, fed_sizes, is_source, may_hold_batch
-from tfsafeops._analysis.trace import Shared, Start, State, Trace, Unproved, Use, mixing
+from tfsafeops._analysis.trace import ReadAs, Shared, Start, State, Trace, Unproved
 from tfsafeops._analysis.view import ForwardGraph, ancestors_of
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
@@ -28,6 +28,7 @@ from tfsafeops._ops import loops
 from tfsafeops._ops.control_flow import LOOP_COND, SWITCH
 from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.record import Placing, Trait, has, is_a, record_of
+from tfsafeops._ops.reductions import QUANTIFIER
 from tfsafeops._ops.row_loop import RowLoop
 from tfsafeops._ops.slices import SLICE, STRIDED_SLICE
 from tfsafeops._ops.sources import CONSTANT, IDENTITY, RANGE
@@ -37,11 +38,13 @@ from tfsafeops._tf import contexts
 class Values(Trace):
     """Follows every edge that carries values, with or without a gradient."""
 
-    def __init__(self, graph: ForwardGraph, start: Optional[Start] = None) -> None:
+    def __init__(
+        self, graph: ForwardGraph, start: Optional[Start] = None, go_on: bool = False
+    ) -> None:
         self._longest: Dict[Node, Shared] = {}
         self._counters: Dict[Node, List[Node]] = {}  # each with the gathers that it serves
         self.placings: Dict[Node, Placing] = {}
-        super().__init__(graph, start)
+        super().__init__(graph, start, go_on)
 
     def follows(self, node: Node, index: int) -> bool:
         if has(node, Trait.FED):
@@ -73,14 +76,14 @@ class Values(Trace):
         if is_a(operand, LOOP_COND) or (node.chooses(index) and loops.variable_of(node)):
             return None  # the number of steps is a size
         if node.chooses(index):
-            use = Use.STEP if lengths.serves_loop(self.graph, node) else Use.BRANCH
+            use = ReadAs.STEP if lengths.serves_loop(self.graph, node) else ReadAs.BRANCH
             return Shared(use, node, node)
         if is_a(node, SWITCH) and index == 1 and contexts.is_cond(contexts.context_of(node.op)):
             return None  # whatever leaves a branch is chosen again at its merge
         if index in record_of(node).lengths.extents:
-            return Shared(Use.SIZE, node, node)
+            return Shared(ReadAs.SIZE, node, node)
         if brings_data(node) and node.signature is None:
-            return Shared(Use.VALUE, node, node)
+            return Shared(ReadAs.VALUE, node, node)
         if index == 0 and self._cuts_batch(node):
             return None
         if isinstance(state, Shared):
@@ -92,16 +95,18 @@ class Values(Trace):
         if lengths.finds_longest(self.graph, node, use):
             self._longest[node] = state
             return None
-        if use is Use.UNALIGNED and node.inputs[index].rank == 0:
-            use = Use.VALUE
-        elif use is Use.UNALIGNED and not has(node, Trait.ELEMENTWISE | Trait.IDENTITY):
-            return Unproved(f"{node} has a result of unknown rank; set_shape may help")
-        return Shared(Use.STATISTIC if has(node, Trait.REDUCES) else use, state.entry, node)
+        if use is ReadAs.UNALIGNED and node.inputs[index].rank == 0:
+            use = ReadAs.VALUE
+        elif use is ReadAs.UNALIGNED and not has(node, Trait.ELEMENTWISE | Trait.IDENTITY):
+            return Unproved(findings.unknown_shape("{} has a result of unknown rank", node))
+        return Shared(ReadAs.STATISTIC if has(node, Trait.REDUCES) else use, state.entry, node)
 
     def _cuts_batch(self, node: Node) -> bool:
         """Say whether `node` takes the batch from a data set that nothing else reads."""
         state = self.states[node]
         if not (is_a(node, SLICE, STRIDED_SLICE) and node.signature and isinstance(state, Layout)):
+            return False
+        if self.graph.inputs is not None:
             return False
         whole = node.inputs[0]
         while is_a(whole, IDENTITY) and len(self.graph.readers(whole)) == 1:
@@ -114,17 +119,16 @@ class Values(Trace):
 class Separation(Values):
     """The states of all the loss's ancestors. A gradient passes only through those `on_path`.
 
-    `mixing` says how an example's loss may read the values of another, if it may. `doubts` says how
-    its gradient may depend on the batch's size or padding, or on the example's position.
+    With no `findings`, an example's gradient is the same in every batch.
     """
 
-    def __init__(self, graph: ForwardGraph, on_path: Set[Node]) -> None:
-        self.doubts = Doubts(graph.mentions.located)
+    def __init__(self, graph: ForwardGraph, on_path: Set[Node], go_on: bool = False) -> None:
+        self._found: Dict[GraphFinding, None] = {}
         self.is_confirmed = True  # each layout is proved, or is asserted in the run
-        super().__init__(graph)
+        super().__init__(graph, go_on=go_on)
         # Sizes come second, since only the layouts tell which of them are the batch's.
-        origins = SizeOrigins(self, self.doubts)
-        exposure = Exposure(self, on_path, origins)
+        origins = SizeOrigins(self, self.note)
+        exposure = SizeReaders(self, on_path, origins)
         examined: Set[Node] = set()
         deciding = []
         while len(examined) < len(self.states):
@@ -134,7 +138,7 @@ class Separation(Values):
                     exposure.examine(node)
             while origins.deciding:
                 node, reader = origins.deciding.pop()
-                self.assign(node, Shared(Use.SIZE, reader, reader))
+                self.assign(node, Shared(ReadAs.SIZE, reader, reader))
                 deciding.append(node)
             self.settle()
         # A state holds only the most telling use, which may hide that of a fed shape.
@@ -149,66 +153,113 @@ class Separation(Values):
             if node.dims and state.axis < len(node.dims) and node.dims[state.axis] != 1
             if isinstance(node.dims[state.axis], int) and not is_a(node, CONSTANT)
         }
-        self.leaks = list(filter(None, map(self._verdict, reversed(graph.nodes))))
-        self.mixing = graph.mentions.located(self.leaks[0]) if self.leaks else None
+        for node in reversed(graph.nodes):
+            for finding in self._judged(node) if node in self.states else ():
+                self.note(finding)
+        for finding, stopped in self.stops.items():
+            if any(map(is_source, ancestors_of(stopped))):
+                self.note(finding)
 
-    def _verdict(self, node: Node) -> Optional[str]:
-        """Return how `node` mixes the examples, or else note any doubt about it."""
-        state = self.states.get(node)
-        if state is None or (
-            has(node, Trait.FED) and declaration_of(node.op, None) and isinstance(state, Shared)
-        ):
-            return None
+    def note(self, finding: GraphFinding) -> None:
+        self._found[finding] = None
+
+    @property
+    def findings(self) -> List[GraphFinding]:
+        """Those by which an example may read the values of another come first."""
+        return sorted(self._found, key=lambda each: each.kind in findings.KEEPS_VALUES_APART)
+
+    @property
+    def mixing(self) -> Optional[str]:  # TEMPORARY
+        found = [each for each in self._found if each.kind not in findings.KEEPS_VALUES_APART]
+        return str(found[0]).rstrip(".") if found else None
+
+    @property
+    def doubts(self):  # TEMPORARY
+        import types
+
+        kinds = (Kind.BATCH_SIZE, Kind.POSITION)
+        return types.SimpleNamespace(
+            of_batch_size=lambda node: self.note(findings.batch_size(node)),
+            of_the_batch=[each.fact for each in self._found if each.kind in kinds],
+        )
+
+    def _judged(self, node: Node) -> Iterator[GraphFinding]:
+        state = self.states[node]
         if isinstance(state, Layout):
-            if node in self.placings and items.regroups_examples(
-                node, self.placings[node], self.batch
-            ):
-                return (
-                    f"{node} has as many entries as there are examples, and so may regroup them; "
-                    "if they are items, leave their number None"
-                )
-            if items.goes_by_arrival(node, state):
-                return f"the examples pick rows of {node} by the order of the batch's distinct ids"
-            if self._tells_position(node) or self._picks_by_position(node):
-                self.doubts.of_position(node)
-            if self._is_unchecked(node, state):
-                self.doubts.of_unchecked(node)
-                self.is_confirmed = False
+            yield from self._of_rows(node, state)
         elif isinstance(state, Unproved):
             if is_source(node):
-                return state.reason
-            if brings_data(node):
-                self.doubts.of_unproved(state.reason)
+                yield state.finding
+            elif brings_data(node):  # a number, which may be the batch's size
+                yield state.finding._replace(kind=Kind.SHARED_INPUT)
         elif node in self._longest:
-            ancestors = ancestors_of([node])
-            sources = [
-                each
-                for each in ancestors
-                if each.holds_batch_data or may_hold_batch(each, self.batch)
-            ]
-            if sources and not any(self._is_read_by_row(each) for each in sources):
-                return f"{mixing(state._replace(reader=node)).reason}, and no mask hides that"
-            if sources:
-                self.doubts.of_padding(state.entry, node)
-        elif state.use is not Use.UNALIGNED:
-            return self._of_shared(node, state)
-        return None
+            yield from self._of_longest(node, state)
+        elif node in self.graph.batch_sources or brings_data(node):
+            yield from self._of_shared(node, state)
 
-    def _of_shared(self, node: Node, state: Shared) -> Optional[str]:
-        may_be_batch = any(may_hold_batch(node, size) for size in self._batch_sizes)
-        is_reduced = state.use is Use.STATISTIC and may_be_batch and has(node, Trait.FED)
-        if is_reduced or node in self.graph.batch_sources:
-            return (
-                f"{mixing(state).reason}; if {node} holds no example's data, say so with "
-                "tso.declare_separable"
+    def _of_rows(self, node: Node, layout: Layout) -> Iterator[GraphFinding]:
+        if node in self.placings and items.regroups_examples(node, self.placings[node], self.batch):
+            yield findings.mixing(
+                "{} has as many entries as there are examples, and so may regroup them",
+                node,
+                remedy="If they are items, leave their number None.",
             )
+        if items.goes_by_arrival(node, layout):
+            template = "the examples pick rows of {} by the order of the batch's distinct ids"
+            yield findings.mixing(template, node)
+        if self._tells_position(node) or self._picks_by_position(node):
+            yield findings.position(node)
+        if self._is_unchecked(node, layout):
+            self.is_confirmed = False
+            yield findings.found(
+                Kind.UNCHECKED,
+                "whether {} keeps to each example's own rows cannot be checked inside a loop, a "
+                "branch or a function",
+                node,
+                remedy="Move it out, or give its input a static shape and use batch_dims.",
+            )
+
+    def _of_longest(self, node: Node, state: Shared) -> Iterator[GraphFinding]:
+        sources = [
+            each
+            for each in ancestors_of([node])
+            if each.holds_batch_data or may_hold_batch(each, self.batch)
+        ]
+        if sources and not any(map(self._is_read_by_row, sources)):
+            finding = findings.reads_all(node, state.entry)
+            yield finding._replace(fact=f"{finding.fact}, and no mask hides that")
+        elif sources:
+            yield findings.padding(state.entry, node, is_masked=is_a(node, QUANTIFIER))
+
+    def _of_shared(self, node: Node, state: Shared) -> Iterator[GraphFinding]:
+        is_owned = self.graph.inputs is not None
+        if state.use is ReadAs.UNALIGNED:
+            if is_owned:
+                yield findings.unknown_shape("{} reads {} of unknown rank", state.entry, node)
+            return
+        if is_owned:
+            yield findings.reads_all(state.reader, state.entry)
+            return
+        if has(node, Trait.FED) and declaration_of(node.op, None):
+            return
+        may_be_batch = any(may_hold_batch(node, size) for size in self._batch_sizes)
+        is_reduced = state.use is ReadAs.STATISTIC and may_be_batch and has(node, Trait.FED)
         has_batch_axis = any(size in self._batch_sizes or symbols(size) for size in node.dims or ())
-        sets_a_size = state.use is Use.SIZE or node in self._shapes
-        if node in self._fed_sizes:
-            self.doubts.of_batch_size(state.entry)
+        sets_a_size = state.use is ReadAs.SIZE or node in self._shapes
+        if is_reduced or node in self.graph.batch_sources:
+            finding = findings.reads_all(state.reader, state.entry)
+            declare = f"If {node} holds no example's data, {findings.DECLARE}"
+            yield finding._replace(remedy=f"{finding.remedy} {declare}")
+        elif node in self._fed_sizes:
+            yield findings.batch_size(state.entry)
         elif (may_be_batch and has_batch_axis) or (brings_data(node) and sets_a_size):
-            self.doubts.of_input(state.entry, node)
-        return None
+            yield findings.found(
+                Kind.SHARED_INPUT,
+                "{} lets every example read all of {}, which may come from the batch",
+                state.entry,
+                node,
+                remedy=f"If it does not, {findings.DECLARE}",
+            )
 
     def _is_unchecked(self, node: Node, layout: Layout) -> bool:
         placing = self.placings.get(node)
@@ -231,7 +282,7 @@ class Separation(Values):
 
     def _is_read_by_row(self, node: Node) -> bool:
         state = self.states.get(node)
-        return isinstance(state, Layout) or getattr(state, "use", None) is Use.UNALIGNED
+        return isinstance(state, Layout) or getattr(state, "use", None) is ReadAs.UNALIGNED
 
     def _picks_by_position(self, node: Node) -> bool:
         """Say whether the examples of a fed batch take their rows from a table that is not fed."""
@@ -252,6 +303,6 @@ class Separation(Values):
         if node in self._coordinates:
             return self._coordinates.are_read_as_numbers(node)
         if not has(node, Trait.KEYED):
-            return is_a(node, RANGE)
+            return is_a(node, RANGE) or (node.is_public and is_source(node))
         keys = ancestors_of(node.inputs[1:])
         return not any(has(each, Trait.FED) or each.op.op_def.is_stateful for each in keys)

@@ -1,14 +1,15 @@
 """Following a size back to what decides it: the batch's size, a padded length, or some values."""
 
-from typing import Any, List, NamedTuple, Optional, Set, Tuple, Union
+from typing import Any, Callable, List, NamedTuple, Optional, Set, Tuple, Union
 
-from tfsafeops._analysis.doubts import Doubts
+from tfsafeops._analysis import findings
 from tfsafeops._analysis.padding import lengths_in
 from tfsafeops._analysis.sources import brings_data
 from tfsafeops._analysis.trace import Trace
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size, Symbol, likely, symbols
+from tfsafeops._graph.solver import solve
 from tfsafeops._ops.elementwise import SUB
 from tfsafeops._ops.loops import plain
 from tfsafeops._ops.record import Trait, has, is_a, record_of
@@ -19,7 +20,7 @@ ANY_FED = "any fed length"
 _MOST_CUT = 16  # so that a loop which cuts its state is not followed for ever
 
 
-class Sight(NamedTuple):
+class SizeReading(NamedTuple):
     """How `reader` sees a size."""
 
     reader: Node
@@ -37,14 +38,14 @@ class Axis(NamedTuple):
 
 
 # A node stands for the sizes that its value holds.
-_Step = Tuple[Union[Size, Symbol, Axis, Node], Sight]
+_Step = Tuple[Union[Size, Symbol, Axis, Node], SizeReading]
 
 
 class SizeOrigins:
-    """Notes its `doubts`, and collects in `deciding` the values that decide a size that shows."""
+    """Calls `note` with each finding. `deciding` has the values that decide a size that shows."""
 
-    def __init__(self, trace: Trace, doubts: Doubts) -> None:
-        self._graph, self._states, self._doubts = trace.graph, trace.states, doubts
+    def __init__(self, trace: Trace, note: Callable[[findings.GraphFinding], None]) -> None:
+        self._graph, self._states, self._note = trace.graph, trace.states, note
         # Even a static batch may pass through tensors that leave its size unknown.
         rows = [
             size
@@ -57,90 +58,92 @@ class SizeOrigins:
         self.deciding: List[Tuple[Node, Node]] = []  # each with the op to which it shows
         self._seen: Set[Any] = set()
 
-    def follow(self, first: Union[Size, Axis, Node], sight: Sight) -> None:
-        pending: List[_Step] = [(first, sight)]
-        while pending:
-            item, sight = pending.pop()
-            key = (item, *sight[1:])
-            if key in self._seen:
-                continue
-            self._seen.add(key)
-            if isinstance(item, Node):
-                pending += self._behind_value(item, sight)
-            elif isinstance(item, Axis):
-                pending += self._behind_axis(*item, sight)
-            elif isinstance(item, Symbol):
-                pending += self._behind_symbol(item, sight)
-            else:
-                pending += self._behind_size(item, sight)
+    def follow(self, first: Union[Size, Axis, Node], reading: SizeReading) -> None:
+        solve([(first, reading)], self._behind)
 
-    def _behind_size(self, size: Size, sight: Sight) -> List[_Step]:
+    def _behind(self, step: _Step) -> List[_Step]:
+        item, reading = step
+        key = (item, *reading[1:])  # one reader of a size is enough
+        if key in self._seen:
+            return []
+        self._seen.add(key)
+        if isinstance(item, Node):
+            return self._behind_value(item, reading)
+        if isinstance(item, Axis):
+            return self._behind_axis(*item, reading)
+        if isinstance(item, Symbol):
+            return self._behind_symbol(item, reading)
+        return self._behind_size(item, reading)
+
+    def _behind_size(self, size: Size, reading: SizeReading) -> List[_Step]:
         if getattr(size, "coefficient", 1) < 1:
-            sight = sight._replace(masked_by=None)
+            reading = reading._replace(masked_by=None)
         is_quotient = min(symbols(size).values(), default=0) < 0
         if is_quotient and not symbols(likely(size)).keys() & self._batch_symbols():
-            sight = sight._replace(past_examples=True)  # the batch's size cancels
-        return [(symbol, sight) for symbol in symbols(size)]
+            reading = reading._replace(past_examples=True)  # the batch's size cancels
+        return [(symbol, reading) for symbol in symbols(size)]
 
     def _batch_symbols(self) -> Set[Symbol]:
         return {symbol for size in self._batch_sizes for symbol in symbols(likely(size))}
 
-    def _behind_symbol(self, symbol: Symbol, sight: Sight) -> List[_Step]:
+    def _behind_symbol(self, symbol: Symbol, reading: SizeReading) -> List[_Step]:
         if symbol.likely() in self._batch_symbols():
-            if not sight.past_examples:
-                self._doubts.of_batch_size(sight.reader)
+            if not reading.past_examples:
+                self._note(findings.batch_size(reading.reader))
             return []
         origin = self._graph.find(symbol.tensor, symbol.body)
-        return [] if origin is None else [(Axis(origin, symbol.axis), sight)]
+        return [] if origin is None else [(Axis(origin, symbol.axis), reading)]
 
-    def _behind_axis(self, node: Node, axis: Optional[int], sight: Sight) -> List[_Step]:
+    def _behind_axis(self, node: Node, axis: Optional[int], reading: SizeReading) -> List[_Step]:
         if axis is None and node.dims and node.tensor.dtype not in (tf.resource, tf.variant):
-            return [(size, sight) for size in node.dims]
+            return [(size, reading) for size in node.dims]
         if (
-            sight.masked_by is node
+            reading.masked_by is node
             and record_of(node).tracing.background(node) is not None
-            and not sight.cut
+            and not reading.cut
         ):
             return []  # it has room for every entry that it places
         if brings_data(node):
-            if axis == 0 and node not in self._states and not sight.past_examples:
-                self._doubts.of_batch_size(sight.reader)  # only its shape is read
-            elif not _ends_in_time(sight) and node.dims != ():
-                self._doubts.of_padding(sight.reader, node)
+            if axis == 0 and node not in self._states and not reading.past_examples:
+                self._note(findings.batch_size(reading.reader))  # only its shape is read
+            elif self._graph.inputs is None and not _ends_in_time(reading) and node.dims != ():
+                self._note(findings.padding(reading.reader, node, bool(reading.masked_by)))
             return []
         shape = record_of(node).lengths.rows_from(node) if axis == 0 and node.signature else None
         if shape is not None:
-            return [(shape, sight)]
+            return [(shape, reading)]
         if node.signature is None or has(node, Trait.SIZED_BY_VALUES):
             for operand in node.inputs:
                 if has(node, Trait.SIZED_BY_VALUES) or not operand.holds_batch_data:
-                    self.deciding.append((operand, sight.reader))
+                    self.deciding.append((operand, reading.reader))
                 else:
-                    self._doubts.of_padding(sight.reader, node)
-            return [(Axis(operand), sight._replace(masked_by=None)) for operand in node.inputs]
+                    self._note(findings.padding(reading.reader, node, bool(reading.masked_by)))
+            return [(Axis(operand), reading._replace(masked_by=None)) for operand in node.inputs]
         if axis is not None and node.label_of(axis) is None:
             cut = record_of(node).lengths.shortens(node)
-            is_bounded = cut is not None and sight.cut + cut <= _MOST_CUT
-            sight = (
-                sight._replace(cut=sight.cut + (cut or 0))
+            is_bounded = cut is not None and reading.cut + cut <= _MOST_CUT
+            reading = (
+                reading._replace(cut=reading.cut + (cut or 0))
                 if is_bounded
-                else sight._replace(masked_by=None)
+                else reading._replace(masked_by=None)
             )
         inputs = range(len(node.inputs))
-        return [step for index in inputs for step in self._in_input(node, axis, index, sight)]
+        return [step for index in inputs for step in self._in_input(node, axis, index, reading)]
 
-    def _in_input(self, node: Node, axis: Optional[int], index: int, sight: Sight) -> List[_Step]:
+    def _in_input(
+        self, node: Node, axis: Optional[int], index: int, reading: SizeReading
+    ) -> List[_Step]:
         """Return what of one input may decide the size of `node`'s axis."""
         assert node.signature is not None
         operand, record = node.inputs[index], record_of(node)
         # Where the axes cannot be told apart, that of the examples is among them.
-        of_all_axes = sight._replace(past_examples=True)
+        of_all_axes = reading._replace(past_examples=True)
         if index in (*record.lengths.sizing, *record.lengths.extents):
-            bounds: List[_Step] = [(bound, sight) for bound in _cutting_bounds(node, operand)]
-            return [(operand, sight if operand.rank == 0 else of_all_axes), *bounds]
+            bounds: List[_Step] = [(bound, reading) for bound in _cutting_bounds(node, operand)]
+            return [(operand, reading if operand.rank == 0 else of_all_axes), *bounds]
         if node.chooses(index):
             differ = len({each.dims for each in node.inputs[: -node.choosers]}) > 1
-            self.deciding += [(operand, sight.reader)] * differ
+            self.deciding += [(operand, reading.reader)] * differ
             return []
         if index in node.signature.ignored and node.signature.inputs:
             return []  # it is computed from the other inputs
@@ -161,34 +164,34 @@ class SizeOrigins:
         kept = set(node.signature.output) - {None}
         sizes = zip((*labels, *[None] * (operand.rank or 0)), operand.dims or ())
         if label is None:
-            return [(size, sight) for own, size in sizes if own not in kept]
-        return [(size, sight) for own, size in sizes if own == label]
+            return [(size, reading) for own, size in sizes if own not in kept]
+        return [(size, reading) for own, size in sizes if own == label]
 
-    def _behind_value(self, node: Node, sight: Sight) -> List[_Step]:
+    def _behind_value(self, node: Node, reading: SizeReading) -> List[_Step]:
         node = plain(node, Trait.KEEPS_ORDER)
         if node.is_known:
-            return [(size, sight) for size in node.value.flat]
+            return [(size, reading) for size in node.value.flat]
         if has(node, Trait.READS_SHAPE):
-            return [(Axis(operand), sight) for operand in node.inputs]
+            return [(Axis(operand), reading) for operand in node.inputs]
         if has(node, Trait.PICKS) and node.signature:
-            return [(node.inputs[index], sight) for index in node.signature.inputs]
+            return [(node.inputs[index], reading) for index in node.signature.inputs]
         if not (
-            is_a(node, MAX) and lengths_in(node.inputs[0]) is sight.masked_by and not sight.cut
+            is_a(node, MAX) and lengths_in(node.inputs[0]) is reading.masked_by and not reading.cut
         ):
-            self.deciding.append((node, sight.reader))
+            self.deciding.append((node, reading.reader))
         return []
 
 
-def _ends_in_time(sight: Sight) -> bool:
+def _ends_in_time(reading: SizeReading) -> bool:
     """Say whether the mask starts within a fed tensor's length, less what was cut off."""
-    lengths, spare = sight.masked_by, 0
+    lengths, spare = reading.masked_by, 0
     if not isinstance(lengths, Node):
         return lengths is ANY_FED
     if record_of(lengths).tracing.background(lengths) is not None:
-        return not sight.cut
+        return not reading.cut
     if is_a(lengths, SUB) and lengths.inputs[1].is_known and lengths.inputs[1].rank == 0:
         lengths, spare = lengths_in(lengths.inputs[0]), lengths.inputs[1].value[()]
-    return brings_data(lengths) and isinstance(spare, int) and spare >= sight.cut
+    return brings_data(lengths) and isinstance(spare, int) and spare >= reading.cut
 
 
 def _cutting_bounds(node: Node, sizing: Node) -> List[Size]:

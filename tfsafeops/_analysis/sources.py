@@ -1,6 +1,6 @@
 """Which tensors hold something of the batch, as opposed to weights and constants."""
 
-from typing import Any, Mapping, Set
+from typing import Any, List, Mapping, Set
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size, likely, symbols
+from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.loops import plain
 from tfsafeops._ops.record import UNKNOWN, Trait, behind, has, is_a, record_of
@@ -17,6 +18,8 @@ from tfsafeops._tf import tensors, tf
 
 def brings_data(node: Node) -> bool:
     """Say whether `node` is fed, or is read or decoded from scalars, such as a file's name."""
+    if node.is_public:
+        return False
     if node.kind != UNKNOWN or node.override is not None or node.dims == ():
         return has(node, Trait.FED)
     dtypes = {operand.tensor.dtype for operand in node.inputs}
@@ -43,6 +46,8 @@ def may_hold_batch(node: Node, batch: Size) -> bool:
 
 def batch_sources(graph: ForwardGraph) -> Set[Node]:
     """Return the inputs that look like a batch, whatever the loss does with them."""
+    if graph.inputs is not None:
+        return set(graph.inputs)
     batch = likely(graph.root.dims[0]) if graph.root.dims else None
     fed = [node for node in graph.nodes if has(node, Trait.FED) and node.dims]
     other_axes: Set[Size] = {likely(size) for node in fed for size in (node.dims or ())[1:]}
@@ -67,7 +72,7 @@ def carries_values(node: Node, index: int) -> bool:
 
 def fed_sizes(states: Mapping[Node, Any]) -> Set[Node]:
     """Return the fed numbers that say how many examples to make."""
-    pending = [
+    sizes = [
         node.inputs[index]
         for node, state in states.items()
         if isinstance(state, Layout) and state.axis == 0 and node.dims
@@ -75,11 +80,9 @@ def fed_sizes(states: Mapping[Node, Any]) -> Set[Node]:
         for index in record_of(node).lengths.sizing
         if index < len(node.inputs)
     ]
-    found = set()
-    while pending:
-        size = plain(pending.pop(), Trait.KEEPS_ORDER)
-        if has(size, Trait.FED):
-            found.add(size)
-        elif has(size, Trait.PICKS):
-            pending += size.inputs[:1]
-    return found
+
+    def picked_from(node: Node) -> List[Node]:
+        node = plain(node, Trait.KEEPS_ORDER)
+        return [node, *node.inputs[: has(node, Trait.PICKS)]]
+
+    return {node for node in reachable(sizes, picked_from) if brings_data(node)}

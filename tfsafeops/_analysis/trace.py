@@ -1,19 +1,22 @@
 """Following the examples backward from the loss, op by op."""
 
+import collections
 import enum
-import heapq
-from typing import Dict, List, NamedTuple, Optional, Set, Tuple, Union
+from typing import Dict, List, NamedTuple, Optional, Union
 
+from tfsafeops._analysis import findings
+from tfsafeops._analysis.findings import GraphFinding
 from tfsafeops._analysis.picking import own_rows, placing_of
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout, unified
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.signature import UnknownAxes
-from tfsafeops._graph.size import Size, Symbol, expect_equal, of_symbol
-from tfsafeops._ops.record import record_of
+from tfsafeops._graph.size import Size, Symbol, expect_equal, likely, of_symbol, product, symbols
+from tfsafeops._graph.solver import solve
+from tfsafeops._ops.record import Trait, has, record_of
 
 
-class Use(enum.IntEnum):
+class ReadAs(enum.IntEnum):
     """What the examples do with a shared tensor, from the least telling to the most."""
 
     SIZE = enum.auto()  # it decides a size that shows in a result
@@ -28,13 +31,17 @@ class Use(enum.IntEnum):
 class Shared(NamedTuple):
     """Every example may read all of the tensor."""
 
-    use: Use
+    use: ReadAs
     entry: Node  # the op that hands it, or something made of it, to each example
     reader: Node  # the op that reads it
 
 
 class Unproved(NamedTuple):
-    reason: str
+    finding: GraphFinding
+
+    @property
+    def reason(self) -> str:
+        return str(self.finding).rstrip(".")
 
 
 State = Union[Layout, Shared, Unproved]
@@ -49,32 +56,41 @@ class Start(NamedTuple):
 
 
 def mixing(state: Shared) -> Unproved:
-    handed = "" if state.entry is state.reader else f", and {state.entry} hands the result to each"
-    return Unproved(f"{state.reader} reads all the examples together{handed}")
+    return Unproved(findings.reads_all(state.reader, state.entry))
 
 
 class Trace:
     """The state of each tensor that the loss reaches by the edges that a subclass `follows`.
 
     A `Layout` says that `ys[i]` reads only the entries that it assigns to example `i`.
+
+    With `go_on`, the trace notes in `stops` each tensor that would be unproved, and goes on from a
+    guess. That finds all that is in the way, and proves nothing.
     """
 
-    def __init__(self, graph: ForwardGraph, start: Optional[Start] = None) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: ForwardGraph, start: Optional[Start] = None, go_on: bool = False
+    ) -> None:
+        self.graph, self._goes_on = graph, go_on
         root = graph.root
         batch = root.dims[0] if root.dims else of_symbol(Symbol(root.tensor, 0, True))
         root, layout, self.batch = start or Start(root, Layout(0), batch)
         self.states: Dict[Node, State] = {}
-        self._queue: List[Tuple[int, Node]] = []
-        self._queued: Set[Node] = set()
+        self.stops: Dict[GraphFinding, List[Node]] = collections.defaultdict(list)
+        self._changed: List[Node] = []
         self.assign(root, layout)
         self.settle()
 
     def settle(self) -> None:
-        while self._queue:
-            node = heapq.heappop(self._queue)[1]
-            self._queued.remove(node)
+        def changes() -> List[Node]:
+            changed, self._changed = self._changed, []
+            return changed
+
+        def visit(node: Node) -> List[Node]:
             self.visit(node)
+            return changes()
+
+        solve(changes(), visit, lambda node: -node.position)
 
     def follows(self, node: Node, index: int) -> bool:
         raise NotImplementedError
@@ -93,64 +109,76 @@ class Trace:
         if isinstance(state, Unproved):
             return state
         if isinstance(state, Shared):
-            return state._replace(reader=node)
+            return Shared(state.use, state.entry, node)
         try:
             return self._behind_layout(node, index, state)
         except UnknownAxes:
-            return _unknown_axes(node)
+            return Unproved(_unknown_axes(node))
 
     def assign(self, node: Node, state: State) -> None:
         before = self.states.get(node)
+        after = state if before is None else _combined(node, before, state)
+        if self._goes_on and isinstance(after, Unproved):
+            self.stops[after.finding].append(node)
+            guess = state if isinstance(state, Layout) else _likely_layout(node, self.batch)
+            if guess is None or isinstance(before, Layout):
+                return
+            state = after = guess
         if isinstance(state, Layout) and (state.outer, state.inner) == (1, 1):
             for size in (node.dims or ())[state.axis : state.axis + 1]:
                 expect_equal(size, state.units(self.batch))
-        after = state if before is None else combined(node, before, state)
         if after is not before:
             self.states[node] = after
-            if node not in self._queued:
-                self._queued.add(node)
-                heapq.heappush(self._queue, (-node.position, node))
+            self._changed.append(node)
 
     def _behind_layout(self, node: Node, index: int, layout: Layout) -> Optional[State]:
         signature = node.signature
-        if isinstance(node.by_rows, str) and layout.axis == 0:
+        if isinstance(node.by_rows, GraphFinding) and layout.axis == 0:
             return Unproved(node.by_rows)
         if signature is None:
-            return _without_signature(node)
+            return Unproved(_without_signature(node))
         placing = placing_of(node, layout, self.batch)
         if placing is not None and index in placing.inputs:
             return placing.inputs[index]
         if index not in signature.inputs:
-            return Shared(Use.SETTING, node, node)
+            return Shared(ReadAs.SETTING, node, node)
         label = node.label_of(layout.axis)
         if label in signature.across:
-            return Unproved(f"{node} works across the examples")
+            return Unproved(findings.mixing("{} works across the examples", node))
         if label is None and placing is not None:
-            return Shared(Use.VALUE, node, node)
+            return Shared(ReadAs.VALUE, node, node)
         if label is None:
-            return self._regrouped(node, index, layout)
+            return self._regrouped(node, layout)
         labels = signature.inputs[index]
         if labels is None:
-            return Shared(Use.UNALIGNED, node, node)
+            return Shared(ReadAs.UNALIGNED, node, node)
         if label not in labels:
             picked = own_rows(node, self.batch) if index == 0 and not layout.items else None
-            return picked.layout if picked else Shared(Use.VALUE, node, node)
+            return picked.layout if picked else Shared(ReadAs.VALUE, node, node)
         axis, sizes = labels.index(label), node.inputs[index].dims or ()
-        if (
-            sizes[axis : axis + 1] == (1,) and layout.units(self.batch) != 1
-        ):  # broadcast after a loop or a cond
-            return Shared(Use.VALUE, node, node)
-        return layout._replace(axis=axis)
+        if sizes[axis : axis + 1] == (1,) and layout.units(self.batch) != 1:
+            return Shared(ReadAs.VALUE, node, node)  # broadcast after a loop or a cond
+        return layout if axis == layout.axis else layout._replace(axis=axis)
 
-    def _regrouped(self, node: Node, index: int, layout: Layout) -> State:
+    def _regrouped(self, node: Node, layout: Layout) -> State:
         regroup = record_of(node).tracing.regroup
         found = regroup and regroup(node, layout, self.batch)
         if isinstance(found, str):
-            return Shared(Use.VALUE, node, node)
-        return found or Unproved(f"{node} moves values along the example axis")
+            return Shared(ReadAs.VALUE, node, node)
+        return found or Unproved(findings.mixing("{} moves values along the example axis", node))
 
 
-def combined(node: Node, before: State, new: State) -> State:
+def reduction_behind(node: Node) -> Optional[Node]:
+    """Return the op that made a statistic of the batch, which a message should name."""
+    while has(node, Trait.ELEMENTWISE | Trait.KEEPS_ORDER):
+        operands = [operand for operand in node.inputs if operand.holds_batch_data]
+        if not operands:
+            break
+        node = operands[0]
+    return node if has(node, Trait.REDUCES) else None
+
+
+def _combined(node: Node, before: State, new: State) -> State:
     """Return the state of a tensor that has both uses: `before` itself if that covers them."""
     if isinstance(before, Unproved) or before == new:
         return before
@@ -159,28 +187,44 @@ def combined(node: Node, before: State, new: State) -> State:
     if isinstance(before, Shared):
         if isinstance(new, Shared):
             return new if new.use > before.use else before
-        return new if before.use is Use.UNALIGNED else mixing(before)
+        return new if before.use is ReadAs.UNALIGNED else mixing(before)
     if isinstance(new, Shared):
-        return before if new.use is Use.UNALIGNED else mixing(new)
+        return before if new.use is ReadAs.UNALIGNED else mixing(new)
     both = unified(before, new)
     if both is None:
-        return Unproved(f"the examples read {node} along two different axes")
+        return Unproved(findings.mixing("the examples read {} along two different axes", node))
     return before if both == before else both
 
 
-def _without_signature(node: Node) -> Unproved:
-    declare = "; if it keeps them apart, say so with tso.declare_separable"
+def _likely_layout(node: Node, batch: Size) -> Optional[Layout]:
+    if not (node.holds_batch_data or node.reads_feeds) or node.dims == ():
+        return None
+    statistic = reduction_behind(node) if node.holds_batch_data else None
+    if statistic and (statistic.inputs[0], 0) not in statistic.axes_behind(0):
+        return None
+    sizes, batch = list(map(likely, node.dims or ())), likely(batch)
+    if batch in sizes:
+        return Layout(sizes.index(batch))
+    rest = product(sizes[:1], over=[batch])
+    if sizes and symbols(sizes[0]).keys() >= symbols(batch).keys() and isinstance(rest, int):
+        return Layout(0, 1, None)
+    return Layout(0) if not sizes or symbols(sizes[0]) else None
+
+
+def _without_signature(node: Node) -> GraphFinding:
     if node.override is not None:
-        return Unproved(f"{node} has a custom gradient, which may mix examples{declare}")
+        return findings.unknown_op("{} has a custom gradient, which may mix examples", node)
     if node.strange_attribute:
-        return Unproved(f"{node} sets '{node.strange_attribute}', whose effect is unknown{declare}")
+        template = "{} sets '{}', whose effect is unknown"
+        return findings.unknown_op(template, node, node.strange_attribute)
     if record_of(node).axes is not None:
         return _unknown_axes(node)
-    return Unproved(f"{node} is an op that may mix examples{declare}")
+    return findings.unknown_op("{} is an op that may mix examples", node)
 
 
-def _unknown_axes(node: Node) -> Unproved:
-    return Unproved(
-        f"the example axis cannot be followed through {node}, since a rank or an axis is unknown "
-        "until run time; set_shape may help"
+def _unknown_axes(node: Node) -> GraphFinding:
+    return findings.unknown_shape(
+        "the example axis cannot be followed through {}, since a rank or an axis is unknown until "
+        "run time",
+        node,
     )

@@ -3,13 +3,14 @@
 import collections
 from typing import Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
-from tfsafeops._analysis.mentions import Mentions
 from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._graph.node import Body, Node
 from tfsafeops._graph.ordering import sources_first
+from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.control_flow import CAPTURE, ENTER, JOIN, MERGE, NEXT_ITERATION
 from tfsafeops._ops.ctc import DENSE_CTC
 from tfsafeops._ops.record import RECORDS, UNKNOWN, is_a, strange_attribute
+from tfsafeops._ops.rows import INPUT
 from tfsafeops._ops.vouched import FUSED
 from tfsafeops._tf import bodies, contexts, op_gradients, tensors, tf
 
@@ -20,11 +21,18 @@ _Key = Tuple[int, Optional[Body]]  # by identity: TensorFlow 2 cannot hash tenso
 class ForwardGraph:
     """The ancestors of `ys`. In `nodes`, each follows its inputs, loops' back edges apart.
 
-    `copies` has results of calls that were computed again in the caller's graph.
+    `copies` has results of calls that were computed again in the caller's graph. A caller that
+    owns the data names its `inputs`, at which the view ends.
     """
 
-    def __init__(self, ys: tf.Tensor, copies: Mapping[tf.Operation, Any]) -> None:
+    def __init__(
+        self,
+        ys: tf.Tensor,
+        copies: Mapping[tf.Operation, Any],
+        inputs: Optional[Sequence[tf.Tensor]] = None,
+    ) -> None:
         self.copies = copies
+        self._owned = set(map(id, inputs or ()))
         self._nodes: Dict[_Key, Node] = {}
         self._joins: Dict[_Key, Tuple[List[_Place], int]] = {}
         self.bodies: Dict[Tuple[tf.Operation, Optional[Body]], List[Body]] = {}
@@ -42,7 +50,9 @@ class ForwardGraph:
         self.batch_sources: Set[Node] = set()
         self.root = self._node(ys, None)
         self.nodes = sources_first([self.root], self._edges)
-        self.mentions = Mentions(self.nodes)
+        self.inputs = None if inputs is None else [n for t in inputs for n in self.standing_for(t)]
+        for node in () if inputs is None else self.nodes:
+            node.is_public = id(node.tensor) not in self._owned
         read_outputs = collections.Counter((node.op, node.body) for node in self.nodes)
         for position, node in enumerate(self.nodes):
             node.position = position
@@ -66,6 +76,10 @@ class ForwardGraph:
         found = map(self.find, self._eager_captures.get(id(tensor), [tensor]))
         return [node for node in found if node is not None]
 
+    def reads_of(self, node: Node) -> Sequence[Tuple[Node, int]]:
+        """Return each node that has `node` as an input, with that input's index."""
+        return self._consumers.get(node, ())
+
     def readers(self, node: Node) -> List[Node]:
         """Return the nodes that read more of `node` than its shape."""
         return [
@@ -80,13 +94,9 @@ class ForwardGraph:
 
     def descendants(self, sources: Sequence[Node], follows: Any) -> Set[Node]:
         """Return `sources` and the nodes that they reach by edges `follows(node, index)`."""
-        reached, pending = set(sources), list(sources)
-        while pending:
-            for node, index in self._consumers.get(pending.pop(), ()):
-                if node not in reached and follows(node, index):
-                    reached.add(node)
-                    pending.append(node)
-        return reached
+        return set(
+            reachable(sources, lambda node: [n for n, at in self.reads_of(node) if follows(n, at)])
+        )
 
     def _node(self, tensor: tf.Tensor, body: Optional[Body]) -> Node:
         if (id(tensor), body) not in self._nodes:
@@ -104,6 +114,9 @@ class ForwardGraph:
 
     def _connect(self, node: Node) -> None:
         op, key = node.op, (id(node.tensor), node.body)
+        if node.body is None and id(node.tensor) in self._owned:
+            node.kind = INPUT
+            return
         results = self.copies[op].results[node.tensor.value_index :] if op in self.copies else []
         if not results and (key in self._joins or op.type in bodies.TYPES):
             if key not in self._joins:
@@ -166,7 +179,7 @@ def _handed_on(tensor: tf.Tensor) -> tf.Tensor:
 
 def ancestors_of(nodes: Sequence[Node]) -> List[Node]:
     """Return `nodes` and all that they are computed from."""
-    return sources_first(nodes, lambda node: ((each, False) for each in node.inputs))
+    return list(reachable(nodes, lambda node: node.inputs))
 
 
 def _kind_and_inputs(node: Node) -> Tuple[str, List[tf.Tensor]]:

@@ -1,6 +1,6 @@
 """One tensor of the forward graph, and what the proof knows about it."""
 
-from typing import Any, Dict, Hashable, List, Optional, Tuple, Union
+from typing import Any, Dict, Hashable, List, Optional, Tuple
 
 from tfsafeops._graph.shapes import sizes_of
 from tfsafeops._graph.signature import Labels, Signature, UnknownAxes
@@ -42,11 +42,12 @@ class Node:
         self.assumed_rank = False
         self.has_siblings = False  # the loss reads other outputs of its op too
         self.reads_feeds = False
+        self.is_public = False  # the caller owns the data, and this is none of its inputs
         self.holds_batch_data = False
         self.key: Optional[str] = None  # of its value, once that is asked for
         self.placings: Dict[Any, Any] = {}  # by layout and batch, so that a guess is made once
         # Of a loop's stacked results: what stands for it if its rows are the examples, or why none.
-        self.by_rows: Union[Node, str, None] = None
+        self.by_rows: Any = None
         self.value: Any = None  # of a small integer tensor: an array of sizes and Nones
 
     @property

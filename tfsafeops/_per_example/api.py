@@ -125,22 +125,6 @@ def clipped_gradient_sum(
     return settings.run(build, ys, args, xs, bounds)
 
 
-def private_sums(
-    ys: tf.Tensor, xs: Any, clip_norm: Any, check: Callable[[Plan], None], never_empty: bool
-) -> Results:
-    """Return the clipped sums, if one example's effect is proved to stay within `clip_norm`.
-
-    `check` may refuse the plan for reasons of its own, before anything is built.
-    """
-    call = _Call(_Settings("private_sums", zeros=True), ys, xs)
-    proof = privacy.strict_separation(call.plan, clip_norm)
-    check(call.plan)
-
-    call.plan.enforce("auto")
-    found = clipped_sums(call.plan, clipping_rule(clip_norm), proof, never_empty=never_empty)
-    return call.rounded(found.sums)
-
-
 @without_autograph
 def squared_gradient_sum(
     ys: Losses,

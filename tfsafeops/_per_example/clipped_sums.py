@@ -55,12 +55,14 @@ def clipped_sums(
     def build() -> Clipped:
         with building(plan.ys, "clipped_gradient_sum"):
             batch = Batch(plan, caller_reruns)
-            checks = privacy.confirm_separation(proof, batch.count, advice) if proof else []
+            conditions = privacy.conditions_of(proof, batch.count) if proof else []
+            checks = [] if caller_reruns else [each.asserted(advice) for each in conditions]
             counted = None if weights is None else tf.cast(weights, tf.float64)
             checked = checked_in_run(rule)
             clipping = functools.partial(_Clipping, checked, proof, counted)
             if caller_reruns:
                 found, squares, holds = clipping(batch).quick()
+                holds = functools.reduce(tf.logical_and, [each.holds for each in conditions], holds)
             else:
                 found, squares = reduced(batch, lambda each: clipping(each).exact())
                 holds = True

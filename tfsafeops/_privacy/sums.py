@@ -2,17 +2,93 @@
 
 from typing import Any, List, Optional, Sequence
 
+from tfsafeops._analysis import effects, findings
+from tfsafeops._analysis.comparisons import comparisons
+from tfsafeops._analysis.findings import GraphFinding, Kind
+from tfsafeops._analysis.inference import analyse
+from tfsafeops._analysis.result import Analysis
 from tfsafeops._analysis.sources import brings_data, is_source
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._ops.record import is_a
 from tfsafeops._ops.sources import CONSTANT
-from tfsafeops._per_example import privacy
-from tfsafeops._per_example.api import private_sums
+from tfsafeops._per_example import arguments, privacy
+from tfsafeops._per_example.clipped_sums import clipped_sums as sums_of_plan
+from tfsafeops._per_example.clipping import Clipped, clipping_rule
 from tfsafeops._per_example.losses.api import per_example_losses
-from tfsafeops._per_example.plan import Plan
+from tfsafeops._per_example.plan import Method, Plan
 from tfsafeops._privacy import leaks
 from tfsafeops._tf import tensors, tf
 from tfsafeops.errors import ExamplesMixError, InvalidArgumentError, UnsupportedGraphError
+
+
+class LossProof:
+    """With no `findings`, one pass gives sums that one example moves by the bound at most."""
+
+    def __init__(self, plan: Optional[Plan], found: List[GraphFinding]) -> None:
+        self.plan, self.findings = plan, found  # there is no plan for a loss that was not split
+        self.losses = plan and plan.ys
+        self.is_proved = not found
+        self.refusals = [each for each in found if each.kind in findings.CHANGES_THE_MODEL]
+
+    def error(self, advice: str = "") -> UnsupportedGraphError:
+        found = self.refusals or self.findings
+        if found[0].kind not in findings.KEEPS_VALUES_APART:
+            found = found[:1]  # the others may only follow from it
+        error = UnsupportedGraphError if found[0].kind is Kind.WRITES else ExamplesMixError
+        text = findings.described(found)
+        return error(f"This loss cannot be trained privately, since {text} {advice}".rstrip())
+
+    def clipped_sums(self, clip_norm: Any, advice: str = "", **options: Any) -> Clipped:
+        """The `options` are those of `_per_example.clipped_sums`."""
+        if self.plan is None or self.findings:
+            raise self.error(advice)
+        rule = clipping_rule(clip_norm)
+        of_bound = privacy.bound_from_batch(self.plan, rule.bounds)
+        if of_bound:
+            raise LossProof(None, of_bound).error()
+        self.plan.enforce("auto")
+        proof = None if self.plan.has_one_example else self.plan.analysis.separation
+        return sums_of_plan(self.plan, rule, proof, **options)
+
+
+def prove(
+    loss: Any,
+    variables: Sequence[Any],
+    inputs: Optional[Sequence[tf.Tensor]] = None,
+    metrics: Sequence[Any] = (),
+) -> LossProof:
+    """Analyse a scalar loss, or one for each example.
+
+    A caller that owns the data names the `inputs` whose axis 0 is the example. The findings then
+    also say where one pass cannot serve, whether an op does compare the examples, and what is
+    written from the batch, apart from `metrics`.
+    """
+    _check_loss(loss)
+    targets = arguments.checked_targets(loss, variables)
+    xs = [target.tensor for target in targets]
+    plan, scalar = None, None
+    try:
+        if loss.shape.num_elements() == 1:
+            scalar = analyse(loss, {}, inputs)
+            with loss.graph.as_default():
+                flat = tf.reshape(loss, []) if loss.shape.ndims else loss
+            examples = scalar.inputs[0].tensor if scalar.inputs else _constant_batch(scalar)
+            analysis = Analysis(per_example_losses(flat, examples), xs, inputs)
+        else:
+            analysis = Analysis(loss, xs, inputs)
+    except (InvalidArgumentError, UnsupportedGraphError) as error:
+        if scalar is None:
+            raise
+        fact = "tso.per_example_losses could not take it apart"
+        found = [GraphFinding(Kind.NOT_SPLIT, fact, (), str(error))]
+    else:
+        plan, found = Plan(analysis.ys, targets, "auto", analysis), analysis.findings_of_privacy
+    if inputs is None:
+        return LossProof(plan, found)
+    if found:
+        found = [*comparisons(scalar or analysis.graph), *found]
+    slow = [choice.finding for choice in plan.chosen(Method.LOOP).values()] if plan else []
+    return LossProof(plan, [*effects.kept_from(loss, inputs, metrics), *found, *filter(None, slow)])
 
 
 def clipped_sums(
@@ -24,15 +100,16 @@ def clipped_sums(
     never_empty: bool = False,
 ) -> List[tf.Tensor]:
     """Return a dense sum for each variable. Only `metrics` may be set from the `inputs`."""
-
-    def check(plan: Plan) -> None:
-        leaks.check_assignments(plan.graph, clip_norm, inputs, metrics)
-
-    sums = private_sums(_one_for_each_example(loss), variables, clip_norm, check, never_empty)
+    proof = prove(loss, variables)
+    if proof.plan is None or proof.findings:
+        raise proof.error()
+    leaks.check_assignments(proof.plan.graph, clip_norm, inputs, metrics)
+    sums = proof.clipped_sums(clip_norm, never_empty=never_empty).sums
+    sums = [tf.cast(s, choice.target.dtype) for s, choice in zip(sums, proof.plan.choices)]
     return sums if len(sums) == 1 else tf.tuple(sums)  # no update may overtake another's sum
 
 
-def _one_for_each_example(loss: Any) -> tf.Tensor:
+def _check_loss(loss: Any) -> None:
     if tensors.is_eager(loss):
         raise InvalidArgumentError(
             "loss is an eager tensor, from which no example's own gradient can be had. Pass the "
@@ -47,27 +124,11 @@ def _one_for_each_example(loss: Any) -> tf.Tensor:
             f"loss has the shape {loss.shape}. Pass a scalar, or a vector with one entry for each "
             "example: reduce the other axes with tf.reduce_sum or tf.reduce_mean, or use set_shape."
         )
-    if loss.shape.num_elements() != 1:
-        return loss
-    with loss.graph.as_default():
-        loss = tf.reshape(loss, []) if loss.shape.ndims else loss  # a mean may keep its axes
-    examples = _constant_batch(loss)
-    try:
-        return per_example_losses(loss, examples)
-    except ExamplesMixError as error:
-        raise ExamplesMixError(
-            f"This loss cannot be trained privately: {error} {privacy.KEEP_APART}"
-        ) from None
-    except (InvalidArgumentError, UnsupportedGraphError) as error:
-        raise type(error)(
-            "Private training takes a scalar loss apart with tso.per_example_losses, whose result "
-            f"you may also pass as the loss. {error}"
-        ) from None
 
 
-def _constant_batch(loss: tf.Tensor) -> Optional[tf.Tensor]:
+def _constant_batch(graph: ForwardGraph) -> Optional[tf.Tensor]:
     """Where nothing is fed, the examples are arrays that became constants. Return the largest."""
-    nodes = [node for node in ForwardGraph(loss, {}).nodes if node.tensor.shape.ndims != 0]
+    nodes = [node for node in graph.nodes if node.tensor.shape.ndims != 0]
     if any(map(brings_data, nodes)):
         return None
     arrays = [node.tensor for node in nodes if is_a(node, CONSTANT) and is_source(node)]

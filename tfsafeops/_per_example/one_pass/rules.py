@@ -1,6 +1,6 @@
 """Applying the records' rules, and what serves any op that has none."""
 
-from typing import Callable, Optional
+from typing import Callable
 
 from tfsafeops._forms import transforms
 from tfsafeops._forms.chunks import Chunks
@@ -9,40 +9,10 @@ from tfsafeops._forms.factored import Rows
 from tfsafeops._forms.form import Form, Scaled
 from tfsafeops._graph.node import Node, shaped_like, sizes_for
 from tfsafeops._graph.shapes import widened, working_dtype
-from tfsafeops._ops.control_flow import ENTER, SWITCH
 from tfsafeops._ops.products import arranged
-from tfsafeops._ops.record import Trait, has, is_a, record_of
+from tfsafeops._ops.record import record_of
 from tfsafeops._ops.sources import same_form
-from tfsafeops._ops.vouched import DECLARED, FUSED
 from tfsafeops._tf import contexts, op_gradients, tf
-
-
-def obstacle(node: Node, index: int, meets: bool) -> Optional[str]:
-    """Say why no form can reach `node`'s shared input. Unless it `meets` examples, it is shared."""
-    record = record_of(node)
-    if meets:
-        rule = record.rule(index)
-        is_value = node.signature is not None and index in node.signature.inputs
-        is_plain = node.dims is not None and not node.tensor.dtype.is_complex
-        if rule and is_value and (is_plain or is_a(node, FUSED)) and rule.applies(node, index):
-            return None
-        return f"no rule splits the gradient of input {index} of {node} by example"
-    if (
-        record.one_pass.blocks(node, index)
-        or record.one_pass.pull is same_form
-        or is_a(node, ENTER, SWITCH)
-    ):
-        return record.one_pass.blocks(node, index)
-    if node.override is not None:
-        if not is_a(node, DECLARED) or _in_loop(node):
-            return f"{node} has a custom gradient"
-        if node.has_siblings:
-            return f"{node} has a custom gradient of several results"
-    elif not op_gradients.has_gradient(node.op):
-        return f"{node} is a function or has no registered gradient"
-    elif node.op.op_def.is_stateful and not has(node, Trait.READS_VARIABLE) and _in_loop(node):
-        return f"{node} has state, and is inside a loop"
-    return None
 
 
 def pull(node: Node, index: int, form: Form) -> Form:

@@ -4,13 +4,16 @@ from typing import Callable, Dict, List, NamedTuple, Optional
 
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size
-from tfsafeops._ops.elementwise import ADD
-from tfsafeops._ops.loops import is_new_array, number_in, plain
+from tfsafeops._graph.solver import leaves
+from tfsafeops._ops.elementwise import ADD, AND
+from tfsafeops._ops.loops import condition_of, is_new_array, number_in, plain
 from tfsafeops._ops.record import Trait, is_a
 from tfsafeops._ops.reshapes import PACK
 from tfsafeops._ops.slices import SLICE, STRIDED_SLICE
 from tfsafeops._ops.sources import RANGE
 from tfsafeops._tf import tf
+
+INPUT = "Placeholder"  # the kind of a tensor that the caller feeds, whatever op made it
 
 Counts = Callable[[Node], bool]  # whether a node holds the number of the step
 
@@ -19,27 +22,27 @@ _STACKS = {"TensorListStack": 0, "TensorArrayGatherV3": 2}
 _CONCATS = {"TensorListConcatV2": 0, "TensorArrayConcatV3": 1}
 
 
-class Read(NamedTuple):
+class RowRead(NamedTuple):
     source: Node
     others: List[Node]  # the settings that say which part of the row is read
     is_array: bool = False
 
 
-def read_of(node: Node, counts: Counts) -> Optional[Read]:
+def read_of(node: Node, counts: Counts) -> Optional[RowRead]:
     """Say how `node` reads the step's own row, if it does."""
     inputs = node.inputs
     if node.kind in ("TensorListGetItem", "TensorArrayReadV3") and counts(inputs[1]):
-        return Read(inputs[0 if node.kind == "TensorListGetItem" else 2], [], is_array=True)
+        return RowRead(inputs[0 if node.kind == "TensorListGetItem" else 2], [], is_array=True)
     if node.kind in ("GatherV2", "ResourceGather") and not node.attr("batch_dims"):
         is_of_rows = all(number_of(axis) == 0 for axis in inputs[2:])
-        return Read(inputs[0], []) if is_of_rows and counts(inputs[1]) else None
+        return RowRead(inputs[0], []) if is_of_rows and counts(inputs[1]) else None
     if not is_a(node, SLICE, STRIDED_SLICE) or not is_a(inputs[1], PACK):
         return None
     start, *others = inputs[1].inputs
     if not counts(start):
         return None
     if is_a(node, SLICE):
-        return Read(inputs[0], [*others, inputs[2]]) if _first(inputs[2]) == 1 else None
+        return RowRead(inputs[0], [*others, inputs[2]]) if _first(inputs[2]) == 1 else None
     masks = ("begin", "end", "ellipsis", "new_axis")
     if any(node.attr(f"{name}_mask") & 1 for name in masks) or not is_a(inputs[2], PACK):
         return None
@@ -48,7 +51,7 @@ def read_of(node: Node, counts: Counts) -> Optional[Read]:
         counts(a) and number_of(b) == 1 for a, b in (stop.inputs, stop.inputs[::-1])
     )
     is_one_row = is_next and _first(inputs[3]) == 1
-    return Read(inputs[0], [*others, *ends, inputs[3]]) if is_one_row else None
+    return RowRead(inputs[0], [*others, *ends, inputs[3]]) if is_one_row else None
 
 
 def unstacked(array: Node) -> Optional[Node]:
@@ -71,6 +74,25 @@ def stacked_array(node: Node) -> Optional[Node]:
 
 def gives_one_row(stack: Node, element: Node) -> bool:
     return stack.kind in _STACKS or (element.dims or ())[:1] == (1,)
+
+
+def measured_array(node: Node) -> Optional[Node]:
+    """Return the array whose number of elements `node` is."""
+    is_length = node.kind in ("TensorListLength", "TensorArraySizeV3")
+    return plain(node.inputs[-1]) if is_length else None
+
+
+def lists_distinct(node: Node) -> bool:
+    return node.kind == "Unique"
+
+
+def tests_of(result: Node) -> List[Node]:
+    """Return the flags that must all hold for the loop of `result` to go on."""
+
+    def parts(test: Node) -> List[Node]:
+        return [plain(each, Trait.KEEPS_ORDER) for each in test.inputs if is_a(test, AND)]
+
+    return leaves([plain(condition_of(result), Trait.KEEPS_ORDER)], parts)
 
 
 def size_of_array(array: Node) -> Node:
