@@ -33,7 +33,9 @@ def comparisons(graph: ForwardGraph) -> List[GraphFinding]:
         for reader, index in graph.reads_of(held[0]):
             if carries_values(reader, index) and not has(reader, Trait.READS_SHAPE):
                 result = _passed(reader, index, held[1], batch)
-                if isinstance(result, int) or result is not None and statistics.setdefault(reader, result) is result:
+                if isinstance(result, Node):  # one cause of a statistic is enough
+                    result = statistics.setdefault(reader, result)
+                if result is not None:
                     yield reader, result
 
     for node, where in reachable([(node, 0) for node in inputs], following):
