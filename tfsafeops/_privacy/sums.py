@@ -32,10 +32,13 @@ class LossProof:
 
     def error(self, advice: str = "") -> UnsupportedGraphError:
         found = self.refusals or self.findings
-        if found[0].kind not in findings.KEEPS_VALUES_APART:
-            found = found[:1]  # the others may only follow from it
-        error = UnsupportedGraphError if found[0].kind is Kind.WRITES else ExamplesMixError
-        text = findings.described(found)
+        if found[0].kind is Kind.WRITES:
+            error, text = UnsupportedGraphError, str(found[0])
+        elif found[0].kind in findings.KEEPS_VALUES_APART:
+            why = "adding or removing one example may move the clipped sum by more than clip_norm"
+            error, text = ExamplesMixError, f"{why}: {findings.described(found)}"
+        else:  # the other findings may only follow from the first
+            error, text = ExamplesMixError, f"its examples are not proved separate: {found[0]}"
         return error(f"This loss cannot be trained privately, since {text} {advice}".rstrip())
 
     def clipped_sums(self, clip_norm: Any, advice: str = "", **options: Any) -> Clipped:
@@ -80,7 +83,7 @@ def prove(
         if scalar is None:
             raise
         fact = "tso.per_example_losses could not take it apart"
-        found = [GraphFinding(Kind.NOT_SPLIT, fact, (), str(error))]
+        found = [getattr(error, "finding", GraphFinding(Kind.NOT_SPLIT, fact, (), str(error)))]
     else:
         plan, found = Plan(analysis.ys, targets, "auto", analysis), analysis.findings_of_privacy
     if inputs is None:
