@@ -5,7 +5,7 @@ from typing import DefaultDict, List, Mapping, Optional, Set
 
 from tfsafeops._analysis.findings import GraphFinding, mixing
 from tfsafeops._analysis.sources import brings_data, is_source
-from tfsafeops._analysis.trace import Trace
+from tfsafeops._analysis.trace import State, Trace
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node, dims
 from tfsafeops._graph.size import Size, likely
@@ -14,6 +14,7 @@ from tfsafeops._ops.placing import is_distinct
 from tfsafeops._ops.record import Placing, Trait, has, is_a
 from tfsafeops._ops.rows import lists_distinct
 from tfsafeops._ops.sources import CONSTANT
+from tfsafeops._tf import composites
 
 
 def flaw(node: Node, placing: Placing) -> Optional[GraphFinding]:
@@ -32,6 +33,17 @@ def regroups_examples(node: Node, placing: Placing, batch: Size) -> bool:
         source.rank == 1 and not has(source, Trait.LISTS) for source in placing.lists
     )
     return is_by_vector and not placing.further and likely(batch) in map(likely, sizes)
+
+
+def labels_among(placing: Placing, states: Mapping[Node, State]) -> Optional[Node]:
+    """Return fed ids that no other input has items for. They are labels, which an op counts."""
+    for ids in placing.lists:
+        items = getattr(states.get(ids), "items", None)
+        if items and ids.rank == 1 and brings_data(ids) and not composites.is_part(ids.tensor):
+            others = (state for node, state in states.items() if brings_data(node) and node != ids)
+            if not any(isinstance(each, Layout) and each.items for each in others):
+                return ids
+    return None
 
 
 def goes_by_arrival(node: Node, layout: Layout) -> bool:

@@ -204,6 +204,9 @@ class Separation(Values):
                 node,
                 remedy="If they are items, leave their number None.",
             )
+        labels = node in self.placings and items.labels_among(self.placings[node], self.states)
+        if labels:
+            yield findings.mixing("{} counts the values of {} over the batch", node, labels)
         if items.goes_by_arrival(node, layout):
             template = "the examples pick rows of {} by the order of the batch's distinct ids"
             yield findings.mixing(template, node)
