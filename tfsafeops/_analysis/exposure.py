@@ -6,14 +6,21 @@ works across such an axis or a loop's result depends on its steps, and no mask h
 
 from typing import Any, Dict, Hashable, List, Set, Tuple
 
-from tfsafeops._analysis.padding import Holds, PaddedPart, Padding, lengths_in
+from tfsafeops._analysis.padding import Holds, PaddedPart, lengths_in
 from tfsafeops._analysis.picking import placing_of
-from tfsafeops._analysis.size_origins import ANY_FED, Axis, SizeOrigins, SizeReading
+from tfsafeops._analysis.size_origins import (
+    ANY_FED,
+    Axis,
+    LoopSteps,
+    SizeOrigins,
+    SizeReading,
+    grows,
+)
 from tfsafeops._analysis.trace import Shared, Trace
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size, symbols
-from tfsafeops._ops import loops, rows
+from tfsafeops._ops import loops
 from tfsafeops._ops.record import Trait, has, record_of
 
 
@@ -23,8 +30,7 @@ class SizeReaders:
     def __init__(self, trace: Trace, on_path: Set[Node], origins: SizeOrigins) -> None:
         self._graph, self._states, self._on_path = trace.graph, trace.states, on_path
         self._batch = trace.batch
-        self._origins, self._show = origins, origins.follow
-        self._padding = Padding(trace, on_path)
+        self._show, self._padding = origins.follow, origins.padding
 
     def examine(self, node: Node) -> None:
         """Follow the sizes that show in the value of `node`."""
@@ -32,7 +38,7 @@ class SizeReaders:
         if node.is_known or has(node, Trait.READS_SHAPE):
             self._show(node, SizeReading(state.entry if isinstance(state, Shared) else node))
         elif variable is not None and variable.head is not node:
-            self._examine_loop(node, variable.frame)
+            self._examine_loop(node)
         elif node.signature is None:
             for operand in () if has(node, Trait.FED) else node.inputs:
                 self._show(Axis(operand), SizeReading(node))
@@ -103,18 +109,14 @@ class SizeReaders:
             else:
                 self._show(size, reading)
 
-    def _examine_loop(self, result: Node, frame: Any) -> None:
+    def _examine_loop(self, result: Node) -> None:
         last = self._padding.after_loop(result)
         if last is not None and last.holds is Holds.SAME and last.lengths is None:
             return  # the loop only hands it on
-        reading = SizeReading(result, None if last is None else last.lengths or ANY_FED)
-        for test in rows.tests_of(result):
-            time, is_true_at_limit = record_of(test).lengths.masks or (0, True)
-            counts = test.inputs and self._padding.along(test.inputs[time], frame).holds
-            if counts is Holds.COUNT and not is_true_at_limit:
-                self._show(test.inputs[1 - time], reading)
-            else:
-                self._origins.deciding.append((test, result))
+        if last is not None and grows(result):
+            return  # each step adds an element, so the steps show only where the array's size does
+        masked_by = None if last is None else last.lengths or ANY_FED
+        self._show(LoopSteps(result), SizeReading(result, masked_by))
 
     def _tails_along(self, node: Node, label: Hashable) -> Dict[Node, PaddedPart]:
         assert node.signature is not None

@@ -5,6 +5,7 @@ from typing import Any, Dict, FrozenSet, List, Mapping, Optional, Sequence, Tupl
 
 import numpy as np
 
+from tfsafeops._analysis.decoders import add_decoders
 from tfsafeops._analysis.ranks import expected_ranks
 from tfsafeops._analysis.row_loops import add_row_loops
 from tfsafeops._analysis.sources import batch_sources, carries_values
@@ -64,7 +65,9 @@ def analyse(
     graph.batch_sources = batch_sources(graph)
     for node in graph.descendants(list(graph.batch_sources), carries_values):
         node.holds_batch_data = True
-    add_row_loops(graph)
+    if any(has(node, Trait.JOIN) for node in graph.nodes):
+        add_row_loops(graph)
+        add_decoders(graph)
     return graph
 
 

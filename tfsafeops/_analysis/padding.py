@@ -44,6 +44,7 @@ class Padding:
 
     def __init__(self, trace: Trace, on_path: Set[Node]) -> None:
         self._batch, self._states, self._on_path = trace.batch, trace.states, on_path
+        self._end_flags = trace.graph.end_flags
         self._unexamined: Optional[ForwardGraph] = trace.graph  # most models never ask
         self._tails: Dict[Node, Dict[Direction, PaddedPart]] = {}
 
@@ -115,6 +116,8 @@ class Padding:
             counts = [loops.number_in(each) for each in node.inputs[::2]] == [0, 1]
             return {0: PaddedPart(Holds.COUNT)} if counts else {}
         variable = loops.variable_of(node)
+        if variable is not None and node in self._end_flags:
+            return {variable.frame: PaddedPart(Holds.TRUE, self._end_flags[node].lengths)}
         if variable is not None and variable.head is node:
             return {variable.frame: PaddedPart(Holds.COUNT)} if loops.is_counter(variable) else {}
         if variable is not None:

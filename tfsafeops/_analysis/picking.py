@@ -7,13 +7,14 @@ from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.signature import UnknownAxes
-from tfsafeops._graph.size import Size, likely, product
+from tfsafeops._graph.size import Size, likely, product, symbols
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.placing import is_distinct
 from tfsafeops._ops.record import OwnRows, Placing, Trait, behind, has, is_a, record_of
 from tfsafeops._ops.rows import lists_distinct
 from tfsafeops._ops.slices import only_adds_axes
 from tfsafeops._ops.sources import VARIABLE
+from tfsafeops._tf import contexts
 
 
 def own_rows(node: Node, batch: Size) -> Optional[OwnRows]:
@@ -49,6 +50,18 @@ def placing_of(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
 def is_checkable(graph: ForwardGraph, node: Node, placing: Placing) -> bool:
     """Say whether a run has the coordinates wherever it has the loss."""
     return all(map(graph.is_top_level, [node, *(use.coordinates for use in placing.uses)]))
+
+
+def is_in_reach(graph: ForwardGraph, node: Node, layout: Layout) -> bool:
+    """Say whether a run can confirm a guess about `node`, in its v1 branch if it has one."""
+    branches = graph.branches_around(node)
+    if branches is None or (branches and layout.items):
+        return False
+    factors = (symbol for size in [*layout.stated, layout.units(1)] for symbol in symbols(size))
+    return all(
+        each.top_level or (each.body is None and contexts.context_of(each.tensor) in branches)
+        for each in factors
+    )
 
 
 def counted_rows(node: Node, batch: Size) -> Optional[OwnRows]:

@@ -17,12 +17,12 @@ from tfsafeops._graph.size import (
     symbols,
 )
 from tfsafeops._graph.solver import reachable
-from tfsafeops._ops import loops, rows
+from tfsafeops._ops import flags, loops, rows
 from tfsafeops._ops.control_flow import ENTER, JOIN, SWITCH
 from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.effects import runs_python
 from tfsafeops._ops.loops import LoopVariable, plain
-from tfsafeops._ops.record import Trait, has, is_a, record_of
+from tfsafeops._ops.record import Trait, has, is_a
 from tfsafeops._ops.reductions import MAX
 from tfsafeops._ops.row_loop import RowLoop
 from tfsafeops._tf import contexts
@@ -186,11 +186,11 @@ class _Loop:
     def _check_steps(self, array: Node) -> None:
         """Each row has to get its step, whatever the others hold."""
         limits: Set[object] = set()
-        for test in rows.tests_of(self._result):
-            time, is_true_at_limit = record_of(test).lengths.masks or (0, True)
-            if is_true_at_limit or not self._counts(test.inputs[time]):
+        for test in flags.tests_of(self._result):
+            below = flags.reaching(test, is_reached=False)
+            if below is None or not self._counts(below[0]):
                 raise _Flaw("{} may end it before each has had its step", test)
-            limits.add(self._number(test.inputs[1 - time]))
+            limits.add(self._number(below[1]))
         limits |= {self._number(rows.size_of_array(array))} - {0}
         if len(limits) > 1 or not self._is_the_batch(limits.pop()):
             raise _Flaw(

@@ -9,11 +9,13 @@ from typing import Dict, Iterator, List, Optional, Set
 from tfsafeops._analysis import findings, items, lengths
 from tfsafeops._analysis.exposure import SizeReaders
 from tfsafeops._analysis.findings import GraphFinding, Kind
+from tfsafeops._analysis.padding import Padding
 from tfsafeops._analysis.picking import (
     counted_rows,
     counts_whole_examples,
     gathers_served,
     is_checkable,
+    is_in_reach,
     own_rows,
     placing_of,
 )
@@ -51,6 +53,8 @@ class Values(Trace):
             return node.signature is not None  # to its default
         if node.signature is None:
             return not node.is_known
+        if self.graph.idle_reads and (node, index) in self.graph.idle_reads:
+            return False
         if index in node.signature.ignored or node.is_known or node in self._counters:
             return False
         return index not in record_of(node).lengths.sizing or self._cuts_batch(node)
@@ -127,7 +131,7 @@ class Separation(Values):
         self.is_confirmed = True  # each layout is proved, or is asserted in the run
         super().__init__(graph, go_on=go_on)
         # Sizes come second, since only the layouts tell which of them are the batch's.
-        origins = SizeOrigins(self, self.note)
+        origins = SizeOrigins(self, Padding(self, on_path), self.note)
         exposure = SizeReaders(self, on_path, origins)
         examined: Set[Node] = set()
         deciding = []
@@ -269,7 +273,11 @@ class Separation(Values):
         if placing and placing.claims:
             return not is_checkable(self.graph, node, placing)
         may_sum = has(node, Trait.SUMS) and not placing and node.label_of(layout.axis) is None
-        return not self.graph.is_top_level(node) and (may_sum or self._is_a_guess(node, layout))
+        if self.graph.is_top_level(node):
+            return False
+        return may_sum or (
+            self._is_a_guess(node, layout) and not is_in_reach(self.graph, node, layout)
+        )
 
     def _is_a_guess(self, node: Node, layout: Layout) -> bool:
         if own_rows(node, self.batch):
@@ -308,4 +316,6 @@ class Separation(Values):
         if not has(node, Trait.KEYED):
             return is_a(node, RANGE) or (node.is_public and is_source(node))
         keys = ancestors_of(node.inputs[1:])
-        return not any(has(each, Trait.FED) or each.op.op_def.is_stateful for each in keys)
+        return not any(
+            each.is_key or has(each, Trait.FED) or each.op.op_def.is_stateful for each in keys
+        )

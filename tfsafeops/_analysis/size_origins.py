@@ -3,13 +3,14 @@
 from typing import Any, Callable, List, NamedTuple, Optional, Set, Tuple, Union
 
 from tfsafeops._analysis import findings
-from tfsafeops._analysis.padding import lengths_in
+from tfsafeops._analysis.padding import Holds, Padding, lengths_in
 from tfsafeops._analysis.sources import brings_data
 from tfsafeops._analysis.trace import Trace
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size, Symbol, likely, symbols
 from tfsafeops._graph.solver import solve
+from tfsafeops._ops import flags, loops, rows
 from tfsafeops._ops.elementwise import SUB
 from tfsafeops._ops.loops import plain
 from tfsafeops._ops.record import Trait, has, is_a, record_of
@@ -37,28 +38,38 @@ class Axis(NamedTuple):
     position: Optional[int] = None
 
 
+class LoopSteps:
+    """The number of steps of the loop that gives `result`."""
+
+    def __init__(self, result: Node) -> None:
+        self.result = result
+
+
 # A node stands for the sizes that its value holds.
-_Step = Tuple[Union[Size, Symbol, Axis, Node], SizeReading]
+_Step = Tuple[Union[Size, Symbol, Axis, LoopSteps, Node], SizeReading]
 
 
 class SizeOrigins:
     """Calls `note` with each finding. `deciding` has the values that decide a size that shows."""
 
-    def __init__(self, trace: Trace, note: Callable[[findings.GraphFinding], None]) -> None:
+    def __init__(
+        self, trace: Trace, padding: Padding, note: Callable[[findings.GraphFinding], None]
+    ) -> None:
         self._graph, self._states, self._note = trace.graph, trace.states, note
+        self.padding = padding
         # Even a static batch may pass through tensors that leave its size unknown.
-        rows = [
+        counts = [
             size
             for node, state in trace.states.items()
             if isinstance(state, Layout) and state.is_plain and isinstance(trace.batch, int)
             for size in (node.dims or ())[state.axis : state.axis + 1]
             if list(symbols(size).values()) == [1]
         ]
-        self._batch_sizes = {trace.batch, *rows}
+        self._batch_sizes = {trace.batch, *counts}
         self.deciding: List[Tuple[Node, Node]] = []  # each with the op to which it shows
         self._seen: Set[Any] = set()
 
-    def follow(self, first: Union[Size, Axis, Node], reading: SizeReading) -> None:
+    def follow(self, first: Union[Size, Axis, LoopSteps, Node], reading: SizeReading) -> None:
         solve([(first, reading)], self._behind)
 
     def _behind(self, step: _Step) -> List[_Step]:
@@ -71,9 +82,25 @@ class SizeOrigins:
             return self._behind_value(item, reading)
         if isinstance(item, Axis):
             return self._behind_axis(*item, reading)
+        if isinstance(item, LoopSteps):
+            return self._behind_steps(item.result, reading)
         if isinstance(item, Symbol):
             return self._behind_symbol(item, reading)
         return self._behind_size(item, reading)
+
+    def _behind_steps(self, result: Node, reading: SizeReading) -> List[_Step]:
+        variable, limits = loops.variable_of(result), []
+        assert variable is not None
+        for test in flags.tests_of(result):
+            below = flags.reaching(test, is_reached=False)
+            ended = self._graph.end_flags.get(flags.all_of(flags.negated(test)))  # type: ignore
+            if below and self.padding.along(below[0], variable.frame).holds is Holds.COUNT:
+                limits.append(below[1])
+            elif ended and ended.lengths is reading.masked_by and not reading.cut:
+                limits += ended.limits
+            else:
+                self.deciding.append((test, reading.reader))
+        return [(limit, reading) for limit in limits]
 
     def _behind_size(self, size: Size, reading: SizeReading) -> List[_Step]:
         if getattr(size, "coefficient", 1) < 1:
@@ -128,7 +155,8 @@ class SizeOrigins:
                 else reading._replace(masked_by=None)
             )
         inputs = range(len(node.inputs))
-        return [step for index in inputs for step in self._in_input(node, axis, index, reading)]
+        steps = [step for index in inputs for step in self._in_input(node, axis, index, reading)]
+        return [*steps, (LoopSteps(node), reading)] if axis is None and grows(node) else steps
 
     def _in_input(
         self, node: Node, axis: Optional[int], index: int, reading: SizeReading
@@ -143,7 +171,8 @@ class SizeOrigins:
             return [(operand, reading if operand.rank == 0 else of_all_axes), *bounds]
         if node.chooses(index):
             differ = len({each.dims for each in node.inputs[: -node.choosers]}) > 1
-            self.deciding += [(operand, reading.reader)] * differ
+            if differ and (node, index) not in self._graph.idle_reads:
+                self.deciding.append((operand, reading.reader))
             return []
         if index in node.signature.ignored and node.signature.inputs:
             return []  # it is computed from the other inputs
@@ -180,6 +209,13 @@ class SizeOrigins:
         ):
             self.deciding.append((node, reading.reader))
         return []
+
+
+def grows(result: Node) -> bool:
+    """Say whether `result` is an array that a loop has filled, and that was empty before."""
+    variable = loops.variable_of(result)
+    array = plain(variable.initial) if variable and variable.head is not result else result
+    return loops.is_new_array(array) and array is not result and rows.is_empty(array)
 
 
 def _ends_in_time(reading: SizeReading) -> bool:

@@ -29,7 +29,7 @@ def brings_data(node: Node) -> bool:
 
 def is_source(node: Node) -> bool:
     """Say whether `node` may bring differences between the examples into the graph."""
-    if node.dims == () or not (brings_data(node) or not node.inputs):
+    if node.dims == () or node.is_key or not (brings_data(node) or not node.inputs):
         return False
     return not is_a(node, CONSTANT) or np.unique(tensors.constant(node.op)).size > 1
 

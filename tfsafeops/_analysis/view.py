@@ -12,7 +12,7 @@ from tfsafeops._ops.ctc import DENSE_CTC
 from tfsafeops._ops.record import RECORDS, UNKNOWN, is_a, strange_attribute
 from tfsafeops._ops.rows import INPUT
 from tfsafeops._ops.vouched import FUSED
-from tfsafeops._tf import bodies, contexts, op_gradients, tensors, tf
+from tfsafeops._tf import bodies, contexts, op_gradients, randomness, tensors, tf
 
 _Place = Tuple[tf.Tensor, Optional[Body]]  # a function that two ops call has two sets of nodes
 _Key = Tuple[int, Optional[Body]]  # by identity: TensorFlow 2 cannot hash tensors
@@ -48,6 +48,8 @@ class ForwardGraph:
         self._around_loss = [None, *contexts.lineage(contexts.context_of(ys))]
         self._consumers: Dict[Node, List[Tuple[Node, int]]] = {}
         self.batch_sources: Set[Node] = set()
+        self.end_flags: Dict[Node, Any] = {}
+        self.idle_reads: Set[Tuple[Node, int]] = set()  # of inputs that change no result
         self.root = self._node(ys, None)
         self.nodes = sources_first([self.root], self._edges)
         self.inputs = None if inputs is None else [n for t in inputs for n in self.standing_for(t)]
@@ -92,6 +94,12 @@ class ForwardGraph:
         """Say whether `node` exists once whenever the loss does."""
         return node.caller is None and contexts.context_of(node.tensor) in self._around_loss
 
+    def branches_around(self, node: Node) -> Optional[List[contexts.Context]]:
+        """Return the v1 branches that `node` is in, innermost first, if it is in nothing else."""
+        around = contexts.lineage(contexts.context_of(node.tensor))
+        found = [each for each in around if each not in self._around_loss]
+        return found if node.caller is None and all(map(contexts.is_cond, found)) else None
+
     def descendants(self, sources: Sequence[Node], follows: Any) -> Set[Node]:
         """Return `sources` and the nodes that they reach by edges `follows(node, index)`."""
         return set(
@@ -116,6 +124,9 @@ class ForwardGraph:
         op, key = node.op, (id(node.tensor), node.body)
         if node.body is None and id(node.tensor) in self._owned:
             node.kind = INPUT
+            return
+        if randomness.is_key(node.tensor):
+            node.kind, node.is_key = UNKNOWN, True
             return
         results = self.copies[op].results[node.tensor.value_index :] if op in self.copies else []
         if not results and (key in self._joins or op.type in bodies.TYPES):

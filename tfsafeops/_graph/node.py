@@ -42,6 +42,7 @@ class Node:
         self.assumed_rank = False
         self.has_siblings = False  # the loss reads other outputs of its op too
         self.reads_feeds = False
+        self.is_key = False  # the secret from which a private step makes its random numbers
         self.is_public = False  # the caller owns the data, and this is none of its inputs
         self.holds_batch_data = False
         self.key: Optional[str] = None  # of its value, once that is asked for

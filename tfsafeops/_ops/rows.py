@@ -4,9 +4,8 @@ from typing import Callable, Dict, List, NamedTuple, Optional
 
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size
-from tfsafeops._graph.solver import leaves
-from tfsafeops._ops.elementwise import ADD, AND
-from tfsafeops._ops.loops import condition_of, is_new_array, number_in, plain
+from tfsafeops._ops.elementwise import ADD
+from tfsafeops._ops.loops import is_new_array, number_in, plain
 from tfsafeops._ops.record import Trait, is_a
 from tfsafeops._ops.reshapes import PACK
 from tfsafeops._ops.slices import SLICE, STRIDED_SLICE
@@ -86,17 +85,12 @@ def lists_distinct(node: Node) -> bool:
     return node.kind == "Unique"
 
 
-def tests_of(result: Node) -> List[Node]:
-    """Return the flags that must all hold for the loop of `result` to go on."""
-
-    def parts(test: Node) -> List[Node]:
-        return [plain(each, Trait.KEEPS_ORDER) for each in test.inputs if is_a(test, AND)]
-
-    return leaves([plain(condition_of(result), Trait.KEEPS_ORDER)], parts)
-
-
 def size_of_array(array: Node) -> Node:
     return array.inputs[1 if array.kind == "TensorListReserve" else 0]
+
+
+def is_empty(array: Node) -> bool:
+    return array.kind == "EmptyTensorList" or number_of(size_of_array(array)) == 0
 
 
 def counts_from_zero(node: Node) -> bool:

@@ -4,21 +4,21 @@ from typing import Any, List, NamedTuple, Optional, Union
 
 from tfsafeops._analysis import findings
 from tfsafeops._analysis.findings import GraphFinding, Kind
-from tfsafeops._analysis.picking import is_checkable, own_rows, placing_of
+from tfsafeops._analysis.picking import is_checkable, is_in_reach, own_rows, placing_of
 from tfsafeops._analysis.separation import Separation
 from tfsafeops._analysis.sources import is_source
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._forms.examples import Examples
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
-from tfsafeops._graph.size import is_top_level
+from tfsafeops._graph.shapes import leading_size
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.loops import plain
 from tfsafeops._ops.record import Placing, Trait, has, record_of
 from tfsafeops._per_example.assertions import assertion
 from tfsafeops._per_example.one_pass.checks import Checks, Guess
 from tfsafeops._per_example.plan import Plan
-from tfsafeops._tf import callers, tensors, tf
+from tfsafeops._tf import callers, contexts, tensors, tf
 from tfsafeops.errors import ExamplesMixError, SafetyWarning
 
 _ALLOW = "Pass allow_mixing=True to clip anyway, with no bound on what one example can change."
@@ -69,10 +69,11 @@ class Condition(NamedTuple):
 
     holds: tf.Tensor
     fault: str  # what is wrong if it does not
-    shown: tf.Tensor
+    shape: Optional[tf.Tensor] = None
 
     def asserted(self, advice: str) -> tf.Operation:
-        return assertion(self.holds, f"{self.fault} {advice} Its shape:", self.shown)
+        shown = [] if self.shape is None else ["Its shape:", self.shape]
+        return assertion(self.holds, f"{self.fault} {advice}", *shown)
 
 
 def confirm_separation(proof: Separation, count: Any, advice: str = _ALLOW) -> List[tf.Operation]:
@@ -81,7 +82,7 @@ def confirm_separation(proof: Separation, count: Any, advice: str = _ALLOW) -> L
 
 def conditions_of(proof: Separation, count: Any) -> List[Union[Condition, Guess]]:
     """`count` is the number of losses in the run."""
-    checks = Checks(Examples(proof.batch, count))
+    graph, checks = proof.graph, Checks(Examples(proof.batch, count))
     found: List[Union[Condition, Guess]] = []
     for node in proof.graph.inputs or ():
         if isinstance(proof.states.get(node), Layout) and (node.dims or ())[:1] != (proof.batch,):
@@ -94,14 +95,37 @@ def conditions_of(proof: Separation, count: Any) -> List[Union[Condition, Guess]
         placing = placing_of(node, state, proof.batch)
         regrouped = record_of(node).tracing.regroup or (is_source(node) and state[1:3] != (1, 1))
         is_guess = regrouped or node.assumed_rank or own_rows(node, proof.batch) or placing
-        is_outside = is_checkable(proof.graph, node, placing or Placing({}))
-        if is_guess and is_outside and all(map(is_top_level, [*state.stated, state.units(1)])):
+        if not (is_guess and is_in_reach(graph, node, state)):
+            continue
+        if is_checkable(graph, node, placing or Placing({})):
             # What is broadcast from one row holds no example's data, unless it was sent there.
-            is_gathered = bool(placing) or has(node, Trait.SUMS)
-            guess = checks.guess(node, state, node.tensor, may_be_one=not is_gathered)
-            if guess is not None:
-                found.append(guess._replace(holds=guess.holds | (count <= 1)))
+            found += _guessed(checks, node, state, count, not (placing or has(node, Trait.SUMS)))
+        elif not placing and not graph.is_top_level(node):
+            found += _guessed_in_branch(proof, node, state)
     return found
+
+
+def _guessed(
+    checks: Checks, node: Node, layout: Layout, count: Any, may_be_one: bool
+) -> List[Guess]:
+    guess = checks.guess(node, layout, node.tensor, may_be_one=may_be_one)
+    return [] if guess is None else [guess._replace(holds=guess.holds | (count <= 1))]
+
+
+def _guessed_in_branch(proof: Separation, node: Node, layout: Layout) -> List[Condition]:
+    """Check in the v1 branch of `node`. Where that does not run, the condition holds."""
+    ys, branches = proof.graph.root.tensor, proof.graph.branches_around(node) or []
+    with contexts.inside(ys.graph, branches[0]):
+        count = leading_size(ys)
+        guesses = _guessed(Checks(Examples(proof.batch, count)), node, layout, count, True)
+        holds = [tf.identity(guess.holds) for guess in guesses]
+    for branch in branches if holds else ():
+        predicate, side = contexts.cond_branch(branch)
+        with contexts.inside(ys.graph, contexts.outer(branch)):
+            otherwise = tf.raw_ops.Switch(data=True, pred=predicate)[1 - side]
+            holds = [tf.raw_ops.Merge(inputs=[holds[0], otherwise])[0]]
+    fault = f"{node} does not keep to each example's own rows in this run."
+    return [Condition(each, fault) for each in holds]
 
 
 def _not_spread(graph: ForwardGraph, node: Node, layout: Layout, count: Any) -> List[Condition]:

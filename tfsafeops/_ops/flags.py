@@ -1,0 +1,47 @@
+"""Reading the flags that end a loop."""
+
+from typing import List, Optional, Tuple
+
+from tfsafeops._graph.node import Node
+from tfsafeops._graph.solver import leaves
+from tfsafeops._ops.loops import condition_of, number_in, plain
+from tfsafeops._ops.record import Trait, record_of
+
+
+def tests_of(result: Node) -> List[Node]:
+    """Return the flags that must all hold for the loop of `result` to go on."""
+    return _joined_by("LogicalAnd", condition_of(result))
+
+
+def alternatives(flag: Node) -> List[Node]:
+    """Return the flags of which one must hold for `flag` to."""
+    return _joined_by("LogicalOr", flag)
+
+
+def negated(flag: Node) -> Optional[Node]:
+    return _plain(flag.inputs[0]) if flag.kind == "LogicalNot" else None
+
+
+def all_of(flag: Optional[Node]) -> Optional[Node]:
+    """Return the flags that must all hold for the scalar `flag` to."""
+    is_all = flag is not None and flag.kind == "All" and flag.rank == 0
+    return _plain(flag.inputs[0]) if flag and is_all else None
+
+
+def reaching(flag: Node, is_reached: bool = True) -> Optional[Tuple[Node, Node]]:
+    """Return the time and the length, if `flag` is `time >= length`, or else its opposite."""
+    if flag.kind == "Equal" and is_reached:  # no length is less than zero
+        pairs = (pair for pair in (flag.inputs, flag.inputs[::-1]) if number_in(pair[0]) == 0)
+        return next(((time, length) for time, length in pairs), None)
+    at, holds = record_of(flag).lengths.masks or (0, None)
+    return (flag.inputs[at], flag.inputs[1 - at]) if holds is is_reached else None
+
+
+def _joined_by(kind: str, flag: Node) -> List[Node]:
+    return leaves(
+        [_plain(flag)], lambda each: [_plain(n) for n in each.inputs if each.kind == kind]
+    )
+
+
+def _plain(flag: Node) -> Node:
+    return plain(flag, Trait.KEEPS_ORDER if flag.rank == 0 else Trait.IDENTITY)
