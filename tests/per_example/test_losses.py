@@ -85,6 +85,13 @@ def adversarial(m):
     return loss + tf.losses.sparse_softmax_cross_entropy(m.labels, tf.tensordot(moved, m.kernel, 1))
 
 
+def curvature(m):
+    """The second derivative tiles and divides by 1, as that of a mean over one entry would."""
+    x = m.x[:, 0]
+    (slope,) = tf.gradients(tf.tanh((x / 1.0) @ m.kernel), x)
+    return tf.reduce_mean(tf.gradients(slope, x)[0] ** 2)
+
+
 def by_keras(m):
     loss = tensorflow.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     return loss(m.labels, m.logits, m.mask)
@@ -122,6 +129,15 @@ LOSSES = {
     "the gradient of a mean": with_input_penalty(tf.reduce_mean),
     "the gradient of tf.losses": with_input_penalty(tf.losses.compute_weighted_loss),
     "adversarial": adversarial,
+    "a division by one": curvature,
+    "the gradient of a sum over a constant": with_input_penalty(lambda x: tf.reduce_sum(x / 60)),
+    "of shape [1]": lambda m: tf.reshape(
+        tf.reduce_sum(m.losses * m.mask) / tf.reduce_sum(m.mask), [1]
+    ),
+    "with its axes kept": lambda m: tf.reduce_mean(m.losses, keepdims=True),
+    "over a named size": lambda m: (
+        tf.reduce_sum(m.losses) / tf.to_float(tf.shape(m.x, name="batch")[0])
+    ),
     "a choice by the size": lambda m: tf.reduce_mean(tf.where(size_of(m) > 2, m.losses, -m.losses)),
     "the size in the model": lambda m: tf.reduce_mean(tf.nn.softmax(m.logits * size_of(m))[..., 0]),
 }
@@ -130,7 +146,10 @@ LOSSES = {
 def rows_alone(loss_of, data, kernel):
     one = Data(1, static=True, dtype=tf.float32)
     loss = loss_of(Tagger(one, kernel))
-    fetches, pairs = [loss, tf.gradients(loss, kernel)[0]], list(zip(one.feed, data.feed.values()))
+    fetches, pairs = (
+        [tf.reshape(loss, []), tf.gradients(loss, kernel)[0]],
+        list(zip(one.feed, data.feed.values())),
+    )
     with tf.Session() as opened:
         feeds = [{x: value[i : i + 1] for x, value in pairs} for i in range(data.batch)[:5]]
         return map(np.array, zip(*[opened.run(fetches, feed) for feed in feeds]))
@@ -307,12 +326,99 @@ def test_items_are_not_taken_for_examples():
             tso.per_example_losses(loss)
 
 
+def test_groups_are_not_taken_for_examples():
+    x, groups = tf.placeholder(tf.float32, [None]), tf.placeholder(tf.int32, [None])
+    with pytest.raises(tso.InvalidArgumentError, match="unclear which is the batch"):
+        tso.per_example_losses(tf.reduce_mean(tf.unsorted_segment_mean(tf.sin(x), groups, 2)))
+
+
+def _judged(labels, scores):
+    return tensorflow.keras.losses.BinaryCrossentropy(from_logits=True)(labels, scores)
+
+
+def _judged_apart(real, fake):
+    return _judged(tf.ones_like(real), real) + _judged(tf.zeros_like(fake), fake)
+
+
+def _judged_together(real, fake):
+    size = [tf.shape(real)[0], 1]
+    return 2 * _judged(tf.concat([tf.ones(size), tf.zeros(size)], 0), tf.concat([real, fake], 0))
+
+
+@STATIC
+@pytest.mark.parametrize(
+    "loss_of, is_fixed", [(_judged_apart, False), (_judged_together, False), (_judged_apart, True)]
+)
+def test_the_loss_of_a_discriminator(loss_of, is_fixed, static):
+    """Each example brings a generated one, unless a Python number says how many there are."""
+    data = Data(static=static, dtype=tf.float32)
+    x, kernel = data.floats(4), data.weight(4, 1)
+    noise = tf.random.normal([3 if is_fixed else tf.shape(x)[0], 2])
+    scores = [each @ kernel for each in (x, tf.tanh(noise @ data.weight(2, 4)))]
+    losses = tso.per_example_losses(loss_of(*scores))
+    assert tso.explain(losses, kernel).clipping == "accepted"
+    found, (real, fake) = run([losses, scores], data.feed)
+    fake = np.logaddexp(0, fake[:, 0])
+    assert_close(
+        found, np.logaddexp(0, -real[:, 0]) + (fake.mean() if is_fixed else fake), 1e-5, ""
+    )
+
+
+@pytest.mark.parametrize(
+    "loss_of, warns",
+    [
+        (lambda m: tf.reduce_sum(m.losses) / 5 + tf.nn.l2_loss(m.kernel), True),
+        (lambda m: tf.reduce_sum(0.2 * m.losses * m.mask, 1), True),
+        (lambda m: tf.reduce_sum(m.losses) / 4 + tf.nn.l2_loss(m.kernel) / 5, False),
+        (lambda m: tf.reduce_sum(m.losses) / tf.to_float(tf.size(m.losses)), False),
+    ],
+)
+def test_a_private_call_tells_of_a_division_by_the_static_size(loss_of, warns):
+    data = Data(5, static=True, dtype=tf.float32)
+    loss = loss_of(Tagger(data, data.weight(2, CLASSES)))
+    optimizer = tso.private_optimizer(
+        tf.train.GradientDescentOptimizer(1), clip_norm=1, noise_multiplier=1, expected_batch_size=5
+    )
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        optimizer.minimize(loss)
+    assert any("5 times smaller" in str(each.message) for each in warned) == warns
+
+
+def test_a_function_in_a_graph():
+    data, m = tagger()
+    found = run([tso.per_example_losses(tf.reduce_mean, args=(m.losses,)), m.losses], data.feed)
+    assert_close(found[0], found[1].mean(1), 1e-5, "losses")
+
+
+@needs_tf2
+@pytest.mark.eager
+def test_a_function_in_eager_code():
+    traces = []
+
+    def loss(x, scale):
+        traces.append(x)
+        return tf.reduce_mean(scale * x**2)
+
+    for size in (3, 4, 1, 5):
+        x = np.float32(np.random.rand(size, 2))
+        found = tso.per_example_losses(loss, args=(x, tf.constant(2.0)))
+        np.testing.assert_allclose(found, 2 * (x**2).mean(1), 1e-5)
+    assert len(traces) == 2
+    found = tso.per_example_losses(loss, x, 1, args=(x, 2.0))
+    np.testing.assert_allclose(found, 2 * (x**2).mean(0), 1e-5)
+    with pytest.raises(tso.InvalidArgumentError, match="unclear which is the batch"):
+        words = tf.ragged.constant([[1.0, 2.0], [3.0]])
+        tso.per_example_losses(lambda x: tf.reduce_mean(x.flat_values**2), args=(words,))
+
+
 def test_a_static_size_that_may_be_another_tensors_is_refused():
     data = Data(3, static=True)
     x = data.floats(3)
     total = tf.reduce_sum(x @ data.weight(3, 3))
     unread = data.ids(2, 7)
-    for count in (tf.size(x), tf.size(unread), tf.reduce_sum(tf.ones_like(unread))):
+    counts = tf.size(x), tf.size(unread), tf.reduce_sum(tf.ones_like(unread)), tf.shape(x[:2])[0]
+    for count in (*counts, tf.size(x[1:]), tf.size(x, name="entries")):
         with pytest.raises(tso.UnsupportedGraphError, match="Leave the batch size None"):
             tso.per_example_losses(total / tf.cast(count, x.dtype))
 

@@ -9,6 +9,7 @@ from typing import List, Optional, Tuple
 from tfsafeops._tf import op_gradients, tf
 
 UNBROADCAST = "<unbroadcast>"
+_SUMS = ("Sum", "Any")  # the second finds the entries that a gradient can reach
 _LINKS = frozenset({"BroadcastTo", "Reshape", "Sum", "Tile"})
 # What the gradients of those ops make their settings with.
 _ARITHMETIC = frozenset(
@@ -35,7 +36,16 @@ def as_one_op(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
     steps = [op.type for op in chain if op.type != "Reshape"]
     if len(steps) != 1 or any(map(op_gradients.gradient_override, chain)):
         return None
-    return UNBROADCAST if steps == ["Sum"] else "BroadcastTo", [chain[-1].inputs[0], shape]
+    return UNBROADCAST if steps[0] in _SUMS else "BroadcastTo", [chain[-1].inputs[0], shape]
+
+
+def as_any_in_shape(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+    """A mask that keeps its axes needs no reshape to fit a tensor that was broadcast."""
+    flags, axes = tensor.op.inputs
+    if axes.op.type != "BroadcastGradientArgs" or not tensor.op.get_attr("keep_dims"):
+        return None
+    shape = axes.op.inputs[axes.value_index]
+    return (UNBROADCAST, [flags, shape]) if shape.shape == [flags.shape.ndims or 0] else None
 
 
 def _sums_alone(chain: List[tf.Operation]) -> bool:
@@ -45,7 +55,7 @@ def _sums_alone(chain: List[tf.Operation]) -> bool:
 
 def _sums_to(op: tf.Operation, shape: tf.Tensor) -> bool:
     """Say whether `op` sums where `shape` was broadcast. A product broadcasts its first axes."""
-    axes = op.inputs[1] if op.type == "Sum" else None
+    axes = op.inputs[1] if op.type in _SUMS else None
     if axes is None or axes.op.type != "BroadcastGradientArgs":
         return False
     own = axes.op.inputs[axes.value_index]

@@ -332,6 +332,21 @@ _define_inert(
 )
 
 
+def _bitcast(node: Node) -> Signature:
+    if node.tensor.dtype.size != node.inputs[0].tensor.dtype.size:
+        raise UnknownAxes
+    return unchanged(0)
+
+
+define(
+    "Bitcast",
+    _bitcast,
+    lambda s, op: op(s.floats(2, 3), tf.int32) > 0,
+    attributes="type",
+    shape=lambda node: dims(node.inputs[0]),
+)
+
+
 def _select(node: Node) -> Signature:
     condition, same = node.inputs[0], unchanged(1, 2)
     flags = None if condition.dims is None else labels(condition)

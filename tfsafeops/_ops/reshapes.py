@@ -128,14 +128,14 @@ RESHAPE = define(
     stands_for=as_one_op,
     **_RESHAPING,
 )
-define(
+EXPAND_DIMS = define(
     "ExpandDims",
     lambda node: _with_new_axis(node, integers(node.inputs[1])[0]),
     lambda s, op: op(s.floats(2, 3), -2) * tf.reshape(tf.ones(op(s.size, 0)), [-1, 1, 1, 1]),
     ranks=rank_changed_by(1),
     **_RESHAPING,
 )
-define(
+SQUEEZE = define(
     "Squeeze",
     _squeeze,
     lambda s, op: op(s.floats(2, 1, 3), [2]) * tf.ones([op([3])]),

@@ -164,7 +164,7 @@ define(
     attributes="capacity memory_limit container shared_name",
     traits=Trait.FED,
 )
-define(
+DECODED = define(
     "DeserializeManySparse DeserializeSparse RaggedTensorFromVariant",
     None,
     _decoded,
@@ -277,18 +277,19 @@ def _drawing(s: Sample, op: Any) -> tf.Tensor:
     return op([s.size, 3], *rest)
 
 
-_define_shaped(
+_STATEFUL = _define_shaped(
     "RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal",
     _drawing,
     attributes="seed seed2",
 )
-_define_shaped(
+_STATELESS = _define_shaped(
     """StatelessRandomNormal StatelessRandomUniform StatelessRandomUniformInt
     StatelessTruncatedNormal StatelessRandomNormalV2 StatelessRandomUniformV2
     StatelessRandomUniformIntV2 StatelessTruncatedNormalV2""",
     _drawing,
     traits=Trait.KEYED,
 )
+RANDOM = _STATEFUL, _STATELESS
 define(
     "RngReadAndSkip",  # which gives the state from before the skip
     Signature((None,), {0: (None,)}, ignored=frozenset({1, 2})),

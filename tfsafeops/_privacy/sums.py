@@ -9,12 +9,13 @@ from tfsafeops._analysis.inference import analyse
 from tfsafeops._analysis.result import Analysis
 from tfsafeops._analysis.sources import brings_data, is_source
 from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._graph.node import Node
 from tfsafeops._ops.record import is_a
 from tfsafeops._ops.sources import CONSTANT
 from tfsafeops._per_example import arguments, privacy
 from tfsafeops._per_example.clipped_sums import clipped_sums as sums_of_plan
 from tfsafeops._per_example.clipping import Clipped, clipping_rule
-from tfsafeops._per_example.losses.api import per_example_losses
+from tfsafeops._per_example.losses.splitting import taken_apart, warn_of_scaling
 from tfsafeops._per_example.plan import Method, Plan
 from tfsafeops._privacy import leaks
 from tfsafeops._tf import tensors, tf
@@ -73,10 +74,8 @@ def prove(
     try:
         if loss.shape.num_elements() == 1:
             scalar = analyse(loss, {}, inputs)
-            with loss.graph.as_default():
-                flat = tf.reshape(loss, []) if loss.shape.ndims else loss
-            examples = scalar.inputs[0].tensor if scalar.inputs else _constant_batch(scalar)
-            analysis = Analysis(per_example_losses(flat, examples), xs, inputs)
+            examples = _constant_batch(scalar) if inputs is None else None
+            analysis = taken_apart(scalar, lambda ys: Analysis(ys, xs, inputs), examples)
         else:
             analysis = Analysis(loss, xs, inputs)
     except (InvalidArgumentError, UnsupportedGraphError) as error:
@@ -86,6 +85,7 @@ def prove(
         found = [getattr(error, "finding", GraphFinding(Kind.NOT_SPLIT, fact, (), str(error)))]
     else:
         plan, found = Plan(analysis.ys, targets, "auto", analysis), analysis.findings_of_privacy
+        warn_of_scaling(analysis.graph)
     if inputs is None:
         return LossProof(plan, found)
     if found:
@@ -129,10 +129,10 @@ def _check_loss(loss: Any) -> None:
         )
 
 
-def _constant_batch(graph: ForwardGraph) -> Optional[tf.Tensor]:
+def _constant_batch(graph: ForwardGraph) -> Optional[Node]:
     """Where nothing is fed, the examples are arrays that became constants. Return the largest."""
     nodes = [node for node in graph.nodes if node.tensor.shape.ndims != 0]
     if any(map(brings_data, nodes)):
         return None
-    arrays = [node.tensor for node in nodes if is_a(node, CONSTANT) and is_source(node)]
-    return max(arrays, key=lambda each: each.shape.num_elements()) if arrays else None
+    arrays = [node for node in nodes if is_a(node, CONSTANT) and is_source(node)]
+    return max(arrays, key=lambda each: each.tensor.shape.num_elements()) if arrays else None

@@ -1,15 +1,21 @@
 """`per_example_losses`."""
 
-from typing import Any, Optional
+import functools
+from typing import Any, Callable, Optional, Sequence, Union
 
+import numpy as np
+
+from tfsafeops._analysis import findings
+from tfsafeops._analysis.findings import Kind
 from tfsafeops._analysis.inference import analyse
-from tfsafeops._analysis.separation import Separation
+from tfsafeops._analysis.result import Analysis
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.node import Node
-from tfsafeops._per_example import privacy
-from tfsafeops._per_example.losses.alone import BY_HAND, Alone, refusal
-from tfsafeops._per_example.losses.locating import NAME_THE_EXAMPLES, Locator
-from tfsafeops._per_example.losses.rebuilding import with_numbers
+from tfsafeops._graph.shapes import leading_size
+from tfsafeops._per_example import callables, privacy
+from tfsafeops._per_example.losses.last_ops import BY_HAND, refusal
+from tfsafeops._per_example.losses.locating import NAME_THE_EXAMPLES
+from tfsafeops._per_example.losses.splitting import taken_apart
 from tfsafeops._per_example.reductions import building
 from tfsafeops._tf import tensors, tf
 from tfsafeops._tf.autograph import without_autograph
@@ -18,7 +24,11 @@ from tfsafeops.errors import InvalidArgumentError, UnsupportedGraphError
 
 @without_autograph
 def per_example_losses(
-    loss: tf.Tensor, examples: Optional[tf.Tensor] = None, axis: int = 0
+    loss: Union[tf.Tensor, Callable[..., tf.Tensor]],
+    examples: Optional[tf.Tensor] = None,
+    axis: int = 0,
+    *,
+    args: Sequence[Any] = (),
 ) -> tf.Tensor:
     """Return, of shape `[B]`, what the scalar `loss` would be on each example alone.
 
@@ -27,64 +37,70 @@ def per_example_losses(
     masks are those of the run.
 
     Args:
-        loss: a scalar in a graph or a `tf.function`.
-        examples: a tensor that the loss is computed from. By default, the examples run along
-            axis 0 of the fed or iterated inputs.
+        loss: a scalar or a tensor of shape `[1]`, in a graph or a `tf.function`. Or the function
+            that computes it from `args`, which works in eager code too.
+        examples: a tensor that the loss is computed from, such as one of `args`. By default, the
+            examples run along axis 0 of the fed or iterated inputs, or of `args`.
         axis: the axis of `examples` that runs over the examples.
+        args: the arguments of `loss`, if that is a function.
     """
+    if not isinstance(axis, (int, np.integer)):
+        raise InvalidArgumentError(f"axis is {axis!r}. Pass an integer.")
+    if isinstance(examples, np.ndarray) and args:
+        array, examples = examples, tf.convert_to_tensor(examples)
+        args = tf.nest.map_structure(lambda each: examples if each is array else each, args)
+    build = without_autograph(functools.partial(_losses, axis=int(axis)))
+    return callables.with_losses(build, ("losses", int(axis)), loss, args, examples)
+
+
+def _losses(loss: Any, examples: Any, _: Any, axis: int) -> tf.Tensor:
     _check_loss(loss)
-    return _taken_apart(loss, examples, axis, may_rebuild=True)
-
-
-def _taken_apart(loss: tf.Tensor, examples: Any, axis: int, may_rebuild: bool) -> tf.Tensor:
     graph = analyse(loss, {})
-    named = _named(graph, examples, axis)
-    locator = Locator(graph, named, axis % (named.rank or 1) if named else 0)
+    analysis = taken_apart(graph, Analysis, _named(graph, examples, axis), axis)
+    if analysis.has_one_loss:
+        return analysis.ys
+    _refuse_wrong_values(analysis, examples is not None)
     with building(loss, "per_example_losses"):
-        if locator.batch == 1:
-            locator.check_guess()
-            return tf.reshape(loss, [1])
-        alone = Alone(graph, locator)
-        locator.check_guess()
-        losses = alone.losses()
-        losses.set_shape([alone.count if isinstance(alone.count, int) else None])
-        proof = Separation(analyse(losses, {}), set())
-        if proof.mixing is not None:
-            raise refusal(proof.mixing)
-        for reader in alone.size_readers:
-            if proof.graph.find(reader.tensor):
-                proof.doubts.of_batch_size(reader)
-        if proof.doubts.of_the_batch:
-            rebuilt = with_numbers(graph, alone.numbers()) if may_rebuild else None
-            if rebuilt is not None:
-                return _taken_apart(rebuilt, examples, axis, may_rebuild=False)
+        count = leading_size(analysis.ys)
+        with tf.control_dependencies(
+            privacy.confirm_separation(analysis.separation, count, BY_HAND)
+        ):
+            return tf.identity(analysis.ys)
+
+
+def _refuse_wrong_values(analysis: Analysis, is_named: bool) -> None:
+    """What the padded length changes, it would change for an example alone too."""
+    for finding in analysis.findings if is_named else analysis.findings_of_privacy:
+        if finding.kind is Kind.NOT_EXAMPLES:
+            raise InvalidArgumentError(
+                f"It is unclear which is the batch: {finding.fact}. {NAME_THE_EXAMPLES}"
+            )
+        if finding.kind not in findings.KEEPS_VALUES_APART:
+            raise refusal(finding)
+        if finding.kind in (Kind.BATCH_SIZE, Kind.POSITION):
             raise UnsupportedGraphError(
                 "per_example_losses cannot give what the loss would be on one example, since "
-                f"{proof.doubts.of_the_batch[0]}. {BY_HAND}"
+                f"{finding._replace(remedy=BY_HAND)}"
             )
-        # An assertion on the loss, or an update that it waits for, still runs.
-        awaited = [loss.op, *privacy.confirm_separation(proof, alone.count, BY_HAND)]
-        with tf.control_dependencies(awaited):
-            return tf.identity(losses)
 
 
 def _check_loss(loss: Any) -> None:
     if tensors.is_eager(loss):
         raise InvalidArgumentError(
-            "loss is an eager tensor, which has no graph to take apart. Make this call inside a "
-            "tf.function, or inside the function that you pass as ys."
+            "loss is an eager tensor, which has no graph to take apart. Pass the function that "
+            "computes it, with args=(batch,); or make this call inside a tf.function."
         )
     if not isinstance(loss, tf.Tensor) or not loss.dtype.is_floating:
         found = loss.dtype.name if isinstance(loss, tf.Tensor) else type(loss).__name__
         raise InvalidArgumentError(f"loss is of type {found}. Pass a scalar floating-point tensor.")
-    if not loss.shape.is_compatible_with([]):
+    if loss.shape.ndims is not None and loss.shape.num_elements() != 1:
         raise InvalidArgumentError(
             f"loss is '{loss.name}', of shape {loss.shape}, and not a scalar. If axis 0 is the "
             "example, pass it to the per-example functions as it is."
         )
 
 
-def _named(graph: ForwardGraph, examples: Any, axis: Any) -> Optional[Node]:
+def _named(graph: ForwardGraph, examples: Any, axis: int) -> Optional[Node]:
     if examples is None and axis == 0:
         return None
     if not isinstance(examples, tf.Tensor):
@@ -93,7 +109,7 @@ def _named(graph: ForwardGraph, examples: Any, axis: Any) -> Optional[Node]:
     if node is None or not node.rank:
         flaw = "has no known axes" if node else "is not among what the loss is computed from"
         raise InvalidArgumentError(f"examples {flaw}. {NAME_THE_EXAMPLES}")
-    if not isinstance(axis, int) or not -node.rank <= axis < node.rank:
+    if not -node.rank <= axis < node.rank:
         raise InvalidArgumentError(
             f"axis is {axis!r}, but examples has {node.rank} axes. Pass the one that runs over "
             "the examples."

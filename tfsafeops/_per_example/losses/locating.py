@@ -1,8 +1,9 @@
 """Finding where the examples lie in the tensors that a scalar loss reduces."""
 
-import re
 from typing import Dict, Iterator, List, Optional, Union
 
+from tfsafeops._analysis import findings
+from tfsafeops._analysis.findings import GraphFinding
 from tfsafeops._analysis.separation import Values
 from tfsafeops._analysis.sources import brings_data, is_source
 from tfsafeops._analysis.trace import Shared, Start, State, Unproved, mixing
@@ -10,37 +11,46 @@ from tfsafeops._analysis.view import ForwardGraph, ancestors_of
 from tfsafeops._graph.layout import Layout, unified
 from tfsafeops._graph.node import Node, dims
 from tfsafeops._graph.size import Size, likely, of_symbol, symbols
+from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.coordinates import Route
 from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.placing import places_of
 from tfsafeops._ops.record import Trait, behind, has, is_a, record_of
-from tfsafeops._ops.sources import CONSTANT
+from tfsafeops._ops.reshapes import CONCAT, RESHAPE
+from tfsafeops._ops.sources import CONSTANT, DECODED
+from tfsafeops._ops.sparse import WHERE
 from tfsafeops.errors import InvalidArgumentError
 
 NAME_THE_EXAMPLES = "Pass as examples a tensor whose axis runs over the examples."
 
 
-class Locator:
+class ExampleLocator:
     """`layouts` holds all that was located so far, and what that is computed from."""
 
     def __init__(self, graph: ForwardGraph, examples: Optional[Node], axis: int) -> None:
         self._graph, self._is_named = graph, examples is not None
         self.layouts: Dict[Node, Layout] = {}
-        fed = [
-            node
-            for node in graph.nodes
-            if brings_data(node) and node.dims != () and not declaration_of(node.op, None)
-        ]
-        if examples is None:
-            fed = _dense_among(graph, fed)
+        fed = graph.inputs
+        if fed is None:
+            fed = [node for node in graph.nodes if brings_data(node) and node.dims != ()]
+            fed = [node for node in fed if not declaration_of(node.op, None)]
+            fed = fed if self._is_named else _dense_among(graph, fed)
         self.leader, self.axis = examples or _leading_input(fed), axis
         self.batch: Size = dims(self.leader)[axis]
         alike = [node for node in fed if axis == 0 and _may_lead(node, self.batch)]
         self.inputs = {**dict.fromkeys(alike, Layout(0)), self.leader: Layout(axis)}
-        self._choosers = [node for node in graph.nodes if node.kind == "Where" and node.dims]
-        self._failures: Dict[Node, Optional[str]] = {}
+        self._drawn: Dict[Node, int] = {}
+        self._choosers = [node for node in graph.nodes if is_a(node, WHERE) and node.dims]
+        self._failures: Dict[Node, Optional[GraphFinding]] = {}
 
-    def locate(self, node: Node) -> Union[Layout, str, None]:
+    def add_drawn(self, axes: Dict[Node, int]) -> bool:
+        """Give each example its share of these random tensors. Say whether any lacked that."""
+        self._drawn = {node: axis for node, axis in axes.items() if node not in self.layouts}
+        if self._drawn:
+            self._failures.clear()
+        return bool(self._drawn)
+
+    def locate(self, node: Node) -> Union[Layout, GraphFinding, None]:
         """Return the layout of `node`, or why it has none. None says that no example reaches it."""
         if node in self.layouts:
             return self.layouts[node]
@@ -59,7 +69,8 @@ class Locator:
 
     def check_guess(self) -> None:
         """Raise if the input that was taken for the batch may not be it."""
-        for node in () if self._is_named else self._graph.nodes:
+        is_guess = not self._is_named and self._graph.inputs is None
+        for node in self._graph.nodes if is_guess else ():
             doubt = self._doubt_about(node)
             if doubt is not None:
                 raise InvalidArgumentError(
@@ -76,9 +87,8 @@ class Locator:
                 return f"{node} takes {rows} as one" if is_other else None
         # The rows of such items are no input of the loss, so only TensorFlow's names tell of them.
         is_reduced = has(node, Trait.REDUCES) and not node.rank and "RaggedReduce" in node.op.name
-        is_decoded = brings_data(node) and re.search("Sparse|Ragged", node.op.type)
         layout = self.layouts.get(node.inputs[0] if is_reduced else node)
-        if (is_reduced or is_decoded) and layout is not None and layout.items is None:
+        if (is_reduced or is_a(node, DECODED)) and layout is not None and layout.items is None:
             return f"{node} has the items of a sparse or ragged batch, and not its examples"
         return None
 
@@ -99,9 +109,13 @@ class Locator:
         return self.layouts.get(node) or self.inputs.get(node)
 
     def _is_anchored(self, states: Dict[Node, State]) -> bool:
-        return any(_agree(state, self._expected(node)) for node, state in states.items())
+        rows = {node: state for node, state in states.items() if isinstance(state, Layout)}
+        is_drawn = any(state.axis == self._drawn.get(node) for node, state in rows.items())
+        if is_drawn and not any(map(is_source, rows)):  # or else it may be noise on a weight
+            return True
+        return any(_agree(state, self._expected(node)) for node, state in rows.items())
 
-    def _flaw(self, states: Dict[Node, State]) -> Optional[str]:
+    def _flaw(self, states: Dict[Node, State]) -> Optional[GraphFinding]:
         for node, state in states.items():
             expected = self._expected(node)
             is_guess = self._is_named and node is not self.leader and node not in self.layouts
@@ -109,11 +123,12 @@ class Locator:
             if expected is None or is_guess or _agree(state, expected):
                 continue
             if isinstance(state, Unproved):
-                return state.reason
+                return state.finding
             if not isinstance(state, Shared):
-                return f"the loss does not keep {node} apart along axis {expected.axis}"
+                template = "the loss does not keep {} apart along axis {}"
+                return findings.mixing(template, node, expected.axis, remedy="")
             if not self._is_anchored(states):
-                return mixing(state).reason
+                return mixing(state).finding
         return None
 
 
@@ -161,9 +176,7 @@ def _in_its_shape(graph: ForwardGraph, pooled: Node) -> Node:
     """A lookup reshapes its rows to those of the sparse input, whose number may be static."""
     same = graph.descendants([pooled], lambda node, _: has(node, Trait.SELECTS | Trait.IDENTITY))
     readers = (each for node in graph.nodes if node in same for each in graph.readers(node))
-    return next(
-        (each for each in readers if each.kind == "Reshape" and (each.rank or 0) > 1), pooled
-    )
+    return next((each for each in readers if is_a(each, RESHAPE) and (each.rank or 0) > 1), pooled)
 
 
 def _leading_input(fed: List[Node]) -> Node:
@@ -182,6 +195,13 @@ def _leading_input(fed: List[Node]) -> Node:
     return (unknown or ranked)[0]
 
 
+def _stacked(node: Node, axis: int) -> List[Layout]:
+    """Return the layout of whole batches that were joined along `axis`, as a GAN's are."""
+    places = reachable([(node, axis)], lambda place: place[0].axes_behind(place[1]))
+    joins = [each for each, at in places if is_a(each, CONCAT) and each.label_of(at) is None]
+    return [Layout(axis, len(each.inputs) - 1, 1) for each in joins[:1]]
+
+
 def _candidates(node: Node, batch: Size) -> Iterator[Layout]:
     """Yield the likeliest first, since a wrong one leaves wrong guesses about sizes behind."""
     wanted = symbols(likely(batch)).keys()
@@ -194,6 +214,6 @@ def _candidates(node: Node, batch: Size) -> Iterator[Layout]:
         size = dims(node)[axis]
         layouts = [Layout(axis, 1, None), Layout(axis, None, 1)]
         is_plain = likely(size) in [batch, *map(of_symbol, symbols(likely(size)))]
-        for layout in [Layout(axis), *layouts] if is_plain else layouts:
+        for layout in _stacked(node, axis) + [Layout(axis)] * is_plain + layouts:
             if layout.may_fit(size, batch):
                 yield layout

@@ -1,35 +1,36 @@
-"""A loss built again from where it reads the batch's size, as the gradient of a mean does."""
+"""A model built again from where it reads the batch's size, as the gradient of a mean does."""
 
-from typing import Dict, Mapping, Optional, Set
+from typing import Mapping, Set
 
 from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._graph.copying import Copier
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.walk import inputs_first
+from tfsafeops._ops.control_flow import ENTER, MERGE, SWITCH
 from tfsafeops._ops.record import Trait, has
 from tfsafeops._tf import contexts, op_gradients, tf
 
+_CONTROL = frozenset({*ENTER.types, *MERGE.types, *SWITCH.types})
 
-def with_numbers(graph: ForwardGraph, numbers: Mapping[Node, tf.Tensor]) -> Optional[tf.Tensor]:
-    """Return the loss with other values for `numbers`, or None if a copy might differ otherwise.
+
+def with_numbers(
+    graph: ForwardGraph, numbers: Mapping[Node, tf.Tensor], model: Set[Node]
+) -> Copier:
+    """Copy the loss with other values for `numbers`, unless its `model` might differ otherwise.
 
     No size changes, so what the run draws at random serves the copy too.
     """
     changed = graph.descendants(list(numbers), lambda node, _: not has(node, Trait.READS_SHAPE))
     if not numbers or not all(
         graph.is_top_level(each) and _is_plain(each.op) and _keeps_its_sizes(each, changed)
-        for each in changed - set(numbers)
+        for each in changed & model - set(numbers)
     ):
-        return None
-    copies: Dict[str, tf.Tensor] = {node.tensor.name: value for node, value in numbers.items()}
+        return Copier({})
+    copier = Copier({node.tensor.name: value for node, value in numbers.items()})
     for op in inputs_first([graph.root.op], lambda op: (each.op for each in op.inputs)):
-        if _is_plain(op) and any(each.name in copies for each in op.inputs):
-            with tf.device(op.device), tf.control_dependencies(op.control_inputs):
-                inputs = [copies.get(each.name, each) for each in op.inputs]
-                outputs = op_gradients.with_inputs(op, inputs).outputs
-            for original, copy in zip(op.outputs, outputs):
-                copy.set_shape(original.shape)
-                copies.setdefault(original.name, copy)
-    return copies[graph.root.tensor.name]
+        if _is_plain(op) and any(each.name in copier.values for each in op.inputs):
+            copier.copy(op)
+    return copier
 
 
 def _keeps_its_sizes(node: Node, changed: Set[Node]) -> bool:
@@ -42,6 +43,6 @@ def _keeps_its_sizes(node: Node, changed: Set[Node]) -> bool:
 def _is_plain(op: tf.Operation) -> bool:
     """Say whether a copy of `op` has the same values and gradient, given the same inputs."""
     has_body = any("func" in each.type for each in op.op_def.attr)
-    is_control = op.type in ("Enter", "Switch", "Merge") or contexts.context_of(op) is not None
+    is_control = op.type in _CONTROL or contexts.context_of(op) is not None
     is_own = op.op_def.is_stateful or op_gradients.gradient_override(op) is not None
     return not (has_body or is_control or is_own)

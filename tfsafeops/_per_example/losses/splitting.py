@@ -1,0 +1,73 @@
+"""From the view of a scalar loss to the analysis of its examples' losses."""
+
+from typing import Callable, List, Optional
+
+import numpy as np
+
+from tfsafeops._analysis import findings
+from tfsafeops._analysis.result import Analysis
+from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._graph.node import Node
+from tfsafeops._graph.solver import reachable
+from tfsafeops._ops.elementwise import DIV, MUL, REAL_DIV
+from tfsafeops._ops.record import Trait, behind, has, is_a
+from tfsafeops._ops.slices import only_adds_axes
+from tfsafeops._ops.sources import constant_in
+from tfsafeops._per_example.losses.last_ops import SIZE_OF_ONE, LossSplitter
+from tfsafeops._per_example.losses.locating import ExampleLocator
+from tfsafeops._per_example.reductions import building
+from tfsafeops._tf import callers, tf
+from tfsafeops.errors import SafetyWarning
+
+
+def taken_apart(
+    graph: ForwardGraph,
+    analyse: Callable[[tf.Tensor], Analysis],
+    examples: Optional[Node] = None,
+    axis: int = 0,
+) -> Analysis:
+    """Build the `[B]` losses. They are those of the examples alone unless a finding says not."""
+    locator = ExampleLocator(graph, examples, axis % (examples.rank or 1) if examples else 0)
+    with building(graph.root.tensor, "per_example_losses"):
+        splitter = None if locator.batch == 1 else LossSplitter(graph, locator)
+        locator.check_guess()
+        losses = splitter.losses() if splitter else tf.reshape(graph.root.tensor, [1])
+    analysis = analyse(losses)
+    for reader in splitter.sizes.readers if splitter else ():
+        if analysis.graph.find(reader.tensor):
+            analysis.separation.note(findings.batch_size(reader))
+    return analysis
+
+
+def warn_of_scaling(graph: ForwardGraph) -> None:
+    """Warn if the `[B]` losses of a private call end with a division by the static batch size."""
+    batch = graph.root.dims[0] if graph.root.dims else None
+    if not isinstance(batch, int) or batch < 2:
+        return
+
+    def terms(node: Node) -> List[Node]:
+        is_linear = has(node, Trait.LINEAR | Trait.SELECTS) or only_adds_axes(node)
+        return [each for each in node.inputs if is_linear and each.reads_feeds >= node.reads_feeds]
+
+    for node in reachable([graph.root], terms):
+        if node.holds_batch_data and _divides_by(node, batch):
+            return callers.warn(
+                f"The loss is divided by the number {batch}, which is the batch's static size. "
+                f"That stays in each example's loss, so its gradient is {batch} times smaller, "
+                "and the noise is not. Use tf.reduce_mean, or divide by tf.shape(x)[0].",
+                SafetyWarning,
+            )
+
+
+def _divides_by(node: Node, number: int) -> bool:
+    """Half of a squared error is no mean over two examples."""
+    if is_a(node, DIV, REAL_DIV):
+        return _is_number(node.inputs[1], number)
+    is_product = is_a(node, MUL) and number > 2
+    return is_product and any(_is_number(each, 1 / number) for each in node.inputs)
+
+
+def _is_number(node: Node, number: float) -> bool:
+    source = behind(node, Trait.KEEPS_ORDER)
+    value = None if SIZE_OF_ONE in source.op.name else constant_in(source)
+    return value is not None and bool(np.isclose(value, number, 1e-4, 0))
