@@ -8,7 +8,7 @@ from typing import Any, Dict
 
 import numpy as np
 
-from tfsafeops._tf import VERSION, internal, seeding, tf, variables, xla
+from tfsafeops._tf import VERSION, internal, seeding, tensors, tf, variables, xla
 from tfsafeops.errors import UnsupportedGraphError
 
 KEY_SPEC = tf.TensorSpec([3], tf.int64)
@@ -31,7 +31,9 @@ def fresh_key() -> tf.Tensor:
         return as_key(_read_from_system())
     # XLA cannot reach the system, so the key is passed in. One call may use it many times.
     if variables.is_eager_outside():
-        passed = tf.get_default_graph().capture_call_time_value(_key_for_a_call, KEY_SPEC)
+        graphs = tensors.enclosing_graphs(tf.get_default_graph())
+        function = next(each for each in graphs if not each.is_control_flow_graph)
+        passed = function.capture_call_time_value(_key_for_a_call, KEY_SPEC)
     else:
         with tf.init_scope():
             passed = _read_from_system()

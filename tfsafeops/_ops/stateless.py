@@ -1,0 +1,123 @@
+"""For each random op, the stateless op that draws the same distribution from a key."""
+
+import re
+from typing import Any, Callable, Dict, List, Optional, Sequence
+
+from tfsafeops._graph.copying import copy_op
+from tfsafeops._ops.effects import is_random
+from tfsafeops._tf import randomness, tf
+
+Inputs = Dict[str, tf.Tensor]
+Draw = Callable[[tf.Operation, Inputs, tf.Tensor], tf.Tensor]
+
+# All the examples get the same draws of these, and no stateless op makes them.
+_FOR_THE_WHOLE_BATCH = re.compile(".*CandidateSampler$|Fractional(Avg|Max)Pool$")
+_OF_A_KEY = ("key", "counter", "seed")
+
+
+def draws(op: tf.Operation) -> bool:
+    is_cudnn_with_dropout = op.type.startswith("CudnnRNN") and op.outputs and _drops(op)
+    return is_random(op) or bool(is_cudnn_with_dropout)
+
+
+def is_for_the_whole_batch(op: tf.Operation) -> bool:
+    return bool(_FOR_THE_WHOLE_BATCH.match(op.type))
+
+
+def is_fixed(source: tf.Operation) -> bool:
+    """Say whether an op without inputs gives the same value in each run."""
+    return source.type in ("Const", "StatelessRandomGetAlg")
+
+
+def named(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Inputs:
+    return {argument.name: each for argument, each in zip(op.op_def.input_arg, inputs)}
+
+
+def seeds_among(inputs: Inputs) -> List[tf.Tensor]:
+    """A stateless op has some. Equal seeds give equal values, and its users may count on that."""
+    return [inputs[name] for name in _OF_A_KEY if name in inputs]
+
+
+def as_three_words(seeds: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Return an op's `seeds` in the layout of a key."""
+    words = [(tf.bitcast if s.dtype == tf.uint64 else tf.cast)(s, tf.int64) for s in seeds]
+    padded = tf.concat([*words, tf.zeros([1], tf.int64)], 0)
+    return tf.gather(padded, [0, 2, 1] if len(seeds) > 1 else [0, 1, 2])
+
+
+def with_key(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> Optional[List[tf.Tensor]]:
+    """Return the outputs of `op` on `inputs` as `key` draws them, or None if no op can do that."""
+    if op.type in _DRAWS:
+        return [_DRAWS[op.type](op, inputs, key)]
+    if "seed" in inputs:
+        retyped = {"Tseed": tf.AttrValue(type=tf.int64.as_datatype_enum)}
+        return list(copy_op(op, [*{**inputs, "seed": key[:2]}.values()], attrs=retyped).outputs)
+    if "counter" in inputs:
+        given = {**inputs, **randomness.as_counters(key)}
+        return list(copy_op(op, list(map(tf.convert_to_tensor, given.values()))).outputs)
+    return None
+
+
+def _drops(op: tf.Operation) -> bool:
+    return "is_training" in op.node_def.attr and op.get_attr("dropout") > 0
+
+
+def _plain(stateless: str) -> Draw:
+    def draw(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
+        bounds = {name: inputs[name] for name in ("minval", "maxval") if name in inputs}
+        given: Dict[str, Any] = {"shape": inputs["shape"], **(bounds or {"dtype": _dtype(op)})}
+        if randomness.TAKES_COUNTERS:
+            return getattr(tf.raw_ops, f"{stateless}V2")(**given, **randomness.as_counters(key))
+        return getattr(tf.raw_ops, stateless)(**given, seed=key[:2])
+
+    return draw
+
+
+def _multinomial(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.StatelessMultinomial(**inputs, seed=key[:2], output_dtype=_dtype(op))
+
+
+def _shuffle(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
+    ranks = randomness.random_words(tf.shape(inputs["value"])[0], key, tf.int64)
+    return tf.gather(inputs["value"], tf.argsort(tf.cast(ranks, tf.float64)))
+
+
+def _for_each(inputs: Inputs, parameter: str) -> tf.Tensor:
+    """The stateful op draws its `shape` for each entry of a parameter."""
+    return tf.concat([inputs["shape"], tf.shape(inputs[parameter], inputs["shape"].dtype)], 0)
+
+
+def _gamma(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
+    shape = _for_each(inputs, "alpha")
+    return tf.raw_ops.StatelessRandomGammaV2(shape=shape, seed=key[:2], alpha=inputs["alpha"])
+
+
+def _poisson(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.StatelessRandomPoisson(
+        shape=_for_each(inputs, "rate"), seed=key[:2], lam=inputs["rate"], dtype=_dtype(op)
+    )
+
+
+def _full_integers(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
+    signed = tf.int64 if _dtype(op).size == 8 else tf.int32
+    words = randomness.random_words(tf.reduce_prod(inputs["shape"]), key, signed)
+    return tf.bitcast(tf.reshape(words, inputs["shape"]), _dtype(op))
+
+
+def _dtype(op: tf.Operation) -> tf.DType:
+    return op.outputs[0].dtype
+
+
+_PLAIN = {
+    "StatelessRandomUniform": "RandomUniform StatefulUniform",
+    "StatelessRandomUniformInt": "RandomUniformInt StatefulUniformInt",
+    "StatelessRandomNormal": "RandomStandardNormal StatefulStandardNormalV2",
+    "StatelessTruncatedNormal": "TruncatedNormal StatefulTruncatedNormal",
+}
+_DRAWS: Dict[str, Draw] = {
+    **{each: _plain(name) for name, types in _PLAIN.items() for each in [name, *types.split()]},
+    "Multinomial": _multinomial,
+    "RandomShuffle": _shuffle,
+    "StatefulUniformFullInt": _full_integers,
+    **({"RandomGamma": _gamma, "RandomPoissonV2": _poisson} if randomness.TAKES_COUNTERS else {}),
+}

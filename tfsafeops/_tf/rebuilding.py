@@ -1,0 +1,67 @@
+"""Building a call, a v2 cond or a v2 loop again, from the graphs of its functions."""
+
+import functools
+from typing import Any, Callable, List, Sequence
+
+from tfsafeops._tf import bodies, calls, internal, tf
+
+# Given a function's graph, its arguments and some of its tensors, it builds those tensors again.
+Replay = Callable[[tf.Graph, Sequence[tf.Tensor], Sequence[tf.Tensor]], List[tf.Tensor]]
+
+_COUNTER, _LIMIT = 0, 1  # a v2 loop's first two variables
+
+
+def rebuilt(op: tf.Operation, inputs: Sequence[tf.Tensor], replay: Replay) -> List[tf.Tensor]:
+    """Return what stands for the outputs of `op` on `inputs`. A call is laid into its caller."""
+    graphs = bodies.functions_of(op).graphs
+    if op.type in calls.TYPES:
+        return replay(graphs[0], inputs, graphs[0].outputs[: len(op.outputs)])
+    if op.type in bodies.LOOPS:
+        return _loop(op, graphs, list(inputs), replay)
+    branches = [functools.partial(replay, each, inputs[1:], each.outputs) for each in graphs]
+    conds = internal("ops.cond_v2")
+    if op.type.endswith("Case"):
+        return tf.nest.flatten(conds.indexed_case(inputs[0], branches))
+    return tf.nest.flatten(conds.cond_v2(inputs[0], *branches))
+
+
+def _loop(
+    op: tf.Operation, graphs: List[tf.Graph], inputs: List[tf.Tensor], replay: Replay
+) -> List[tf.Tensor]:
+    body, test = graphs
+    # The new loop has a counter and a limit of its own, and captures what does not change.
+    moving = [
+        index
+        for index, (given, result) in enumerate(zip(body.inputs, body.outputs))
+        if index > _LIMIT and _behind(result) is not given
+    ]
+    goes_on, limit = _behind(test.outputs[0]), None
+    if goes_on.op.type == "LogicalAnd" and _reads(goes_on.op.inputs[0], test.inputs[_COUNTER]):
+        goes_on, limit = goes_on.op.inputs[1], inputs[_LIMIT]
+
+    def with_values(values: Sequence[tf.Tensor]) -> List[tf.Tensor]:
+        now = dict(zip(moving, values))
+        return [now.get(index, each) for index, each in enumerate(inputs)]
+
+    def step(*values: tf.Tensor) -> Any:
+        return replay(body, with_values(values), [body.outputs[index] for index in moving])
+
+    results = internal("ops.while_v2:while_loop")(
+        lambda *values: replay(test, with_values(values), [goes_on])[0],
+        step,
+        [inputs[index] for index in moving],
+        shape_invariants=[op.outputs[index].shape for index in moving],
+        parallel_iterations=op.get_attr("parallel_iterations"),
+        maximum_iterations=limit,
+    )
+    return with_values(results)
+
+
+def _reads(tensor: tf.Tensor, source: tf.Tensor) -> bool:
+    return any(each is source for each in tensor.op.inputs)
+
+
+def _behind(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
