@@ -65,7 +65,7 @@ class Recording:
         for pop in (op for op in new_ops if op.type == "StackPopV2"):
             push = pushes[origin(pop.inputs[0]).op]
             # A gradient function may run and reverse a loop of its own, afresh for each example.
-            if not loops.is_newer(_loop_of(push).pivot.op, version):
+            if not loops.is_newer(contexts.loop_of(push).pivot.op, version):
                 self._replace(pop, push.inputs[1])
 
     def track_gradient_arrays(self, backward_ops: Sequence[tf.Operation]) -> None:
@@ -104,7 +104,7 @@ class Recording:
             return _after(cleared)
 
     def _replace(self, pop: tf.Operation, value: tf.Tensor) -> None:
-        timeline = self._timeline(_loop_of(pop))
+        timeline = self._timeline(contexts.loop_of(pop))
         contexts.adopt(timeline.pair.forward, value)
         guard = pop.inputs[0] if pop.inputs[0].op.type == "Switch" else None
         self.reads[pop] = self._carry(timeline, value, guard).op
@@ -155,7 +155,7 @@ class Recording:
         return _Timeline(pair, forward, backward)
 
     def _track(self, handle: tf.Tensor, key: bytes) -> None:
-        loop = _loop_of(handle.op)
+        loop = contexts.loop_of(handle.op)
         pairs = [timeline.pair for timeline in self._timelines.values()]
         pair = next((pair for pair in pairs if pair.forward is loop), None)
         if pair is None:
@@ -190,10 +190,6 @@ class Recording:
     def _in_forward(self, pair: loops.LoopPair) -> Iterator[None]:
         with self._in(pair.forward), tf.control_dependencies([pair.tick]):
             yield
-
-
-def _loop_of(op: tf.Operation) -> contexts.Context:
-    return contexts.innermost_loop(contexts.context_of(op))
 
 
 def _after(ops: Sequence[tf.Operation]) -> tf.Operation:

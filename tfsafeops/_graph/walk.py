@@ -1,8 +1,9 @@
 """Walks over a graph, without recursion."""
 
-from typing import Callable, Iterable, List
+from typing import Callable, Iterable, List, Optional
 
 from tfsafeops._graph.ordering import sources_first
+from tfsafeops._graph.solver import reachable
 from tfsafeops._tf import tf
 
 _PASS_HANDLES_ON = frozenset({"Enter", "Switch", "Identity"})
@@ -27,3 +28,21 @@ def origin(handle: tf.Tensor) -> tf.Tensor:
     while handle.op.type in _PASS_HANDLES_ON:
         handle = handle.op.inputs[0]
     return handle
+
+
+def push_of(handle: tf.Tensor) -> Optional[tf.Operation]:
+    """Return the op that pushes on the stack `handle`, if that is one."""
+    stack = origin(handle).op
+
+    def readers(op: tf.Operation) -> List[tf.Operation]:
+        passes_on = op.type == "StackV2" or op.type in _PASS_HANDLES_ON
+        return [each for output in op.outputs if passes_on for each in output.consumers()]
+
+    found = reachable([stack], readers) if stack.type == "StackV2" else ()
+    return next((op for op in found if op.type == "StackPushV2"), None)
+
+
+def pushed_value(pop: tf.Operation) -> Optional[tf.Tensor]:
+    """Return the forward loop's tensor that a backward v1 loop pops. No edge leads to it."""
+    push = push_of(pop.inputs[0])
+    return None if push is None else push.inputs[1]

@@ -63,6 +63,10 @@ def innermost_loop(context: Context) -> Context:
     return next(filter(is_loop, lineage(context)), None)
 
 
+def loop_of(item: Union[tf.Tensor, tf.Operation]) -> Context:
+    return innermost_loop(context_of(item))
+
+
 def ops_within(graph: tf.Graph, context: Context) -> List[tf.Operation]:
     return [op for op in graph.get_operations() if context in lineage(context_of(op))]
 

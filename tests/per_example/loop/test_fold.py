@@ -233,13 +233,6 @@ def test_a_loop_before_the_enclosing_loop_is_refused(v1_control_flow):
         tf.map_fn(lambda scale: looped_rows(losses * scale, trainable()), tf.ones([2]))
 
 
-def test_the_gradient_of_a_v1_loop_is_refused_as_ys(v1_control_flow):
-    w = weight("w", 2)
-    (ys,) = tf.gradients(recurrent_losses(w), w)
-    with pytest.raises(tso.UnsupportedGraphError, match="cannot differentiate again"):
-        looped_rows(ys, trainable())
-
-
 def test_nested_loops_on_other_devices(v1_control_flow):
     with tf.device("/cpu:1"):
         w = weight("w", 2)

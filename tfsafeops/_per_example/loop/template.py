@@ -28,7 +28,7 @@ class Template:
     def __init__(self, ys: tf.Tensor, xs: Sequence[tf.Tensor], backward: Backward) -> None:
         graph = ys.graph
         # Outside any cond, so that counters and records can be added to the loops before it.
-        self._frame = contexts.innermost_loop(contexts.context_of(ys))
+        self._frame = contexts.loop_of(ys)
         with contexts.inside(graph, self._frame), tf.name_scope("template"):
             self._cotangent = tf.placeholder_with_default(tf.zeros_like(ys), ys.shape)
             self._version, known = graph.version, len(graph.get_operations())
@@ -70,14 +70,6 @@ class Template:
                 "that ran before it. TensorFlow has no gradient for that. Stack the losses, and "
                 "ask for their per-example gradients after the loop."
             ) from error
-        except TypeError as error:
-            if "Second-order" not in str(error):
-                raise
-            raise UnsupportedGraphError(
-                f"'{ys.name}' depends on the gradient of a v1 loop, which TensorFlow cannot "
-                "differentiate again. Unroll the loop, or build it after "
-                "tf.enable_control_flow_v2()."
-            ) from error
 
     def _results(self) -> List[tf.Tensor]:
         parts = tf.nest.flatten(self._gradients, expand_composites=True)
@@ -101,7 +93,7 @@ class Template:
         # A gradient function may create variables and placeholders.
         if type_has(op.type, Trait.UNIQUE) or op in self.recording.arrays:
             return False
-        loop = contexts.innermost_loop(contexts.context_of(op))
+        loop = contexts.loop_of(op)
         if loop is self._frame:
             return op.type not in ("Enter", "RefEnter")
         return loop is not None and loops.is_newer(loop.pivot.op, self._version)
