@@ -18,7 +18,7 @@ COMPILER = os.environ.get("CXX", "g++")
 @pytest.mark.skipif(not TF1, reason="it reads no TensorFlow, so once is enough")
 @pytest.mark.skipif(not shutil.which(COMPILER), reason="needs a C++ compiler")
 def test_all_widths_of_vectors_agree_and_stay_within_their_arrays(tmp_path):
-    sources = [path for path in KERNEL.glob("*.cc") if path.name != "ops.cc"]
+    sources = [KERNEL / f"{name}.cc" for name in ("baseline", "avx2", "avx512", "self_check")]
     sources.append(Path(__file__).with_name("kernel_check.cc"))
     sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     options = ["-std=c++14", "-Og", "-pthread", "-fno-strict-aliasing", "-Wno-psabi", *sanitizers]
@@ -26,4 +26,6 @@ def test_all_widths_of_vectors_agree_and_stay_within_their_arrays(tmp_path):
     for command in ([COMPILER, *options, "-I", KERNEL, *sources, "-o", program], [program]):
         result = subprocess.run(list(map(str, command)), **CAPTURED)
         assert result.returncode == 0, result.stdout + result.stderr
-    assert "like AVX-512 agrees" in result.stdout
+    verdicts = result.stdout.splitlines()
+    assert verdicts.count("like AVX-512 agrees") == 2
+    assert [each for each in verdicts if "disagrees" in each] == ["wrong disagrees"] * 2

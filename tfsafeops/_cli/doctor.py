@@ -7,7 +7,6 @@ from typing import Iterator, List, NamedTuple, Optional, Tuple
 
 import tfsafeops
 from tfsafeops._cli.installation import Card, Installation, examine, numbers
-from tfsafeops._kernel import library
 
 _GPU_WHEELS = ("tensorflow-gpu", "nvidia-tensorflow", "tf-nightly-gpu")
 # Each of these writes the same `tensorflow` directory.
@@ -23,7 +22,7 @@ _CURRENT_GPU_BUILD = "on Python 3.11, pip install 'tensorflow[and-cuda]==2.22.*'
 _CURRENT_CUDA = (12, 5)
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     text: str
     fix: str
     serious: bool = True
@@ -41,7 +40,7 @@ def main() -> int:
     return 1 if problems else 0
 
 
-def diagnose(found: Installation) -> List[Finding]:
+def diagnose(found: Installation) -> List[Diagnosis]:
     return [*_packages(found), *_import(found), *_gpu(found), *_kernel(found)]
 
 
@@ -75,39 +74,39 @@ def _protobuf_too_new(found: Installation) -> bool:
     return protobuf >= (3, 21) and (1,) <= numbers(_version(found)) < (2, 12)
 
 
-def _packages(found: Installation) -> Iterator[Finding]:
+def _packages(found: Installation) -> Iterator[Diagnosis]:
     wheels, version = _wheels(found), _version(found)
     if len(wheels) > 1:
         keep = max(wheels, key=lambda wheel: wheel[0] in _GPU_WHEELS)
-        yield Finding(
+        yield Diagnosis(
             f"{' and '.join(' '.join(wheel) for wheel in wheels)} are installed over each other. "
             "They share their files, so only one is in use, and it may lack GPU support.",
             f"pip uninstall -y {' '.join(name for name, _ in wheels)}, then install one alone: "
             f"pip install '{'=='.join(keep)}'",
         )
     if _protobuf_too_new(found):
-        yield Finding(
+        yield Diagnosis(
             f"protobuf {found.version_of('protobuf')} is too new for TensorFlow {version}.",
             "pip install 'protobuf<3.21'",
         )
     if version and numbers(version) not in _TESTED:
         text = f"tfsafeops is not tested on TensorFlow {version}."
-        yield Finding(text, "install TensorFlow 1.15.5 or 2.22", serious=False)
+        yield Diagnosis(text, "install TensorFlow 1.15.5 or 2.22", serious=False)
     selected = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
     if numbers(version) >= (2, 15) and selected and not found.version_of("tf-keras"):
-        yield Finding(
+        yield Diagnosis(
             "TF_USE_LEGACY_KERAS selects tf-keras, which is not installed.",
             f"pip install 'tf-keras=={'.'.join(map(str, numbers(version)))}.*', or unset the "
             "variable to use the Keras that came with TensorFlow",
         )
 
 
-def _import(found: Installation) -> Iterator[Finding]:
+def _import(found: Installation) -> Iterator[Diagnosis]:
     if not found.failure:
         return
     if found.version:
         text = f"TensorFlow cannot list its devices: {found.failure}"
-        yield Finding(text, "reinstall the NVIDIA driver, or set CUDA_VISIBLE_DEVICES=-1")
+        yield Diagnosis(text, "reinstall the NVIDIA driver, or set CUDA_VISIBLE_DEVICES=-1")
         return
     if "SIGILL" in found.failure:
         fix = "the wheels need a CPU with AVX; use one, or a TensorFlow built without AVX"
@@ -121,32 +120,39 @@ def _import(found: Installation) -> Iterator[Finding]:
         fix = "install your own build, such as nvidia-tensorflow, or use Python 3.7 or 3.11"
     else:
         fix = "pip install 'tensorflow==2.22.*'"
-    yield Finding(f"TensorFlow cannot be imported: {found.failure}", fix)
+    yield Diagnosis(f"TensorFlow cannot be imported: {found.failure}", fix)
 
 
-def _kernel(found: Installation) -> Iterator[Finding]:
+def _kernel(found: Installation) -> Iterator[Diagnosis]:
     if found.kernel_failure:
-        yield Finding(
+        yield Diagnosis(
             f"The compiled kernel {found.kernel_failure}. The LSTM and GRU layers run in "
             "TensorFlow's own ops, which gives the same results more slowly.",
-            library.REMEDY,
+            found.kernel_remedy,
+            serious=False,
+        )
+    for name in found.distrusted:
+        yield Diagnosis(
+            f"The compiled kernel's {name} code gave wrong results in its check on this CPU, so "
+            f"the kernel uses {found.kernel}, which is slower.",
+            "install tfsafeops again with another compiler, or without your own CFLAGS",
             serious=False,
         )
 
 
-def _gpu(found: Installation) -> Iterator[Finding]:
+def _gpu(found: Installation) -> Iterator[Diagnosis]:
     if not found.version:
         return
     if not found.cuda_build:
         if found.cards:
-            yield Finding(
+            yield Diagnosis(
                 f"This TensorFlow is built without CUDA, so the {found.cards[0].name} is unused.",
                 _gpu_build_for(found),
             )
         return
     for card in dict.fromkeys(found.cards):
         if found.cuda and not _drives(numbers(found.cuda), card.capability):
-            yield Finding(
+            yield Diagnosis(
                 f"The {card.name} (compute capability {'.'.join(map(str, card.capability))}) is "
                 f"too new for this build's CUDA {found.cuda}. Expect a long wait at the start, "
                 "and then errors or wrong numbers.",
@@ -183,13 +189,13 @@ def _gpu_build_for(found: Installation) -> str:
     return _CURRENT_GPU_BUILD
 
 
-def _why_no_gpu(found: Installation) -> Iterator[Finding]:
+def _why_no_gpu(found: Installation) -> Iterator[Diagnosis]:
     # TensorFlow 2's ordinary wheel has CUDA too, and is in order on a machine without a card.
     expected = bool(found.cards) or any(name in _GPU_WHEELS for name, _ in _wheels(found))
     driver = [name for name in found.missing_libraries if name.startswith(("libcuda.", "nvcuda"))]
     toolkit = [name for name in found.missing_libraries if name not in driver]
     if driver:
-        yield Finding(
+        yield Diagnosis(
             f"The driver's library {driver[0]} fails to load.",
             "to use a card, install the NVIDIA driver; start a container with --gpus all",
             expected,
@@ -201,12 +207,12 @@ def _why_no_gpu(found: Installation) -> Iterator[Finding]:
                 f"install exactly these versions (CUDA {found.cuda} and its cuDNN), and add their "
                 "directory to LD_LIBRARY_PATH"
             )
-        yield Finding(f"These CUDA libraries fail to load: {', '.join(toolkit)}.", fix, expected)
+        yield Diagnosis(f"These CUDA libraries fail to load: {', '.join(toolkit)}.", fix, expected)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if found.cards and visible in ("", "-1"):
-        yield Finding(f"CUDA_VISIBLE_DEVICES={visible!r} hides every card.", "unset it")
+        yield Diagnosis(f"CUDA_VISIBLE_DEVICES={visible!r} hides every card.", "unset it")
     elif expected and not found.missing_libraries:
-        yield Finding(
+        yield Diagnosis(
             "TensorFlow finds no usable card.",
             "check that nvidia-smi lists one, that CUDA_VISIBLE_DEVICES names it, and that the "
             "driver is as new as the build's CUDA",

@@ -39,6 +39,8 @@ class Installation(NamedTuple):
     cards: Sequence[Card] = ()
     kernel: str = ""  # the instruction set that the compiled kernel uses
     kernel_failure: str = ""
+    kernel_remedy: str = library.Library().remedy
+    distrusted: Sequence[str] = ()  # instruction sets that failed the kernel's check
 
     def version_of(self, package: str) -> Optional[str]:
         return next((version for name, version in self.packages if name == package), None)
@@ -55,6 +57,7 @@ def examine() -> Installation:
     missed = [name for name in dict.fromkeys(missed) if not name.startswith(_OPTIONAL_LIBRARIES)]
     kernel = library.load()
     facts = {"kernel": kernel.instruction_set, "kernel_failure": kernel.failure, **facts}
+    facts.update(kernel_remedy=kernel.remedy, distrusted=kernel.distrusted)
     return Installation(_packages(), missing_libraries=missed, cards=_cards(log), **facts)
 
 

@@ -5,6 +5,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <forward_list>
+#include <new>
 
 namespace tfsafeops {
 
@@ -34,6 +37,19 @@ class Memory {
 
  private:
   void* data_;
+};
+
+// Memory that is freed all at once.
+class Arena {
+ public:
+  void* Zeros(std::size_t bytes) {
+    blocks_.emplace_front(bytes);
+    if (!blocks_.front().data()) throw std::bad_alloc();
+    return std::memset(blocks_.front().data(), 0, bytes);
+  }
+
+ private:
+  std::forward_list<Memory> blocks_;
 };
 
 }  // namespace tfsafeops

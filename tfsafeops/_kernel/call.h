@@ -79,7 +79,7 @@ class Tasks {
 // Inputs are taken, and outputs given, in their order. Whatever is wrong throws a Failure.
 class Call {
  public:
-  explicit Call(TF_OpKernelContext* context) : context_(context) {
+  Call(TF_OpKernelContext* context, const char* subject) : context_(context), subject_(subject) {
     for (int index = 0; index < tf.NumInputs(context); ++index) {
       TF_Tensor* tensor = nullptr;
       tf.GetInput(context, index, &tensor, status_.get());
@@ -100,7 +100,7 @@ class Call {
     const Shape shape = NextShape();
     const auto fits = [](Index size, Index want) { return want == kAnySize || size == want; };
     if (!std::equal(shape.begin(), shape.end(), wanted.begin(), wanted.end(), fits)) {
-      throw Failure{kInvalidArgument, std::string("The layer got ") + name + " of the shape " +
+      throw Failure{kInvalidArgument, std::string(subject_) + " got " + name + " of the shape " +
                                           Text(shape) + ", where it needs " + Text(wanted) + "."};
     }
     return static_cast<const T*>(tf.TensorData(inputs_[taken_++].get()));
@@ -121,7 +121,7 @@ class Call {
   template <typename T>
   T* Output(const Shape& shape) {
     const int index = outputs_.size();
-    Require(index < tf.NumOutputs(context_), "The op has too few outputs for its cell.");
+    Require(index < tf.NumOutputs(context_), "The op has too few outputs.");
     // An empty input can have any sizes, and TensorFlow aborts if their product overflows.
     Index bound = sizeof(T), bytes = sizeof(T);
     for (Index size : shape) {
@@ -143,7 +143,7 @@ class Call {
 
   void RequireNoMore() const {
     Require(taken_ == inputs_.size() && int(outputs_.size()) == tf.NumOutputs(context_),
-            "The op has too many inputs or outputs for its cell.");
+            "The op has too many inputs or outputs.");
   }
 
   // The session's, for the work within one op.
@@ -168,10 +168,12 @@ class Call {
 
   static DataType TypeOf(float) { return kFloat; }
   static DataType TypeOf(double) { return kDouble; }
+  static DataType TypeOf(std::int32_t) { return kInt32; }
+  static DataType TypeOf(std::int64_t) { return kInt64; }
   static DataType TypeOf(std::uint8_t) { return kBool; }
 
   const TF_Tensor* Next() const {
-    Require(taken_ < inputs_.size(), "The op has too few inputs for its cell.");
+    Require(taken_ < inputs_.size(), "The op has too few inputs.");
     return inputs_[taken_].get();
   }
 
@@ -182,6 +184,7 @@ class Call {
   }
 
   TF_OpKernelContext* const context_;
+  const char* const subject_;
   const Status status_ = NewStatus();
   std::vector<Tensor> inputs_, outputs_;
   std::size_t taken_ = 0;

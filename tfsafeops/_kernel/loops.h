@@ -6,6 +6,7 @@
 #include "shard.h"
 #include "forward.h"
 #include "backward.h"
+#include "equations.h"
 
 constexpr InstructionSet Named(const char* name) {
   return {name, {RunForward<float>, RunBackward<float>}, {RunForward<double>, RunBackward<double>}};

@@ -1,31 +1,14 @@
-// The two ops. Users' exported graphs hold their names and definitions, so a change needs new
-// names.
-#include <initializer_list>
-
-#include "call.h"
+// The two ops of the recurrence. Users' exported graphs hold their names and definitions, so they
+// can only gain attributes with defaults, and lists that are empty by default.
+#include "op.h"
 
 namespace tfsafeops {
-
-TensorFlow tf;
-
 namespace {
 
-std::atomic<const InstructionSet*> chosen{SupportedInstructionSets().front()};
+constexpr int kExtraCount = 11;
 
-const Loops<float>& LoopsOf(float) { return chosen.load()->floats; }
-const Loops<double>& LoopsOf(double) { return chosen.load()->doubles; }
-
-// An attribute that must be from 0 to `end - 1`.
-int Attribute(TF_OpKernelConstruction* construction, const char* name, int end) {
-  const Status status = NewStatus();
-  std::int32_t value = 0;
-  tf.OpKernelConstruction_GetAttrInt32(construction, name, &value, status.get());
-  Check(status);
-  if (value < 0 || value >= end) {
-    throw Failure{kInvalidArgument, std::string("The attribute ") + name + " is out of range."};
-  }
-  return value;
-}
+const Loops<float>& LoopsOf(float) { return Chosen().load()->floats; }
+const Loops<double>& LoopsOf(double) { return Chosen().load()->doubles; }
 
 template <typename T>
 Masks<T> TakeMasks(Call& call, const char* name, const Recurrence<T>& problem, Index size) {
@@ -39,26 +22,76 @@ Masks<T> TakeMasks(Call& call, const char* name, const Recurrence<T>& problem, I
 
 // Takes the inputs that both ops have, once the batch and the steps are known.
 template <typename T>
-void TakeRecurrence(Call& call, Recurrence<T>& problem) {
-  problem.recurrent_kernel = call.Input<T>("a recurrent kernel", {kAnySize, kAnySize});
-  const Index units = problem.units = call.Size(0), gates = GateCount(problem.cell);
-  Require(units > 0 && call.Size(1) / gates == units && call.Size(1) % gates == 0,
-          "The layer needs a recurrent kernel of the shape [units, gates * units].");
-  problem.recurrent_masks = TakeMasks(call, "recurrent masks", problem, units);
-  problem.present = call.Optional<std::uint8_t>("a mask", {problem.steps, problem.batch});
+void TakeRecurrence(Call& call, Recurrence<T>& p) {
+  p.recurrent_kernel = call.Input<T>("a recurrent kernel", {kAnySize, kAnySize});
+  p.outputs = call.Size(0), p.units = call.Size(1) / GateCount(p.cell);
+  Require(p.outputs > 0 && p.units > 0 && call.Size(1) % GateCount(p.cell) == 0,
+          "The layer needs a recurrent kernel of the shape [outputs, gates * units].");
+  p.recurrent_masks = TakeMasks(call, "recurrent masks", p, p.outputs);
+  p.present = call.Optional<std::uint8_t>("a mask", {p.steps, p.batch});
 }
 
-class ForwardOp {
+template <typename T>
+void TakeExtras(Call& call, Recurrence<T>& p) {
+  Extras<T>& extras = p.extras;
+  extras.projection = call.Optional<T>("a projection", {p.units, p.outputs});
+  extras.peepholes = call.Optional<T>("peepholes", {kMaxPeepholes * p.units});
+  extras.gains = call.Optional<T>("gains", {NormCount(p.cell) * p.units});
+  extras.shifts = call.Optional<T>("shifts", {NormCount(p.cell) * p.units});
+  extras.cell_clip = call.Optional<T>("a cell_clip", {});
+  extras.projection_clip = call.Optional<T>("a projection_clip", {});
+  extras.candidate_masks = call.Optional<T>("candidate masks", {p.steps, p.batch, p.units});
+  for (const T** masks : {extras.zoneout, extras.state_masks}) {
+    for (int k = 0; k < kMaxStates; ++k) {
+      masks[k] = call.Optional<T>("masks for a state", {p.steps, p.batch, p.StateSize(k)});
+    }
+  }
+  Require(p.cell == kLstm || !(extras.projection || extras.peepholes || extras.cell_clip),
+          "The layer is a GRU, which has no projection, peepholes or cell_clip.");
+  if (!extras.projection) extras.projection_clip = nullptr;
+}
+
+// What the two ops have in common. `Op` has a `RunIn<T>`, which says whether memory sufficed.
+template <typename Op>
+class RecurrenceOp {
+ public:
+  static const char* Subject() { return "The layer"; }
+
+  void Run(Call& call) const {
+    const Op& op = static_cast<const Op&>(*this);
+    const bool is_double = call.NextType() == kDouble;
+    if (!(is_double ? op.template RunIn<double>(call) : op.template RunIn<float>(call))) {
+      throw std::bad_alloc();
+    }
+  }
+
+ protected:
+  explicit RecurrenceOp(TF_OpKernelConstruction* construction)
+      : cell_(Cell(Attribute(construction, "cell", kCellCount))),
+        has_extras_(Attribute(construction, "extra_count", kExtraCount + 1)) {}
+
+  template <typename T>
+  void TakeLastInputs(Call& call, Recurrence<T>& p) const {
+    if (has_extras_) TakeExtras(call, p);
+    Require(p.extras.projection || p.outputs == p.units,
+            "The layer needs a recurrent kernel of the shape [units, gates * units].");
+  }
+
+  const Cell cell_;
+  const bool has_extras_;
+};
+
+class ForwardOp : public RecurrenceOp<ForwardOp> {
  public:
   explicit ForwardOp(TF_OpKernelConstruction* construction)
-      : cell_(Cell(Attribute(construction, "cell", kCellCount))),
+      : RecurrenceOp(construction),
         activation_(Activation(Attribute(construction, "activation", kActivationCount))),
         gate_(Activation(Attribute(construction, "gate", kActivationCount))),
         sequence_(Attribute(construction, "sequences", 2)),
-        record_(Attribute(construction, "records", kMaxProducts + kMaxSlopes + 1)) {}
+        record_(Attribute(construction, "records", kMaxValues + kMaxSlopes + 2)) {}
 
   template <typename T>
-  bool Run(Call& call) const {
+  bool RunIn(Call& call) const {
     Forward<T> p{};
     p.cell = cell_, p.activation = activation_, p.gate = gate_;
     p.inputs = call.Input<T>("inputs", {kAnySize, kAnySize, kAnySize});
@@ -70,36 +103,35 @@ class ForwardOp {
     p.recurrent_bias = call.Optional<T>("a recurrent bias", {columns});
     Require(!p.recurrent_bias || cell_ == kResetAfterGru, "This cell has no recurrent bias.");
     p.input_masks = TakeMasks(call, "input masks", p, p.features);
-    for (int k = 0; k < StateCount(cell_); ++k) {
-      p.first[k] = call.Input<T>("a state", {p.batch, p.units});
-    }
+    const int states = StateCount(cell_);
+    for (int k = 0; k < states; ++k) p.first[k] = call.Input<T>("a state", {p.batch, p.StateSize(k)});
+    TakeLastInputs(call, p);
 
-    for (int k = 0; k < StateCount(cell_); ++k) p.last[k] = call.Output<T>({p.batch, p.units});
-    if (sequence_) p.sequence = call.Output<T>({p.batch, p.steps, p.units});
-    for (int k = 0; record_ && k < ProductCount(cell_); ++k) {
-      p.values[k] = call.Output<T>({p.batch, p.steps, p.units});
+    for (int k = 0; k < states; ++k) p.last[k] = call.Output<T>({p.batch, p.StateSize(k)});
+    if (sequence_) p.sequence = call.Output<T>({p.batch, p.steps, p.outputs});
+    for (int k = 0; record_ && k < p.Values(); ++k) {
+      p.values[k] = call.Output<T>({p.batch, p.steps, p.StateSize(k)});
     }
     for (int k = 0; record_ && k < SlopeCount(cell_); ++k) {
       p.slopes[k] = call.Output<T>({p.steps, p.batch, p.units});
     }
+    if (record_ && has_extras_) p.notes = call.Output<T>({p.steps, p.batch, p.NoteColumns()});
     call.RequireNoMore();
     return !p.batch || LoopsOf(T{}).forward(p, call.threads());
   }
 
  private:
-  const Cell cell_;
   const Activation activation_, gate_;
   const bool sequence_, record_;
 };
 
-class BackwardOp {
+class BackwardOp : public RecurrenceOp<BackwardOp> {
  public:
   explicit BackwardOp(TF_OpKernelConstruction* construction)
-      : cell_(Cell(Attribute(construction, "cell", kCellCount))),
-        by_gate_(Attribute(construction, "blocks", kMaxGates + 1) == SumCount(cell_)) {}
+      : RecurrenceOp(construction), blocks_(Attribute(construction, "blocks", kMaxGates + 3)) {}
 
   template <typename T>
-  bool Run(Call& call) const {
+  bool RunIn(Call& call) const {
     Backward<T> p{};
     p.cell = cell_;
     Shape shape{kAnySize, kAnySize, kAnySize};
@@ -108,124 +140,56 @@ class BackwardOp {
       shape = {call.Size(0), call.Size(1), call.Size(2)};
     }
     p.steps = shape[0], p.batch = shape[1];
+    if (has_extras_) p.notes = call.Input<T>("a record", {p.steps, p.batch, kAnySize});
+    const Index note_columns = has_extras_ ? call.Size(2) : 0;
     TakeRecurrence(call, p);
-    Require(shape[2] == p.units, "The layer's record does not fit its recurrent kernel.");
-    p.of_sequence = call.Optional<T>("a gradient of its outputs", {p.batch, p.steps, p.units});
-    for (int k = 0; k < StateCount(cell_); ++k) {
-      p.of_last[k] = call.Input<T>("a gradient of its state", {p.batch, p.units});
+    p.of_sequence = call.Optional<T>("a gradient of its outputs", {p.batch, p.steps, p.outputs});
+    const int states = StateCount(cell_), gates = GateCount(cell_);
+    for (int k = 0; k < states; ++k) {
+      p.of_last[k] = call.Input<T>("a gradient of its state", {p.batch, p.StateSize(k)});
     }
+    TakeLastInputs(call, p);
+    Require(shape[2] == p.units && note_columns == p.NoteColumns(),
+            "The layer's record does not fit its weights.");
 
-    for (int k = 0; k < StateCount(cell_); ++k) p.of_first[k] = call.Output<T>({p.batch, p.units});
-    // The blocks of recurrence/operands.py: only the first can hold several gates.
-    for (int sum = 0; sum < SumCount(cell_);) {
-      const int gates = sum || by_gate_ ? 1 : cell_ == kLstm ? 4 : 2;
-      T* block = call.Output<T>({p.batch, p.steps, gates * p.units});
-      for (int k = 0; k < gates; ++k) {
-        p.of_sums[sum++] = {p.batch && p.steps ? block + k * p.units : nullptr, gates * p.units};
+    for (int k = 0; k < states; ++k) p.of_first[k] = call.Output<T>({p.batch, p.StateSize(k)});
+    // The blocks of _recurrence/operands.py: only the first can hold several gates.
+    const bool by_gate = blocks_ == gates + p.HasOther() + !!p.VectorParts();
+    for (int gate = 0; gate < gates;) {
+      const int count = gate || by_gate ? 1 : cell_ == kLstm ? 4 : 2;
+      T* block = call.Output<T>({p.batch, p.steps, count * p.units});
+      for (int k = 0; k < count; ++k) {
+        p.of_sums[gate++] = {p.batch && p.steps ? block + k * p.units : nullptr, count * p.units};
       }
     }
+    if (p.HasOther()) p.of_other = call.Output<T>({p.batch, p.steps, p.outputs});
+    if (p.VectorParts()) p.of_vectors = call.Output<T>({p.batch, 1, p.VectorParts() * p.units});
     call.RequireNoMore();
     return !p.batch || LoopsOf(T{}).backward(p, call.threads());
   }
 
  private:
-  const Cell cell_;
-  const bool by_gate_;
+  const int blocks_;
 };
 
-// No exception may reach TensorFlow.
-template <typename Work, typename Context>
-void Reporting(void (*fail)(Context*, TF_Status*), Context* context, Work work) {
-  const Status status = NewStatus();
-  try {
-    return work();
-  } catch (const Failure& failure) {
-    tf.SetStatus(status.get(), failure.code, failure.message.c_str());
-  } catch (const std::bad_alloc&) {
-    tf.SetStatus(status.get(), kResourceExhausted, "The layer ran out of memory.");
-  }
-  fail(context, status.get());
-}
+const Registration<ForwardOp> kForward({
+    "TfsafeopsRecurrenceV1",
+    {"inputs: T", "recurrent_kernel: T", "recurrent_masks: T", "present: bool", "kernel: T",
+     "bias: T", "recurrent_bias: T", "input_masks: T", "first: states * T",
+     "extras: extra_count * T"},
+    {"last: states * T", "sequence: sequences * T", "record: records * T"},
+    {"T: {float, double}", "cell: int", "states: int >= 1", "activation: int", "gate: int",
+     "sequences: int >= 0", "records: int >= 0", "extra_count: int >= 0 = 0"},
+});
 
-template <typename Op>
-void* Create(TF_OpKernelConstruction* construction) {
-  Op* op = nullptr;
-  Reporting(tf.OpKernelConstruction_Failure, construction, [&] { op = new Op(construction); });
-  return op;
-}
-
-template <typename Op>
-void Compute(void* state, TF_OpKernelContext* context) {
-  Reporting(tf.OpKernelContext_Failure, context, [&] {
-    const Op& op = *static_cast<Op*>(state);
-    Call call(context);
-    const bool is_double = call.NextType() == kDouble;
-    if (!(is_double ? op.template Run<double>(call) : op.template Run<float>(call))) {
-      throw std::bad_alloc();
-    }
-  });
-}
-
-using Specs = std::initializer_list<const char*>;
-
-template <typename Op>
-void Register(const char* name, Specs inputs, Specs outputs, Specs attributes) {
-  TF_OpDefinitionBuilder* definition = tf.NewOpDefinitionBuilder(name);
-  for (const char* spec : inputs) tf.OpDefinitionBuilderAddInput(definition, spec);
-  for (const char* spec : outputs) tf.OpDefinitionBuilderAddOutput(definition, spec);
-  for (const char* spec : Specs{"T: {float, double}", "cell: int", "states: int >= 1"}) {
-    tf.OpDefinitionBuilderAddAttr(definition, spec);
-  }
-  for (const char* spec : attributes) tf.OpDefinitionBuilderAddAttr(definition, spec);
-  tf.OpDefinitionBuilderSetShapeInferenceFunction(definition,
-                                                  tf.ShapeInferenceContextSetUnknownShape);
-  const Status status = NewStatus();
-  tf.RegisterOpDefinition(definition, status.get());
-  Check(status);
-  const auto destroy = [](void* op) { delete static_cast<Op*>(op); };
-  tf.RegisterKernelBuilder(name, tf.NewKernelBuilder(name, "CPU", Create<Op>, Compute<Op>, destroy),
-                           status.get());
-  Check(status);
-}
-
-void RegisterBoth() {
-  Register<ForwardOp>(
-      "TfsafeopsRecurrenceV1",
-      {"inputs: T", "recurrent_kernel: T", "recurrent_masks: T", "present: bool", "kernel: T",
-       "bias: T", "recurrent_bias: T", "input_masks: T", "first: states * T"},
-      {"last: states * T", "sequence: sequences * T", "record: records * T"},
-      {"activation: int", "gate: int", "sequences: int >= 0", "records: int >= 0"});
-  Register<BackwardOp>("TfsafeopsRecurrenceGradV1",
-                       {"record: slopes * T", "recurrent_kernel: T", "recurrent_masks: T",
-                        "present: bool", "of_sequence: T", "of_last: states * T"},
-                       {"of_first: states * T", "of_sums: blocks * T"},
-                       {"slopes: int >= 1", "blocks: int >= 1"});
-}
+const Registration<BackwardOp> kBackward({
+    "TfsafeopsRecurrenceGradV1",
+    {"record: slopes * T", "recurrent_kernel: T", "recurrent_masks: T", "present: bool",
+     "of_sequence: T", "of_last: states * T", "extras: extra_count * T"},
+    {"of_first: states * T", "of_sums: blocks * T"},
+    {"T: {float, double}", "cell: int", "states: int >= 1", "slopes: int >= 1", "blocks: int >= 1",
+     "extra_count: int >= 0 = 0"},
+});
 
 }  // namespace
-
-#define TFSAFEOPS_EXPORT extern "C" __attribute__((visibility("default")))
-
-// Registers the ops with the TensorFlow in `library`, once. Returns what went wrong, or "".
-TFSAFEOPS_EXPORT const char* tfsafeops_register(void* library, int allocating_sets_output) {
-  static const std::string outcome = [&]() -> std::string {
-    if (const char* missing = tf.Find(library)) return std::string("TensorFlow lacks ") + missing;
-    tf.allocating_sets_output = allocating_sets_output;
-    try {
-      RegisterBoth();
-    } catch (const Failure& failure) {
-      return failure.message;
-    }
-    return "";
-  }();
-  return outcome.c_str();
-}
-
-// Uses the CPU's instruction set of that rank, where 0 is the fastest and the default. Returns its
-// name, or null if there is none.
-TFSAFEOPS_EXPORT const char* tfsafeops_choose(unsigned rank) {
-  const auto sets = SupportedInstructionSets();
-  return rank < sets.size() ? (chosen = sets[rank])->name : nullptr;
-}
-
 }  // namespace tfsafeops

@@ -1,6 +1,7 @@
 // What the loops are given. Every size has been checked, and every array is in row-major order.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <vector>
@@ -20,15 +21,15 @@ enum Activation {
   kActivationCount
 };
 
-constexpr int kMaxStates = 2, kMaxProducts = 2, kMaxGates = 4, kMaxSlopes = 6;
+constexpr int kMaxStates = 2, kMaxValues = 2, kMaxGates = 4, kMaxSlopes = 6;
+constexpr int kMaxPeepholes = 3, kMaxNorms = 5;
 
-// The counts of recurrence/equations.py.
+// The counts of _recurrence/equations.py.
 constexpr int StateCount(Cell cell) { return cell == kLstm ? 2 : 1; }
-constexpr int ProductCount(Cell cell) { return cell == kGru ? 2 : 1; }
 constexpr int GateCount(Cell cell) { return cell == kLstm ? 4 : 3; }
 constexpr int SlopeCount(Cell cell) { return cell == kLstm ? 6 : 5; }
-// With reset_after, the inputs' share of the candidate has a gradient of its own.
-constexpr int SumCount(Cell cell) { return cell == kGru ? 3 : 4; }
+constexpr int NormCount(Cell cell) { return cell == kLstm ? 5 : 3; }
+constexpr int PeepholeOf(int gate) { return gate < 2 ? gate : 2; }
 
 struct Threads {
   int count;
@@ -42,13 +43,37 @@ struct Masks {
   int count;      // 0, 1, or one for each gate
 };
 
+// Those of _recurrence/extras.py. Each may be null.
+template <typename T>
+struct Extras {
+  const T* projection;  // [units, outputs]
+  const T* peepholes;   // [3 * units]
+  const T *gains, *shifts;
+  const T *cell_clip, *projection_clip;
+  const T *candidate_masks, *zoneout[kMaxStates], *state_masks[kMaxStates];  // [steps, batch, size]
+};
+
 template <typename T>
 struct Recurrence {
   Cell cell;
-  Index batch, steps, units;
-  const T* recurrent_kernel;  // [units, gates * units]
+  Index batch, steps, units, outputs;
+  const T* recurrent_kernel;  // [outputs, gates * units]
   Masks<T> recurrent_masks;
   const std::uint8_t* present;  // [steps, batch], or null
+  Extras<T> extras;
+
+  Index StateSize(int state) const { return state ? units : outputs; }
+  int Values() const { return 1 + (cell == kGru || extras.projection); }
+  bool HasOther() const { return cell == kResetAfterGru || extras.projection; }
+  int Peepholes() const { return extras.peepholes ? kMaxPeepholes : 0; }
+  int Norms() const { return extras.gains ? NormCount(cell) : 0; }
+  int VectorParts() const { return Peepholes() + 2 * Norms(); }
+
+  // What equations.h notes for one sequence in one step.
+  Index NoteColumns() const {
+    return (Peepholes() + !!extras.cell_clip) * units + Norms() * (units + 1) +
+           !!extras.projection_clip * outputs;
+  }
 };
 
 template <typename T>
@@ -60,25 +85,29 @@ struct Forward : Recurrence<T> {
   const T* bias;            // [gates * units], or null
   const T* recurrent_bias;  // the same
   Masks<T> input_masks;
-  const T* first[kMaxStates];  // [batch, units]
+  const T* first[kMaxStates];  // [batch, size]
 
-  T* last[kMaxStates];      // [batch, units]
-  T* sequence;              // [batch, steps, units], or null
-  T* values[kMaxProducts];  // [batch, steps, units]; null unless a record is wanted
-  T* slopes[kMaxSlopes];    // [steps, batch, units]; the same
+  T* last[kMaxStates];    // [batch, size]
+  T* sequence;            // [batch, steps, outputs], or null
+  T* values[kMaxValues];  // [batch, steps, outputs and then units]; null unless a record is wanted
+  T* slopes[kMaxSlopes];  // [steps, batch, units]; the same
+  T* notes;               // [steps, batch, NoteColumns()]; the same
 };
 
 template <typename T>
 struct Backward : Recurrence<T> {
-  const T* slopes[kMaxSlopes];   // [steps, batch, units]
-  const T* of_last[kMaxStates];  // [batch, units]
-  const T* of_sequence;          // [batch, steps, units], or null
+  const T *slopes[kMaxSlopes], *notes;
+  const T* of_last[kMaxStates];  // [batch, size]
+  const T* of_sequence;          // [batch, steps, outputs], or null
 
-  T* of_first[kMaxStates];  // [batch, units]
+  T* of_first[kMaxStates];  // [batch, size]
   struct Columns {
     T* data;  // `units` columns of a [batch, steps, stride]
     Index stride;
   } of_sums[kMaxGates];
+  // Of the projection's result, or of the inputs' share of a candidate with reset_after.
+  T* of_other;    // [batch, steps, outputs]
+  T* of_vectors;  // of the peepholes, gains and shifts: [batch, VectorParts() * units]
 };
 
 // Each returns false if memory ran out.
@@ -98,5 +127,24 @@ extern const InstructionSet kBaseline, kAvx2, kAvx512;
 
 // Those that this CPU has, the fastest first.
 std::vector<const InstructionSet*> SupportedInstructionSets();
+
+// The random problems on which an instruction set must agree with the baseline.
+struct Trial {
+  int problems;
+  Index most_sequences, most_steps;
+  const Threads& threads;
+};
+
+struct Verdicts {
+  std::vector<const InstructionSet*> trusted, distrusted;
+};
+
+Verdicts Judge(const std::vector<const InstructionSet*>& sets, const Trial& trial);
+
+// On this CPU's sets, from a short trial at the first call.
+const Verdicts& Checked();
+
+// At first, the fastest that is trusted.
+std::atomic<const InstructionSet*>& Chosen();
 
 }  // namespace tfsafeops

@@ -1,47 +1,46 @@
 """A step forward with one matmul for each block, for the CPU's engine and for ordinary ops."""
 
-from typing import Callable, List, Sequence
+from typing import Any, Callable, List
 
 from tfsafeops._recurrence.activations import Activated, Activation
-from tfsafeops._recurrence.equations import Step, Tensors
 from tfsafeops._recurrence.operands import (
     Blocks,
     Operands,
-    Settings,
+    RecurrenceSpec,
     columns,
     masked,
     project,
     unpack,
 )
+from tfsafeops._recurrence.steps import ForwardStep, Tensors
 from tfsafeops._tf import tf
 
 
-class BlockStep(Step):
+class BlockStep(ForwardStep):
     """Holds what all steps share. `start` readies it for one, given its slice of `sequences`."""
 
     def __init__(
         self,
         operands: Operands,
-        settings: Settings,
+        spec: RecurrenceSpec,
         blocks: Blocks,
         activate: Callable[[Activation, tf.Tensor], Activated],
     ) -> None:
-        self.activation, self.gate, self.activate = settings.activation, settings.gate, activate
+        super().__init__(operands.extras, spec.cell.norms)
+        self.activation, self.gate, self.activate = spec.activation, spec.gate, activate
+        self.shows_output = spec.sequence
         self.sequences, self._candidate_bias = project(operands, blocks)
-        self._cell, self._blocks = settings.cell, blocks
+        self._cell, self._blocks = spec.cell, blocks
         self._kernels = columns(operands.recurrent_kernel, blocks)
         self._masks = unpack(operands.recurrent_masks)
 
-    def start(self, shares: Tensors) -> None:
-        self.values: List[tf.Tensor] = []
+    def start(self, time: Any, shares: Tensors) -> None:
+        self._begin(time)
         self._shares = list(shares)
         if self._cell.has_recurrent_bias:
             self.candidate_share = self._shares.pop()
 
-    def gates(
-        self, product: int, value: tf.Tensor, activations: Sequence[Activation]
-    ) -> List[Activated]:
-        self.values.append(value)
+    def sums(self, product: int, value: tf.Tensor) -> Tensors:
         own = [k for k, block in enumerate(self._blocks) if self._cell.product_of(block) == product]
         blocks = [self._blocks[k] for k in own]
         if len(self._masks) > 1:
@@ -56,4 +55,4 @@ class BlockStep(Step):
             elif self._candidate_bias is not None:
                 total = tf.nn.bias_add(total, self._candidate_bias)
             sums += [total] if len(block) == 1 else tf.split(total, len(block), axis=1)
-        return list(map(self.activate, activations, sums))
+        return sums

@@ -4,18 +4,18 @@ The forward loop works out each step's slopes, and pushes them on one list. That
 is a single loop variable, and frees each step's memory as the backward loop passes it.
 """
 
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, Optional, Tuple
 
 from tfsafeops._recurrence.activations import linearize
 from tfsafeops._recurrence.block_step import BlockStep
-from tfsafeops._recurrence.equations import Cell, StepBack, Tensors
+from tfsafeops._recurrence.equations import Equations
 from tfsafeops._recurrence.operands import (
     Blocks,
     Engine,
+    ForwardRecord,
     Operands,
-    Record,
+    RecurrenceSpec,
     Results,
-    Settings,
     SumGradients,
     as_rows,
     columns,
@@ -24,7 +24,8 @@ from tfsafeops._recurrence.operands import (
     unmasked,
     unpack,
 )
-from tfsafeops._recurrence.stepping import Advance, scan, slicer, step_backward, step_forward
+from tfsafeops._recurrence.stepping import Advance, scan, scan_backward
+from tfsafeops._recurrence.steps import BackwardStep, Tensors, slicer
 from tfsafeops._tf import tf
 
 # Eigen shares a matmul among threads from about this many multiplications.
@@ -32,112 +33,109 @@ _THREADED_FROM = 1_700_000
 _USUAL_BATCH = 32
 
 
-def _blocks_in_a_step(cell: Cell, operands: Operands) -> Blocks:
+def _blocks_in_a_step(cell: Equations, operands: Operands) -> Blocks:
     """Go gate by gate where that keeps each of a step's matmuls on one thread.
 
     At such sizes, waking the threads costs more than they save.
     """
     batch = operands.state[0].shape.as_list()[0] or _USUAL_BATCH
-    one_gate = batch * operands.units**2
+    one_gate = batch * operands.units * operands.outputs
     if one_gate < _THREADED_FROM <= len(cell.wide_blocks[0]) * one_gate:
         return gate_by_gate(cell)
     return operands.blocks(cell)
 
 
 def _forward(
-    operands: Operands, settings: Settings, record: bool
-) -> Tuple[Results, Optional[Record]]:
-    cell, h, length = settings.cell, operands.state[0], tf.shape(operands.inputs)[0]
-    now = BlockStep(operands, settings, _blocks_in_a_step(cell, operands), linearize)
+    operands: Operands, spec: RecurrenceSpec, record: bool
+) -> Tuple[Results, Optional[ForwardRecord]]:
+    cell, h, length = spec.cell, operands.state[0], tf.shape(operands.inputs)[0]
+    now = BlockStep(operands, spec, _blocks_in_a_step(cell, operands), linearize)
     shares, present = list(map(slicer, now.sequences)), slicer(operands.present)
-    states = len(operands.state)
+    states, like_values = len(operands.state), operands.like_values(cell)
+    reads_output = int(
+        operands.extras.h_masks is None
+    )  # whether a step's first value is the last h
 
     def step(time: tf.Tensor, state: Tensors) -> Advance:
-        now.start([read(time) for read in shares])
-        new, slopes = step_forward(cell, now, state[:states], present(time))
+        now.start(time, [read(time) for read in shares])
+        output, new, slopes = cell.forward(now, state[:states], present(time))
         if not record:
-            return new, new[:1]
-        return [*new, _push(cell, state[states], slopes())], [new[0], *now.values[1:]]
+            return new, [output]
+        found, kept = slopes(), state[states]
+        for each in [*now.notes, *(found[index] for index in cell.slope_order)]:
+            kept = tf.raw_ops.TensorListPushBack(input_handle=kept, tensor=each)
+        return [*new, kept], [output, *now.values[reads_output:]]
 
-    notes = [_new_list(cell, h, length)] if record else []
-    firsts = [h] * (len(cell.products) if record else int(settings.sequence))
-    last, stacks = scan(step, [*operands.state, *notes], firsts, length)
-    results = Results(stacks[0][1:] if settings.sequence else None, last[:states])
+    lists = [_new_list(cell, operands, length)] if record else []
+    firsts = [h, *like_values[reads_output:]] if record else [h] * spec.sequence
+    last, stacks = scan(step, [*operands.state, *lists], firsts, length)
+    results = Results(stacks[0][1:] if spec.sequence else None, last[:states])
     if not record:
         return results, None
-    values = [stacks[0][:-1], *(stack[1:] for stack in stacks[1:])]
-    return results, Record(operands.inputs, values, last[states:])
+    values = [*(stack[:-1] for stack in stacks[:reads_output]), *(each[1:] for each in stacks[1:])]
+    return results, ForwardRecord(operands.inputs, values, last[states:])
 
 
-class _StepBack(StepBack):
-    def __init__(self, cell: Cell, operands: Operands) -> None:
-        self._cell, self._blocks = cell, _blocks_in_a_step(cell, operands)
-        # A matmul that transposes its weight at every step takes two to five times as long.
-        self._kernels = list(map(tf.transpose, columns(operands.recurrent_kernel, self._blocks)))
-        self._masks = unpack(operands.recurrent_masks)
-
-    def start(self, slopes: Tensors) -> None:
-        self._slopes, self.other_slopes = slopes, slopes[self._cell.gates :]
-        self._of_sums: Dict[range, tf.Tensor] = {}
-
-    def through(self, product: int, factors: Tensors) -> tf.Tensor:
-        gates = self._cell.products[product]
-        for gate, factor in zip(gates, factors):
-            self._of_sums[range(gate, gate + 1)] = self._slopes[gate] * factor
-        own = [pair for pair in zip(self._blocks, self._kernels) if pair[0].start in gates]
-        of_reads = [tf.matmul(self.of_sums(block), kernel) for block, kernel in own]
-        return unmasked(of_reads, self._masks, [block for block, _ in own])
-
-    def of_sums(self, block: range) -> tf.Tensor:
-        if block not in self._of_sums:
-            self._of_sums[block] = joined([self._of_sums[range(k, k + 1)] for k in block])
-        return self._of_sums[block]
-
-
-def _backward(cell: Cell, operands: Operands, record: Record, gradients: Results) -> SumGradients:
-    then, blocks = _StepBack(cell, operands), operands.blocks(cell)
-    of_output, present = slicer(gradients.sequence), slicer(operands.present)
-    zeros = tf.zeros_like(operands.state[0])
-    shape = tf.shape(zeros)
-
-    def step(time: tf.Tensor, state: Tensors) -> Advance:
-        notes, slopes = _pop(cell, state[-1], zeros, shape)
-        then.start(slopes)
-        earlier, of_share = step_backward(
-            cell, then, state[:-1], of_output(time), present(time), zeros
-        )
-        return [*earlier, notes], [*map(then.of_sums, blocks), *of_share]
-
-    firsts = [joined([zeros] * len(block)) for block in blocks] + [zeros] * cell.has_recurrent_bias
-    length = tf.shape(operands.inputs)[0]
-    first, stacks = scan(step, [*gradients.state, *record.slopes], firsts, length, reverse=True)
-    return SumGradients(first[:-1], [stack[1:] for stack in stacks])
-
-
-def _new_list(cell: Cell, like: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+def _new_list(cell: Equations, operands: Operands, length: tf.Tensor) -> tf.Tensor:
+    """XLA needs the list's size and its entries' one shape, which a variant's notes do not have."""
+    like, is_plain = operands.state[-1], not operands.extras.given
     return tf.raw_ops.EmptyTensorList(
-        element_shape=tf.shape(like),
-        max_num_elements=len(cell.slope_order) * length,
+        element_shape=tf.shape(like) if is_plain else -1,
+        max_num_elements=len(cell.slope_order) * length if is_plain else -1,
         element_dtype=like.dtype,
     )
 
 
-def _push(cell: Cell, notes: tf.Tensor, slopes: Tensors) -> tf.Tensor:
-    for index in cell.slope_order:
-        notes = tf.raw_ops.TensorListPushBack(input_handle=notes, tensor=slopes[index])
-    return notes
+class _BlockStepBack(BackwardStep):
+    def __init__(self, cell: Equations, operands: Operands, record: ForwardRecord) -> None:
+        super().__init__(operands.extras, cell.norms)
+        self._cell, self._blocks = cell, _blocks_in_a_step(cell, operands)
+        self._kernels = list(map(tf.transpose, columns(operands.recurrent_kernel, self._blocks)))
+        self._masks, self._stacked = unpack(operands.recurrent_masks), operands.blocks(cell)
+        self._like, self._shape = operands.state[-1], tf.shape(operands.state[-1])
+        self.carried = list(record.slopes)
 
+    def start(self, time: tf.Tensor) -> None:
+        super().start(time)
+        popped = {index: self._pop(self._shape) for index in reversed(self._cell.slope_order)}
+        slopes, gates = [popped[index] for index in sorted(popped)], self._cell.gates
+        for each in slopes:
+            each.set_shape(self._like.shape)
+        self.gate_slopes, self.other_slopes = slopes[:gates], slopes[gates:]
+        self._of_blocks: Dict[range, tf.Tensor] = {}
 
-def _pop(
-    cell: Cell, notes: tf.Tensor, like: tf.Tensor, shape: tf.Tensor
-) -> Tuple[tf.Tensor, List[tf.Tensor]]:
-    slopes = {}
-    for index in reversed(cell.slope_order):
-        notes, slopes[index] = tf.raw_ops.TensorListPopBack(
-            input_handle=notes, element_shape=shape, element_dtype=like.dtype
+    def recall(self) -> tf.Tensor:
+        return self._pop(-1)
+
+    def _pop(self, shape: tf.Tensor) -> tf.Tensor:
+        self.carried[0], last = tf.raw_ops.TensorListPopBack(
+            input_handle=self.carried[0], element_shape=shape, element_dtype=self._like.dtype
         )
-        slopes[index].set_shape(like.shape)
-    return notes, [slopes[index] for index in sorted(slopes)]
+        return last
+
+    def through_sums(self, gates: range, of_sums: Tensors) -> tf.Tensor:
+        self._of_blocks.update(zip(gate_by_gate(self._cell)[gates.start :], of_sums))
+        own = [pair for pair in zip(self._blocks, self._kernels) if pair[0].start in gates]
+        of_reads = [tf.matmul(self._of_block(block), kernel) for block, kernel in own]
+        return unmasked(of_reads, self._masks, [block for block, _ in own])
+
+    def of_sums(self) -> Tensors:
+        return list(map(self._of_block, self._stacked))
+
+    def _of_block(self, block: range) -> tf.Tensor:
+        if block not in self._of_blocks:
+            self._of_blocks[block] = joined([self._of_blocks[range(k, k + 1)] for k in block])
+        return self._of_blocks[block]
+
+
+def _backward(
+    cell: Equations, operands: Operands, record: ForwardRecord, gradients: Results
+) -> SumGradients:
+    def like_sums(zeros: tf.Tensor) -> Tensors:
+        return [joined([zeros] * len(block)) for block in operands.blocks(cell)]
+
+    then = _BlockStepBack(cell, operands, record)
+    return scan_backward(cell, then, operands, gradients, like_sums)
 
 
 def _swap(sequence: tf.Tensor) -> tf.Tensor:

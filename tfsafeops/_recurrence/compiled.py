@@ -3,14 +3,22 @@
 import contextlib
 import functools
 import threading
-from typing import Dict, Iterator, List, Optional, Tuple
+from typing import Dict, Iterator, Optional, Tuple
 
 from tfsafeops._kernel import library
 from tfsafeops._recurrence.activations import Activation, keras_2_hard_sigmoid, tanh
 from tfsafeops._recurrence.blocked import BLOCKED
-from tfsafeops._recurrence.equations import CELLS, Cell
-from tfsafeops._recurrence.layout import with_gaps_filled
-from tfsafeops._recurrence.operands import Engine, Operands, Record, Results, Settings, SumGradients
+from tfsafeops._recurrence.equations import CELLS, Equations
+from tfsafeops._recurrence.op_format import with_gaps_filled
+from tfsafeops._recurrence.operands import (
+    Engine,
+    ForwardRecord,
+    Operands,
+    RecurrenceSpec,
+    Results,
+    SumGradients,
+)
+from tfsafeops._recurrence.steps import Tensors
 from tfsafeops._tf import callers, devices, native, tf
 from tfsafeops._tf.keras import KERAS_3, keras
 from tfsafeops.errors import FallbackWarning
@@ -44,20 +52,20 @@ def failure() -> str:
     found = library.load()
     if found.functions is None:
         return found.failure
-    reason = native.register(found.functions.tfsafeops_register, [FORWARD_OP, BACKWARD_OP])
+    reason = native.register(found.functions.tfsafeops_register, found.op_types)
     return reason and f"does not fit this TensorFlow ({reason})"
 
 
-def is_chosen(compiled: Optional[bool], dtype: tf.DType, settings: Settings) -> bool:
+def is_chosen(compiled: Optional[bool], dtype: tf.DType, spec: RecurrenceSpec) -> bool:
     """Say whether a layer on a CPU uses the kernel. Warn if it asked to, and cannot."""
     by_default = (tf.executing_eagerly() or _preference.in_graphs) and devices.is_local_cpu()
     if not (by_default if compiled is None else compiled):
         return False
     if failure():
-        obstacle = f"{failure()}. To get it, {library.REMEDY}"
+        obstacle = f"{failure()}. To get it, {library.load().remedy}"
     elif dtype.base_dtype not in (tf.float32, tf.float64):
         obstacle = f"computes in float32 or float64, and not in {dtype.base_dtype.name}"
-    elif None in (_number_of(settings.activation), _number_of(settings.gate)):
+    elif None in (_number_of(spec.activation), _number_of(spec.gate)):
         obstacle = "has only the activations tanh, sigmoid, hard_sigmoid and relu"
     else:
         return True
@@ -83,60 +91,65 @@ def _number_of(activation: Activation) -> Optional[int]:
     return next((number for number, each in enumerate(known) if each is activation), None)
 
 
-def _shared(cell: Cell, operands: Operands) -> Tuple[List[tf.Tensor], Dict[str, int]]:
-    """Return the inputs and the attributes that both ops have."""
+def _shared(cell: Equations, operands: Operands) -> Tuple[Tensors, Tensors, Dict[str, int]]:
+    """Return what both ops have: some inputs, their last inputs, and attributes."""
     kernel = operands.recurrent_kernel
     inputs = [
         *with_gaps_filled([kernel, operands.recurrent_masks], kernel.dtype),
         *with_gaps_filled([operands.present], tf.bool),
     ]
-    return inputs, {"cell": CELLS.index(cell), "states": len(operands.state)}
+    extras = with_gaps_filled(operands.extras, kernel.dtype) if operands.extras.given else []
+    counts = {"states": len(operands.state), "extra_count": len(extras)}
+    return inputs, extras, {"cell": CELLS.index(cell), **counts}
 
 
 def _forward(
-    operands: Operands, settings: Settings, record: bool
-) -> Tuple[Results, Optional[Record]]:
-    cell, inputs = settings.cell, operands.inputs
-    shared, attributes = _shared(cell, operands)
+    operands: Operands, spec: RecurrenceSpec, record: bool
+) -> Tuple[Results, Optional[ForwardRecord]]:
+    cell, inputs = spec.cell, operands.inputs
+    shared, extras, attributes = _shared(cell, operands)
     own = [operands.kernel, operands.bias, operands.recurrent_bias, operands.input_masks]
-    states, products = len(operands.state), len(cell.products)
-    records = record * (products + len(cell.slope_order))
+    states, values = len(operands.state), len(operands.like_values(cell))
+    records = record * (values + len(cell.slope_order) + bool(extras))  # the last has all notes
     outputs = native.create(
         FORWARD_OP,
-        [inputs, *shared, *with_gaps_filled(own, inputs.dtype), *operands.state],
-        states + settings.sequence + records,
+        [inputs, *shared, *with_gaps_filled(own, inputs.dtype), *operands.state, *extras],
+        states + spec.sequence + records,
         {
             **attributes,
-            "activation": _number_of(settings.activation) or 0,
-            "gate": _number_of(settings.gate) or 0,
-            "sequences": int(settings.sequence),
+            "activation": _number_of(spec.activation) or 0,
+            "gate": _number_of(spec.gate) or 0,
+            "sequences": int(spec.sequence),
             "records": records,
         },
     )
-    state, kept = outputs[:states], outputs[states + settings.sequence :]
-    for each in state:
-        each.set_shape(inputs.shape[:1].concatenate([operands.units]))
+    state, kept = outputs[:states], outputs[states + spec.sequence :]
+    for each, first in zip(state, operands.state):
+        each.set_shape(inputs.shape[:1].concatenate(first.shape[1:]))
     for each in kept:
-        each.set_shape([None, None, operands.units])
-    results = Results(outputs[states] if settings.sequence else None, state)
-    return results, Record(inputs, kept[:products], kept[products:]) if record else None
+        each.set_shape([None] * 3)
+    results = Results(outputs[states] if spec.sequence else None, state)
+    return results, ForwardRecord(inputs, kept[:values], kept[values:]) if record else None
 
 
-def _backward(cell: Cell, operands: Operands, record: Record, gradients: Results) -> SumGradients:
-    shared, attributes = _shared(cell, operands)
+def _backward(
+    cell: Equations, operands: Operands, record: ForwardRecord, gradients: Results
+) -> SumGradients:
+    shared, extras, attributes = _shared(cell, operands)
     given = with_gaps_filled([gradients.sequence, *gradients.state], operands.kernel.dtype)
-    gates = [*map(len, operands.blocks(cell)), *[1] * cell.has_recurrent_bias]
+    shapes = [[None, None, len(block) * operands.units] for block in operands.blocks(cell)]
+    shapes += [[None, None, operands.outputs]] * operands.other_gradients(cell)
+    if operands.extras.vectors:
+        shapes += [[None, 1, sum(int(each.shape[0]) for each in operands.extras.vectors.values())]]
     states = len(operands.state)
     outputs = native.create(
         BACKWARD_OP,
-        [*record.slopes, *shared, *given],
-        states + len(gates),
-        {**attributes, "slopes": len(record.slopes), "blocks": len(gates)},
+        [*record.slopes, *shared, *given, *extras],
+        states + len(shapes),
+        {**attributes, "slopes": len(record.slopes), "blocks": len(shapes)},
     )
-    for each, first in zip(outputs, operands.state):
-        each.set_shape(first.shape)
-    for each, count in zip(outputs[states:], gates):
-        each.set_shape([None, None, count * operands.units])
+    for each, shape in zip(outputs, [*(first.shape for first in operands.state), *shapes]):
+        each.set_shape(shape)
     return SumGradients(outputs[:states], outputs[states:])
 
 

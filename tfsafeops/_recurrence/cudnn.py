@@ -6,18 +6,18 @@ import numpy as np
 
 from tfsafeops._backprop.fused import Gradients
 from tfsafeops._recurrence.activations import tanh
-from tfsafeops._recurrence.equations import LSTM_CELL, RESET_AFTER_GRU_CELL, Cell, Tensors
+from tfsafeops._recurrence.equations import LSTM_CELL, RESET_AFTER_GRU_CELL, Equations
 from tfsafeops._recurrence.operands import (
     Operands,
+    RecurrenceSpec,
     Results,
-    Settings,
     as_rows,
     as_steps,
     columns,
     gate_by_gate,
     unpack,
 )
-from tfsafeops._recurrence.stepping import choose_rows
+from tfsafeops._recurrence.steps import Tensors, choose_rows
 from tfsafeops._tf import fixed_gradients, tf
 
 _GRADIENT_NAME = "TfsafeopsCudnnCallV1"
@@ -25,20 +25,32 @@ _MODES = {LSTM_CELL: "lstm", RESET_AFTER_GRU_CELL: "gru"}
 _GATE_ORDERS = {LSTM_CELL: (0, 1, 2, 3), RESET_AFTER_GRU_CELL: (1, 0, 2)}
 
 
-def fits(operands: Operands, settings: Settings) -> bool:
-    """Keras' conditions. AMD's library, behind the same op, has other gates and no padding."""
+def fits(operands: Operands, spec: RecurrenceSpec) -> bool:
+    """Keras' conditions, and a card that has cuDNN."""
     return (
-        settings.cell in _MODES
-        and settings.activation is tanh
-        and settings.gate is tf.sigmoid
+        spec.cell in _MODES
+        and spec.activation is tanh
+        and spec.gate is tf.sigmoid
         and operands.bias is not None
         and operands.recurrent_masks is None
-        and not tf.test.is_built_with_rocm()
+        and not operands.extras.given
+        and _gpus_are_cudas()
     )
 
 
-def run(operands: Operands, settings: Settings) -> Results:
-    inputs, kernel = _with_input_masks(settings.cell, operands)
+def _gpus_are_cudas() -> bool:
+    """AMD's library has other gates and no padding, and a plugin's "GPU" may lack the op."""
+    if not tf.test.is_built_with_cuda() or tf.test.is_built_with_rocm():
+        return False
+    config = tf.config.experimental
+    return not hasattr(config, "get_device_details") or all(  # which is older than the plugins
+        "compute_capability" in config.get_device_details(each)
+        for each in config.get_visible_devices("GPU")
+    )
+
+
+def run(operands: Operands, spec: RecurrenceSpec) -> Results:
+    inputs, kernel = _with_input_masks(spec.cell, operands)
     length, batch = tf.shape(inputs)[0], tf.shape(inputs)[1]
     if operands.present is None:
         counts = tf.fill([batch], length)
@@ -55,17 +67,17 @@ def run(operands: Operands, settings: Settings) -> Results:
     # It refuses what is empty. Where nothing is, these pads and slices copy nothing.
     spare_step, spare_row = ([0, tf.maximum(1 - size, 0)] for size in (length, batch))
     sequence, state = _call(
-        settings.cell,
+        spec.cell,
         tf.pad(inputs, [spare_step, spare_row, [0, 0]]),
         [tf.pad(each, [spare_row, [0, 0]]) for each in operands.state],
-        _parameters(settings.cell, operands._replace(kernel=kernel)),
+        _parameters(spec.cell, operands._replace(kernel=kernel)),
         tf.maximum(tf.pad(counts, [spare_row]), 1),
     )
     sequence = sequence[:length, :batch]
     state = choose_rows(counts > 0, [each[:batch] for each in state], operands.state)
     for new, old in zip(state, operands.state):
         new.set_shape(old.shape)
-    if not settings.sequence:
+    if not spec.sequence:
         return Results(None, state)
     if operands.present is not None:
         from_the_first = tf.concat([operands.state[0][None], sequence], 0)
@@ -74,7 +86,7 @@ def run(operands: Operands, settings: Settings) -> Results:
     return Results(sequence, state)
 
 
-def _with_input_masks(cell: Cell, operands: Operands) -> Tuple[tf.Tensor, tf.Tensor]:
+def _with_input_masks(cell: Equations, operands: Operands) -> Tuple[tf.Tensor, tf.Tensor]:
     """With a mask per gate, each gate gets its own copy of the inputs, and zeros for the others."""
     reads = [operands.inputs * mask for mask in unpack(operands.input_masks)] or [operands.inputs]
     if len(reads) == 1:
@@ -83,7 +95,7 @@ def _with_input_masks(cell: Cell, operands: Operands) -> Tuple[tf.Tensor, tf.Ten
     return tf.concat(reads, 2), as_rows(operands.kernel * own_columns)
 
 
-def _parameters(cell: Cell, operands: Operands) -> tf.Tensor:
+def _parameters(cell: Equations, operands: Operands) -> tf.Tensor:
     recurrent_bias = operands.recurrent_bias
     if recurrent_bias is None:
         recurrent_bias = tf.zeros_like(operands.bias)
@@ -95,7 +107,7 @@ def _parameters(cell: Cell, operands: Operands) -> tf.Tensor:
 
 
 def _call(
-    cell: Cell, inputs: tf.Tensor, state: Tensors, parameters: tf.Tensor, counts: tf.Tensor
+    cell: Equations, inputs: tf.Tensor, state: Tensors, parameters: tf.Tensor, counts: tf.Tensor
 ) -> Tuple[tf.Tensor, List[tf.Tensor]]:
     h, c = [*(each[None] for each in state), tf.zeros([], inputs.dtype)][:2]
     operands = [inputs, h, c, parameters]

@@ -5,8 +5,9 @@ from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Tu
 
 import tensorflow
 
-from tfsafeops._recurrence.equations import Tensors
-from tfsafeops._recurrence.operands import Operands
+from tfsafeops._recurrence.extras import Extras
+from tfsafeops._recurrence.operands import AXES, Operands
+from tfsafeops._recurrence.steps import Tensors
 from tfsafeops._tf import devices, fixed_gradients, tf
 
 _TRACES_KEPT = 256
@@ -20,20 +21,32 @@ class _Argument(NamedTuple):
     watched: bool  # a function's gradient is computed for all of its arguments, wanted or not
 
 
-def call_traced(body: Body, plan: Hashable, operands: Operands, batch_axis: int) -> Tensors:
-    """Return `body(plan, operands)`, by one trace for the first batch size and one for the rest."""
-    inputs, state, *rest = operands
-    flat = [inputs, *rest, *state]
+def call_traced(body: Body, route: Hashable, operands: Operands, batch_axis: int) -> Tensors:
+    """Return `body(route, operands)`, by one trace for the first batch size and one for others."""
+    flat = _flat(operands)
     general = tuple(
-        None if tensor is None else _argument(tensor, axes)
-        for tensor, axes in zip(flat, [2, 0, 0, 0, 0, 1, 1, 2, *[1] * len(state)])
+        None if tensor is None else _argument(tensor, axes) for tensor, axes in zip(flat, _VARYING)
     )
-    batch = int(inputs.shape[batch_axis])
-    traces = _traces(body, plan, general, devices.eager_device())
+    batch = int(operands.inputs.shape[batch_axis])
+    traces = _traces(body, route, general, devices.eager_device())
     known = batch if not traces or batch in traces else None
     if known not in traces:
-        traces[known] = _trace(body, plan, general, known, batch_axis)
+        traces[known] = _trace(body, route, general, known, batch_axis)
     return fixed_gradients.call_unchecked(traces[known], [t for t in flat if t is not None])
+
+
+def _flat(operands: Operands) -> List[Any]:
+    inputs, state, *rest, extras = operands
+    return [inputs, *rest, *extras, *state]
+
+
+def _nested(flat: List[Any]) -> Operands:
+    extras = len(Operands._fields) - 2
+    state = extras + len(Extras._fields)
+    return Operands._make([flat[0], flat[state:], *flat[1:extras], Extras(*flat[extras:state])])
+
+
+_VARYING = [axes.count("t") + axes.count("b") for axes in _flat(AXES)]  # they come first
 
 
 def _argument(tensor: tf.Tensor, varying_axes: int) -> _Argument:
@@ -48,7 +61,7 @@ def _traces(*_: Hashable) -> Dict[Optional[int], Any]:
 
 def _trace(
     body: Body,
-    plan: Hashable,
+    route: Hashable,
     arguments: Tuple[Optional[_Argument], ...],
     batch: Optional[int],
     batch_axis: int,
@@ -60,12 +73,11 @@ def _trace(
             tf.stop_gradient(tensor) if each and not each.watched else tensor
             for each, tensor in zip(arguments, flat)
         ]
-        fields = len(Operands._fields) - 1
-        operands = Operands(flat[0], flat[fields:], *flat[1:fields])
+        operands = _nested(flat)
         operands.inputs.set_shape([*[None] * batch_axis, batch, *[None] * (2 - batch_axis)])
         for each in operands.state:
             each.set_shape([batch, None])
-        return body(plan, operands)
+        return body(route, operands)
 
     signature = [tf.TensorSpec(each.shape, each.dtype) for each in arguments if each]
     return tensorflow.function(function, autograph=False).get_concrete_function(*signature)

@@ -6,12 +6,12 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 from tfsafeops._backprop.fused import Gradients, WeightFactors
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._recurrence import second_order
-from tfsafeops._recurrence.equations import Tensors
-from tfsafeops._recurrence.layout import Layout, with_gaps
+from tfsafeops._recurrence.extras import Extras
+from tfsafeops._recurrence.op_format import OpFormat, with_gaps
 from tfsafeops._recurrence.operands import (
     Blocks,
+    ForwardRecord,
     Operands,
-    Record,
     Results,
     as_rows,
     as_steps,
@@ -22,6 +22,7 @@ from tfsafeops._recurrence.operands import (
     unmasked,
     unpack,
 )
+from tfsafeops._recurrence.steps import Tensors
 from tfsafeops._tf import tf
 from tfsafeops._tf.fixed_gradients import cut
 
@@ -31,81 +32,90 @@ Backward = Tuple[Gradients, Dict[int, List[WeightFactors]]]
 class Forward(NamedTuple):
     """What a fused op left for its gradient."""
 
-    layout: Layout
+    op_format: OpFormat
     inputs: Tensors
     sizes: tf.Tensor
-    record: Optional[Record]
+    record: Optional[ForwardRecord]
     note: str
 
 
 def backward(forward: Forward, gradients: Gradients, of_masks: bool) -> Backward:
-    layout, cell = forward.layout, forward.layout.cell
-    results, operands = layout.nested(with_gaps(forward.inputs))
+    op_format = forward.op_format
+    cell, time_axis = op_format.cell, op_format.engine.time_axis
+    results, operands = op_format.nested(with_gaps(forward.inputs))
     operands = map_given(tf.identity, operands)
-    layout.restore_shapes(operands, forward.sizes)
-    given = _given(gradients[: layout.results], results, operands)
+    given = _given(gradients[: op_format.results], results, operands)
+    op_format.restore_shapes(given, operands, forward.sizes)
     found = _through_time(forward, map_given(cut, operands), map_given(cut, given))
-    found = second_order.attach(layout, found, given, operands, forward.sizes, forward.note)
+    found = second_order.attach(op_format, found, given, operands, forward.sizes, forward.note)
 
     blocks = operands.blocks(cell)
-    of_products = found.sums.blocks[: len(blocks)]
-    of_shares = [*of_products[:-1], found.sums.blocks[-1]]
+    of_products, others = found.sums.blocks[: len(blocks)], found.sums.blocks[len(blocks) :]
+    of_shares = [*of_products[:-1], others[0]] if cell.has_recurrent_bias else of_products
     values = [found.values[cell.product_of(block)] for block in blocks]
     with safe_sums(tf.get_default_graph()):
         inputs = [found.inputs] * len(blocks)
-        product_of = functools.partial(_Product, layout.engine.time_axis, blocks)
+        product_of = functools.partial(_MaskedProduct, time_axis, blocks)
         x = product_of(inputs, operands.input_masks, operands.kernel, of_shares)
         h = product_of(values, operands.recurrent_masks, operands.recurrent_kernel, of_products)
-        factors = {"kernel": x.factors, "recurrent_kernel": h.factors}
+        factors: Dict[str, Any] = {"kernel": x.factors, "recurrent_kernel": h.factors}
         for name, product in (("bias", x), ("recurrent_bias", h)):
             if getattr(operands, name) is not None:
                 factors[name] = [each._replace(left=None) for each in product.factors]
+        extra_factors = _extra_factors(operands.extras, found.values[-1], others, time_axis)
         of_reads = x.read_gradients()
-        of_operands = _NOTHING._replace(
-            inputs=layout.swapped(unmasked(of_reads, x.masks, blocks)),
+        of_operands = Operands(
+            inputs=op_format.swapped(unmasked(of_reads, x.masks, blocks)),
             state=found.sums.state,
             input_masks=x.mask_gradient(of_reads) if of_masks and x.masks else None,
             recurrent_masks=h.mask_gradient(h.read_gradients()) if of_masks and h.masks else None,
+            extras=Extras(**{name: _summed(each) for name, each in extra_factors.items()}),
             **{name: _summed(each) for name, each in factors.items()},
         )
     nothing = [None] * len(operands.state)
-    by_input = layout.flat(Results(None, nothing), _NOTHING._replace(state=nothing, **factors))
+    all_factors = Operands(None, nothing, extras=Extras(**extra_factors), **factors)
+    by_input = op_format.flat(Results(None, nothing), all_factors)
     by_index = {index: each for index, each in enumerate(by_input) if each is not None}
-    return layout.flat(Results(None, nothing), of_operands), by_index
+    return op_format.flat(Results(None, nothing), of_operands), by_index
 
 
-_NOTHING: Any = Operands._make([None] * len(Operands._fields))
+def _extra_factors(
+    extras: Extras, projected: tf.Tensor, others: Tensors, time_axis: int
+) -> Dict[str, List[WeightFactors]]:
+    """`others` are the `SumGradients.blocks` that follow those of the sums."""
+    factors = {}
+    if extras.projection is not None:
+        factors["projection"] = [WeightFactors(projected, others[0], 0, time_axis)]
+    if extras.vectors:
+        parts = tf.split(others[-1], [int(each.shape[0]) for each in extras.vectors.values()], 2)
+        for name, part in zip(extras.vectors, parts):
+            factors[name] = [WeightFactors(None, part, 0, time_axis)]
+    return factors
 
 
 def _given(gradients: Gradients, results: Results, operands: Operands) -> Results:
     sequence, *state = map_given(tf.convert_to_tensor, list(gradients))
-    if results.sequence is None or sequence is None:
-        sequence = None
-    else:
-        sequence.set_shape([None, None, operands.units])
     state = [tf.zeros_like(old) if new is None else new for new, old in zip(state, operands.state)]
-    for each in state:
-        each.set_shape([None, operands.units])
-    return Results(sequence, state)
+    return Results(None if results.sequence is None else sequence, state)
 
 
 def _through_time(forward: Forward, operands: Operands, given: Results) -> second_order.Found:
-    layout, record = forward.layout, map_given(cut, forward.record)
+    op_format, record = forward.op_format, map_given(cut, forward.record)
     if record is None:
-        operands = operands._replace(inputs=layout.swapped(operands.inputs))
-        _, record = layout.engine.forward(operands, layout.settings(forward.note, False), True)
+        operands = operands._replace(inputs=op_format.swapped(operands.inputs))
+        _, record = op_format.engine.forward(operands, op_format.spec(forward.note, False), True)
     record.inputs.set_shape([None, None, int(operands.kernel.shape[0])])
     operands = operands._replace(inputs=record.inputs)
-    given = given._replace(sequence=layout.swapped(given.sequence))
-    sums = layout.engine.backward(layout.cell, operands, record, given)
-    for value in record.values:
-        value.set_shape(record.inputs.shape[:2].concatenate([operands.units]))
-    for block in sums.blocks:
+    given = given._replace(sequence=op_format.swapped(given.sequence))
+    sums = op_format.engine.backward(op_format.cell, operands, record, given)
+    for value, like in zip(record.values, operands.like_values(op_format.cell)):
+        value.set_shape(record.inputs.shape[:2].concatenate(like.shape[1:]))
+    for block in sums.blocks[: -1 if operands.extras.vectors else None]:
         block.set_shape(record.inputs.shape[:2].concatenate([None]))
     return second_order.Found(sums, record.inputs, record.values)
 
 
-class _Product:
+class _MaskedProduct:
     """The gradients of `(value * masks) @ weight` over all steps, given those of each block."""
 
     def __init__(

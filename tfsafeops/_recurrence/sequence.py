@@ -2,64 +2,105 @@
 
 from typing import NamedTuple, Optional
 
-from tfsafeops._recurrence import compiled, cudnn, eager, plain
+from tfsafeops._recurrence import compiled as kernel
+from tfsafeops._recurrence import cudnn, eager, plain
 from tfsafeops._recurrence.activations import is_elementwise, is_stock
 from tfsafeops._recurrence.blocked import BLOCKED
-from tfsafeops._recurrence.equations import Tensors
 from tfsafeops._recurrence.fused import CUDNN, fused
 from tfsafeops._recurrence.operands import (
     Engine,
     Operands,
+    RecurrenceSpec,
     Results,
-    Settings,
     map_given,
     transposed,
+    with_a_row_for_each_sequence,
 )
 from tfsafeops._recurrence.stacked import STACKED
+from tfsafeops._recurrence.steps import Tensors
 from tfsafeops._tf import VERSION, devices, fixed_gradients, tf, xla
+from tfsafeops.errors import InvalidArgumentError
 
 
-class Plan(NamedTuple):
-    settings: Settings
+class _Traversal(NamedTuple):
+    spec: RecurrenceSpec
     go_backwards: bool
     zero_output_for_mask: bool
     unroll: bool
     engine: Optional[Engine]  # None for ordinary ops
 
 
+def run_recurrence(
+    operands: Operands,
+    spec: RecurrenceSpec,
+    *,
+    go_backwards: bool = False,
+    zero_output_for_mask: bool = False,
+    unroll: bool = False,
+    compiled: Optional[bool] = None,
+    use_cudnn: Optional[bool] = None,
+) -> Tensors:
+    """Return the output and the last state.
+
+    The inputs and `present` start with the batch unless `spec.time_major`. The masks among the
+    `Extras` always start with the time, in the order in which the steps are taken.
+    """
+    operands = _with_static_sizes(operands)
+    engine = None if unroll else choose_engine(operands, spec, use_cudnn is not False, compiled)
+    if use_cudnn and engine is not CUDNN:
+        raise InvalidArgumentError(
+            "This layer has use_cudnn=True, but cuDNN cannot run it: that needs a CUDA GPU, the "
+            "default activations, a bias, reset_after=True for a GRU, and no recurrent dropout, "
+            "projection, peepholes, clipping, layer norm, zoneout, unroll, XLA or export. Pass "
+            'use_cudnn="auto".'
+        )
+    return run_sequence(
+        _Traversal(spec, go_backwards, zero_output_for_mask, unroll, engine), operands
+    )
+
+
+def run_sequence(traversal: _Traversal, operands: Operands) -> Tensors:
+    spec = traversal.spec
+    # A trace would freeze whatever an activation of the user's reads.
+    can_be_traced = traversal.engine and is_stock(spec.activation) and is_stock(spec.gate)
+    if can_be_traced and tf.executing_eagerly():
+        return eager.call_traced(_run, traversal, operands, int(spec.time_major))
+    return _run(traversal, operands)
+
+
+Plan = _Traversal
+
+
+def _with_static_sizes(operands: Operands) -> Operands:
+    """Make tensors of the limits, and have a run check each width that the graph does not know."""
+    state = [
+        each if each.shape[1:] == [width] else tf.ensure_shape(each, [None, width], "initial_state")
+        for each, width in zip(operands.state, (operands.outputs, operands.units))
+    ]
+    dtype, given = operands.kernel.dtype.base_dtype, operands.extras.given.items()
+    extras = operands.extras._replace(**{k: tf.convert_to_tensor(v, dtype) for k, v in given})
+    return operands._replace(state=state, extras=extras)
+
+
 def choose_engine(
-    operands: Operands, settings: Settings, allow_cudnn: bool, use_kernel: Optional[bool]
+    operands: Operands, spec: RecurrenceSpec, allow_cudnn: bool, compiled: Optional[bool]
 ) -> Optional[Engine]:
-    activations, dtype = (settings.activation, settings.gate), operands.kernel.dtype
+    activations, dtype = (spec.activation, spec.gate), operands.kernel.dtype
     if fixed_gradients.tracing_for_saved_model():
         return None
     under_xla, on_gpu = xla.is_compiling(), devices.building_for_gpu()
-    is_compiled = not (under_xla or on_gpu) and compiled.is_chosen(use_kernel, dtype, settings)
+    is_compiled = not (under_xla or on_gpu) and kernel.is_chosen(compiled, dtype, spec)
     if not all(is_elementwise(each, operands.units, dtype) for each in activations):
         return None
     if under_xla:
         # XLA can size the faster engine's list only here.
         is_sized = xla.is_outermost() and operands.inputs.shape.is_fully_defined()
-        return BLOCKED if is_sized and not on_gpu else STACKED
+        return BLOCKED if is_sized and not on_gpu and not operands.extras.given else STACKED
     in_eager_program = fixed_gradients.in_eager_program()
     if on_gpu:
-        return (
-            CUDNN
-            if in_eager_program and allow_cudnn and cudnn.fits(operands, settings)
-            else STACKED
-        )
-    engine = compiled.COMPILED if is_compiled else BLOCKED
+        return CUDNN if in_eager_program and allow_cudnn and cudnn.fits(operands, spec) else STACKED
+    engine = kernel.COMPILED if is_compiled else BLOCKED
     return engine.deferred() if in_eager_program and not fixed_gradients.is_taping() else engine
-
-
-def run_sequence(plan: Plan, operands: Operands) -> Tensors:
-    """Return the layer's output and its last state. `present` is laid out like the inputs."""
-    settings = plan.settings
-    # A trace would freeze whatever an activation of the user's reads.
-    can_be_traced = plan.engine and is_stock(settings.activation) and is_stock(settings.gate)
-    if can_be_traced and tf.executing_eagerly():
-        return eager.call_traced(_run, plan, operands, int(settings.time_major))
-    return _run(plan, operands)
 
 
 def _reversed(sequence: tf.Tensor, time: int) -> tf.Tensor:
@@ -70,40 +111,61 @@ def _reversed(sequence: tf.Tensor, time: int) -> tf.Tensor:
     return tf.reverse(sequence, [time])
 
 
-def _run(plan: Plan, operands: Operands) -> Tensors:
-    time = 0 if plan.settings.time_major else 1
+def _run(traversal: _Traversal, operands: Operands) -> Tensors:
+    time = 0 if traversal.spec.time_major else 1
     inputs, present, steps = operands.inputs, operands.present, None
-    if plan.go_backwards:
+    if traversal.go_backwards:
         inputs, present = map_given(lambda each: _reversed(each, time), (inputs, present))
     if present is not None:
         # Multiplying by zero would let a NaN in the padding into the gradients.
-        inputs = _zero_unless(present, inputs)
+        inputs = _filled_unless(present, inputs)
         steps = present if time == 0 else tf.transpose(present, [1, 0])
-    sequence, state = _recurrence(plan, operands._replace(inputs=inputs, present=steps))
+        masks = {k: v for k, v in operands.extras.given.items() if k in ("h_masks", "c_masks")}
+        ones = {
+            k: _filled_unless(steps, v, 1) for k, v in masks.items()
+        }  # a skipped step drops none
+        operands = operands._replace(extras=operands.extras._replace(**ones))
+    sequence, state = _recurrence(traversal, operands._replace(inputs=inputs, present=steps))
 
     # A skipped step gives zeros or repeats the last output, which at first is zero and not h.
     if sequence is None:
         if steps is None:
             return [state[0], *state]
-        shown = tf.reduce_any(steps[-1:] if plan.zero_output_for_mask else steps, axis=0)
-        return [_zero_unless(shown, state[0]), *state]
-    sequence.set_shape(inputs.shape[:2].concatenate([operands.units]))
+        shown = tf.reduce_any(steps[-1:] if traversal.zero_output_for_mask else steps, axis=0)
+        return [_filled_unless(shown, state[0]), *state]
+    sequence.set_shape(inputs.shape[:2].concatenate([operands.outputs]))
     if present is not None:
-        if not plan.zero_output_for_mask:
+        if not traversal.zero_output_for_mask:
             present = tf.cumsum(tf.cast(present, tf.float32), axis=time) > 0
-        sequence = _zero_unless(present, sequence)
+        sequence = _filled_unless(present, sequence)
     return [sequence, *state]
 
 
-def _recurrence(plan: Plan, operands: Operands) -> Results:
-    if plan.engine is not None:
-        return fused(operands, plan.settings, plan.engine)
-    ordinary = plain.unrolled if plan.unroll else plain.looped
-    if plan.settings.time_major:
-        return ordinary(operands, plan.settings)
-    sequence, state = ordinary(operands._replace(inputs=transposed(operands.inputs)), plan.settings)
+def _recurrence(traversal: _Traversal, operands: Operands) -> Results:
+    if traversal.engine is not None:
+        return fused(operands, traversal.spec, traversal.engine)
+    operands = _after_the_check_of_rows(traversal.spec, operands)
+    ordinary = plain.unrolled if traversal.unroll else plain.looped
+    if traversal.spec.time_major:
+        return ordinary(operands, traversal.spec)
+    sequence, state = ordinary(
+        operands._replace(inputs=transposed(operands.inputs)), traversal.spec
+    )
     return Results(map_given(transposed, sequence), state)
 
 
-def _zero_unless(flags: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    return tf.where_v2(tf.expand_dims(flags, -1), values, tf.zeros([], values.dtype))
+def _after_the_check_of_rows(spec: RecurrenceSpec, operands: Operands) -> Operands:
+    """The checks run beside the values' way, where they hide no axis from the analysis."""
+    batch_axis = int(spec.time_major)
+    rows = [*operands.state, operands.input_masks, operands.recurrent_masks]
+    batch = operands.inputs.shape.as_list()[batch_axis]
+    if batch is not None and all(t is None or t.shape.as_list()[0] == batch for t in rows):
+        return operands
+    checked = with_a_row_for_each_sequence(spec.cell, operands, batch_axis)
+    checks = [*checked.state, checked.input_masks, checked.recurrent_masks]
+    with tf.control_dependencies([each for each in checks if each is not None]):
+        return operands._replace(state=[tf.identity(each) for each in operands.state])
+
+
+def _filled_unless(flags: tf.Tensor, values: tf.Tensor, filling: int = 0) -> tf.Tensor:
+    return tf.where_v2(tf.expand_dims(flags, -1), values, tf.constant(filling, values.dtype))

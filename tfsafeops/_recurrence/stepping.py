@@ -1,64 +1,49 @@
-"""The loop over time, and how a step is skipped."""
+"""The loops over time."""
 
-from typing import Any, Callable, List, Optional, Tuple
+from typing import Any, Callable, List, Tuple
 
 from tfsafeops._backprop.sums import safe_sums
-from tfsafeops._recurrence.equations import Cell, Slopes, Step, StepBack, Tensors
+from tfsafeops._recurrence.equations import Equations
+from tfsafeops._recurrence.operands import Operands, Results, SumGradients, joined
+from tfsafeops._recurrence.steps import BackwardStep, Tensors, slicer, unstacker
 from tfsafeops._tf import tf
 
 Advance = Tuple[Tensors, Tensors]  # the next state, and one value for each array
-Reader = Callable[[tf.Tensor], Any]
 
 
-def step_forward(
-    cell: Cell, now: Step, state: Tensors, present: Optional[tf.Tensor]
-) -> Tuple[Tensors, Slopes]:
-    """Step the sequences that are `present`, and keep the others' state."""
-    if present is None:
-        return cell.step(now, state)
-    used, kept = zip(*(now.fork(each, 2) for each in state))
-    new, slopes = cell.step(now, used)
-    return choose_rows(present, new, kept), slopes
+def scan_backward(
+    cell: Equations,
+    then: BackwardStep,
+    operands: Operands,
+    gradients: Results,
+    like_sums: Callable[[tf.Tensor], Tensors],
+    differentiable: bool = False,
+) -> SumGradients:
+    """Take all steps back. The first `blocks` are the stacks of `then.of_sums()`."""
+    of_output = (unstacker if differentiable else slicer)(gradients.sequence)
+    present, zeros = slicer(operands.present), [tf.zeros_like(each) for each in operands.state]
+    parts = sum(int(each.shape[0]) for each in operands.extras.vectors.values()) // operands.units
+    totals = [tf.stack([zeros[-1]] * parts)] if parts else []
+    states, own = len(zeros), len(zeros) + len(totals)
 
+    def step(time: tf.Tensor, later: Tensors) -> Advance:
+        then.carried = list(later[own:])
+        then.start(time)
+        earlier = cell.backward(then, later[:states], of_output(time), present(time), zeros)
+        terms = [each[part] for each in then.of_vectors.values() for part in sorted(each)]
+        totals = [total + tf.concat(terms, 0) for total in later[states:own]]
+        return [*earlier, *totals, *then.carried], [*then.of_sums(), *then.of_others]
 
-def step_backward(
-    cell: Cell,
-    then: StepBack,
-    later: Tensors,
-    of_output: Optional[tf.Tensor],
-    present: Optional[tf.Tensor],
-    zeros: tf.Tensor,
-) -> Tuple[Tensors, Tensors]:
-    """Undo `step_forward`, given the gradients from `later` steps and of this step's output."""
-    if of_output is not None:
-        later = [later[0] + of_output, *later[1:]]
-    if present is None:
-        return cell.step_back(then, later)
-    earlier, of_share = cell.step_back(then, choose_rows(present, later, [zeros] * len(later)))
-    return choose_rows(present, earlier, later), of_share
-
-
-def choose_rows(present: tf.Tensor, new: Tensors, old: Tensors) -> List[tf.Tensor]:
-    # This kernel copies whole rows, which a broadcasting SelectV2 does not.
-    return [tf.raw_ops.Select(condition=present, x=x, y=y) for x, y in zip(new, old)]
-
-
-def slicer(sequence: Optional[tf.Tensor]) -> Reader:
-    """Return a reader of `sequence[time]` that copies nothing."""
-
-    def read(time: tf.Tensor) -> tf.Tensor:
-        begin = tf.expand_dims(time, 0)  # the kernel ignores the end, so no op works it out
-        return tf.strided_slice(sequence, begin, begin, [1], shrink_axis_mask=1)
-
-    return (lambda _: None) if sequence is None else read
-
-
-def unstacker(sequence: Optional[tf.Tensor]) -> Reader:
-    """Return a reader of `sequence[time]` whose gradient is linear in the length."""
-    if sequence is None:
-        return slicer(None)
-    array = tf.TensorArray(sequence.dtype, tf.shape(sequence)[0], element_shape=sequence.shape[1:])
-    return array.unstack(sequence).read
+    first, stacks = scan(
+        step,
+        [*gradients.state, *totals, *then.carried],
+        [*like_sums(zeros[-1]), *zeros[: operands.other_gradients(cell)]],
+        tf.shape(operands.inputs)[0],
+        reverse=True,
+        differentiable=differentiable,
+    )
+    of_vectors = [joined(tf.unstack(total, parts))[None] for total in first[states:own]]
+    return SumGradients(first[:states], [*(stack[1:] for stack in stacks), *of_vectors])
 
 
 def scan(

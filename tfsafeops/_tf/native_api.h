@@ -18,7 +18,7 @@ struct TF_Tensor;
 
 namespace tfsafeops {
 
-enum DataType { kFloat = 1, kDouble = 2, kBool = 10 };
+enum DataType { kFloat = 1, kDouble = 2, kInt32 = 3, kInt64 = 9, kBool = 10 };
 enum StatusCode { kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8 };
 
 // The C API has no way to the session's threads. These are the first virtual function of
@@ -42,6 +42,7 @@ struct ThreadPoolDevice {
   F(OpDefinitionBuilderAddAttr, void, TF_OpDefinitionBuilder*, const char*)                        \
   F(OpDefinitionBuilderAddInput, void, TF_OpDefinitionBuilder*, const char*)                       \
   F(OpDefinitionBuilderAddOutput, void, TF_OpDefinitionBuilder*, const char*)                      \
+  F(OpDefinitionBuilderSetIsStateful, void, TF_OpDefinitionBuilder*, bool)                         \
   F(OpDefinitionBuilderSetShapeInferenceFunction, void, TF_OpDefinitionBuilder*,                   \
     void (*)(TF_ShapeInferenceContext*, TF_Status*))                                               \
   F(ShapeInferenceContextSetUnknownShape, void, TF_ShapeInferenceContext*, TF_Status*)             \

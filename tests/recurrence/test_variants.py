@@ -1,0 +1,119 @@
+"""Each variant has all that the plain cell has, on every way of running it."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tfsafeops as tso
+from tests.hazards import wide_sums_in_loops
+from tests.layers.reference import assert_all_close, quick_session, weighted_sum
+from tests.recurrence.variants import CELLS, PARTS, drawn, oracle, ours, sources_of, weights_of
+from tests.support import needs_kernel, peak_bytes
+from tfsafeops._kernel import library
+
+slow = pytest.mark.slow
+FUSED_WAYS = ["portable", "gpu", *["compiled"] * bool(library.load().functions)]
+KINDS = ["lstm", pytest.param("gru", marks=slow), pytest.param("gru_reset_after", marks=slow)]
+
+
+def with_gradients(outputs, operands):
+    return [*outputs, *tf.gradients(weighted_sum(outputs), sources_of(operands))]
+
+
+def assert_ways_match_the_oracle(kind, operands, ways):
+    expected = with_gradients(oracle(kind, operands), operands)
+    found = {way: with_gradients(ours(kind, operands, way), operands) for way in ways}
+    with quick_session() as opened:
+        expected, found = opened.run([expected, found])
+    for way in ways:
+        assert_all_close(found[way], expected, 1e-9)
+
+
+def losses_of(outputs):
+    return sum(tf.reduce_sum(tf.sin(each), list(range(1, each.shape.rank))) for each in outputs)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_all_variants_at_once(kind):
+    assert_ways_match_the_oracle(kind, drawn(kind, PARTS[kind]), [*FUSED_WAYS, "export"])
+
+
+@slow
+@settings(max_examples=2)
+@given(st.sampled_from(["lstm", *CELLS]), st.integers(3, 40), st.integers(1, 40), st.randoms())
+def test_any_of_the_variants_at_any_size(kind, units, outputs, random):
+    parts = [part for part in PARTS[kind] if random.random() < 0.5]
+    with tf.Graph().as_default():
+        operands = drawn(kind, parts, batch=7, units=units, outputs=outputs)
+        assert_ways_match_the_oracle(kind, operands, [*FUSED_WAYS[::2], "unrolled"])
+
+
+@pytest.mark.parametrize("way", FUSED_WAYS)
+def test_an_empty_batch_and_no_steps(way):
+    fetches = []
+    for sizes in ({"batch": 0}, {"steps": 0}):
+        operands = drawn("lstm", PARTS["lstm"], **sizes)
+        fetches.append(with_gradients(ours("lstm", operands, way), operands)[-7:])
+    with quick_session() as opened:
+        assert not any(np.any(each) for each in tf.nest.flatten(opened.run(fetches)))
+
+
+@pytest.mark.parametrize("way", ["portable", pytest.param("compiled", marks=needs_kernel)])
+def test_per_example_gradients_of_the_new_weights_take_one_pass(way):
+    operands = drawn("lstm", PARTS["lstm"])
+    ys, xs = losses_of(ours("lstm", operands, way)), weights_of(operands)
+    example = tf.placeholder(tf.int32, [])
+    expected = tf.gradients(ys[example], xs)
+    rows = [each[example] for each in tso.per_example_gradients(ys, xs, method="one_pass")]
+    norm = tso.per_example_gradient_norms(ys, xs, method="one_pass")[example]
+    with quick_session() as opened:
+        for index in range(3):
+            assert_all_close(
+                *opened.run(
+                    [[rows, norm], [expected, tf.linalg.global_norm(expected)]], {example: index}
+                )
+            )
+
+
+@slow
+@pytest.mark.parametrize("kind, way", list(zip(["lstm", "gru_reset_after"], FUSED_WAYS[::-2] * 2)))
+def test_second_derivatives(kind, way):
+    operands = drawn(kind, PARTS[kind], steps=2)
+    sources, found = sources_of(operands), []
+    for outputs in (ours(kind, operands, way), oracle(kind, operands, 2)):
+        first = tf.gradients(weighted_sum(outputs), sources)
+        found.append(tf.gradients(weighted_sum([tf.sin(each) for each in first]), sources))
+    with quick_session() as opened:
+        assert_all_close(*opened.run(found), 1e-8)
+
+
+@pytest.mark.parametrize("way", ["portable", "export"])
+def test_no_loop_adds_by_an_op_that_could_become_a_temporary_variable(way):
+    operands = drawn("lstm", PARTS["lstm"])
+    assert wide_sums_in_loops(with_gradients(ours("lstm", operands, way), operands)) == []
+
+
+@slow
+@pytest.mark.parametrize("way", FUSED_WAYS)
+def test_memory_is_linear_in_the_length(way):
+    def bytes_a_step(steps):
+        with tf.Graph().as_default():
+            parts = ["projection", "peepholes", "layer_norm"]
+            operands = drawn("lstm", parts, steps=steps, batch=8, units=32)
+            return peak_bytes(with_gradients(ours("lstm", operands, way), operands)) / steps
+
+    assert bytes_a_step(300) < 1.1 * bytes_a_step(30)
+
+
+@pytest.mark.parametrize("way", [*FUSED_WAYS, "export", "unrolled"])
+def test_a_state_of_the_wrong_shape_fails_in_the_run(way):
+    c = tf.placeholder(tf.float64)
+    operands = drawn("lstm", [], steps=1, units=4)
+    outputs = ours("lstm", operands._replace(state=[operands.state[0], c]), way)
+    with quick_session() as opened:
+        opened.run(outputs, {c: np.ones([3, 4])})
+        for shape in ([4, 3], [1, 4], [3, 1], [12], [3, 1, 4], []):
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                opened.run(outputs, {c: np.ones(shape)})
