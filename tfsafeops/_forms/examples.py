@@ -2,7 +2,8 @@
 
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from tfsafeops._forms.owners import Slots, owners, slots
+from tfsafeops._forms.itemised import summed_by_owner
+from tfsafeops._forms.owners import owners, padded
 from tfsafeops._graph.layout import Items, Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.shapes import reshaped, sizes_of, static_shape, times, transposed
@@ -32,7 +33,7 @@ class Examples:
         self.rows: Any = None
         self._graph = tf.get_default_graph()
         self._context = contexts.current_context(self._graph)
-        self._slots: Dict[Items, Slots] = {}
+        self._owners: Dict[Items, tf.Tensor] = {}
         self._fractions: Dict[Size, Tuple[Any, Any]] = {}
 
     def unfold_after(self, checks: List[tf.Operation]) -> None:
@@ -60,6 +61,16 @@ class Examples:
     def owners(self, places: tf.Tensor, within: Layout) -> tf.Tensor:
         """Return the example at each of `places`, or the number of examples for none."""
         return owners(places, within, self.count, self.fraction)
+
+    def by_items(self, unfolding: Unfolding) -> Tuple["Examples", Unfolding, tf.Tensor]:
+        """Let each item along an axis stand for an example. Also return whose it is."""
+        items = unfolding.layout.items
+        assert items is not None
+        if items not in self._owners:
+            with contexts.inside(self._graph, self._context):
+                self._owners[items] = self.owners(items.listing.places(), items.within)
+        each = Examples(items.listing.count, tf.size(self._owners[items]))
+        return each, unfolding._replace(layout=Layout(unfolding.axis)), self._owners[items]
 
     def unfolding(self, node: Node, layout: Layout) -> Unfolding:
         rest = layout.remainder(node.dims[layout.axis], self.size) if node.dims else None
@@ -113,7 +124,10 @@ class Examples:
 
     def summed(self, tensor: tf.Tensor, unfolding: Unfolding, axes: Sequence[int]) -> tf.Tensor:
         """Sum each example's entries along `axes`, and return `[examples, *other axes]`."""
-        tensor, unfolding = self._regular(tensor, unfolding)
+        if unfolding.layout.items is not None:
+            each, by_item, owned_by = self.by_items(unfolding)
+            return summed_by_owner(each.summed(tensor, by_item, axes), owned_by, self.count)
+        tensor = self._fitted(tensor, unfolding)
         tensor, examples, places = self._unfolded(tensor, unfolding)
         gone = sorted({place for axis in (*axes, unfolding.axis) for place in places[axis]})
         if gone:
@@ -127,18 +141,12 @@ class Examples:
         axis, items = unfolding.axis, unfolding.layout.items
         if items is None:
             return self._fitted(tensor, unfolding), unfolding
-        if items not in self._slots:
-            with contexts.inside(self._graph, self._context):
-                owned_by = self.owners(items.listing.places(), items.within)
-                self._slots[items] = slots(owned_by, self.count)
-        numbers, width = self._slots[items]
-        each = Examples(items.listing.count, tf.size(numbers))
-        alone = each.each_alone(tensor, unfolding._replace(layout=Layout(axis)))
-        padded = tf.unsorted_segment_sum(alone, numbers, self.count * width)
-        _, *sizes = sizes_of(padded, [0, *alone.shape.as_list()[1:]])
-        order = [*range(1, axis + 1), 0, *range(axis + 1, 1 + len(sizes))]
+        each, by_item, owned_by = self.by_items(unfolding)
+        (rows,) = padded([each.each_alone(tensor, by_item)], owned_by, self.count)
+        _, width, *sizes = sizes_of(rows)
+        order = [*range(2, axis + 2), 0, 1, *range(axis + 2, 2 + len(sizes))]
         inner, sizes[axis] = width * sizes[axis], self.count * width * sizes[axis]
-        return tf.reshape(transposed(padded, order), sizes), Unfolding(axis, 1, inner)
+        return tf.reshape(transposed(rows, order), sizes), Unfolding(axis, 1, inner)
 
     def _fitted(self, tensor: tf.Tensor, unfolding: Unfolding) -> tf.Tensor:
         """Cut or pad `tensor` until it unfolds. These kernels copy nothing if it does already."""

@@ -2,8 +2,9 @@
 
 from typing import Any, Callable, List, Sequence, Tuple
 
+from tfsafeops._forms import bilinear
 from tfsafeops._forms.chunks import Chunks, Select, everything
-from tfsafeops._forms.form import Dense, Form, Norms, elements, product_of
+from tfsafeops._forms.form import Dense, Form, Norms, added, elements, product_of, total
 from tfsafeops._graph.shapes import (
     Shape,
     leading_size,
@@ -13,10 +14,16 @@ from tfsafeops._graph.shapes import (
     sizes_of,
     squared_row_norms,
     static_shape,
+    sum_of_squares,
+    times,
 )
 from tfsafeops._tf import devices, tf, xla
 
+# From two parts to two others. It treats each term alone, whatever axes the terms lie along.
+TermMap = Callable[[tf.Tensor, tf.Tensor], Tuple[tf.Tensor, tf.Tensor]]
+
 _WIDE = 4096
+ROOM = 2  # gradients are formed if they take at most so many times the memory of their terms
 
 
 class Factored(Form):
@@ -32,9 +39,15 @@ class Factored(Form):
     def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Factored":
         raise NotImplementedError
 
+    def mapped(self, function: TermMap) -> "Factored":
+        return self.with_parts(*function(*self.parts))
+
     def converted(self, dtype: tf.DType) -> Form:
-        return self.with_parts(
-            *(tf.cast(p, dtype) if p.dtype.is_floating else p for p in self.parts)
+        return self.mapped(
+            lambda first, second: (
+                tf.cast(first, dtype) if first.dtype.is_floating else first,
+                tf.cast(second, dtype),
+            )
         )
 
     def scaled(self, weights: tf.Tensor) -> Form:
@@ -48,8 +61,10 @@ class Factored(Form):
         return all(None not in shape for shape in self.term_shapes)
 
     def is_compact_when_formed(self, terms: Any) -> Any:
-        """Say whether the gradients are no larger than that many terms, and so also cheaper."""
-        return terms >= -(-elements(self.shape) // sum(map(elements, self.term_shapes)))
+        """Say whether the gradients are hardly larger than that many terms, and so cheaper."""
+        return terms >= -(
+            -elements(self.shape) // max(ROOM * sum(map(elements, self.term_shapes)), 1)
+        )
 
     def compacted(self) -> Form:
         """Return the cheaper of this form and its formed gradients."""
@@ -77,17 +92,25 @@ class Outer(Factored):
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
         left, right = map(select, self.parts)
         if self.terms == 1:  # this transpose is free, and gives the fastest kernel
-            return tf.matmul(tf.transpose(left, [0, 2, 1]), right)
-        return tf.matmul(left, right, transpose_a=True)
+            return bilinear.matmul(tf.transpose(left, [0, 2, 1]), right)
+        return bilinear.matmul(left, right, transpose_a=True)
+
+    @classmethod
+    def norms_of(cls, forms: Sequence[Any]) -> Norms:
+        by_grams = [
+            form
+            for form in forms
+            if form.terms == 1 or (form.terms and not form.is_compact_when_formed(form.terms))
+        ]
+        others = [form.squared_norms() for form in forms if form not in by_grams]
+        return added([_gram_norms(by_grams), *others] if by_grams else others)
 
     def squared_norms(self) -> Norms:
-        if self.terms == 1:
-            return product_of(*map(squared_row_norms, self.parts))
-        if self.terms is not None:
-            many = self.is_compact_when_formed(self.terms)
-            return super().squared_norms() if many else self._gram_norms()
-        many = self.is_compact_when_formed(tf.shape(self.parts[1])[1])
-        return _chosen_norms(many, super().squared_norms, self._gram_norms)
+        if self.terms is None:
+            many = self.is_compact_when_formed(tf.shape(self.parts[1])[1])
+            return _chosen_norms(many, super().squared_norms, lambda: _gram_norms([self]))
+        many = self.terms > 1 and self.is_compact_when_formed(self.terms)
+        return super().squared_norms() if many else _gram_norms([self])
 
     @property
     def has_cheap_dots(self) -> bool:
@@ -96,16 +119,16 @@ class Outer(Factored):
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
         left, right = self.parts
         if elements(self.shape[:1]) < elements(self.shape[1:]):
-            image, other = tf.matmul(_flat(right), vector, transpose_b=True), left
+            image, other = bilinear.matmul(_flat(right), vector, transpose_b=True), left
         else:
-            image, other = tf.matmul(_flat(left), vector), right
+            image, other = bilinear.matmul(_flat(left), vector), right
         return row_sums(tf.reshape(image, tf.shape(other)) * other)
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
         parts = list(self.parts)
         smaller = int(elements(self.shape[1:]) < elements(self.shape[:1]))
         parts[smaller] = scale_rows(parts[smaller], weights)
-        return tf.matmul(*map(_flat, parts), transpose_a=True)
+        return bilinear.matmul(*map(_flat, parts), transpose_a=True)
 
     def squared_sum(self) -> tf.Tensor:
         if self.terms != 1:
@@ -117,16 +140,32 @@ class Outer(Factored):
         ratios = tf.div_no_nan(right, left), tf.div_no_nan(left, right)
         return tf.matmul(*(tf.square(p * r) for p, r in zip(parts, ratios)), transpose_a=True)
 
-    def _gram_norms(self) -> Norms:
-        left, right = map(_gram, self.parts)
-        diagonals = product_of(tf.matrix_diag_part(left), tf.matrix_diag_part(right))
-        return Norms(row_sums(left * right), row_sums(diagonals.squared + diagonals.magnitude))
+
+def _gram_norms(forms: Sequence[Outer]) -> Norms:
+    """A sum of outer products has the squared norm of its two sides' Gram matrices, dotted."""
+    single = [form.parts for form in forms if form.terms == 1]
+    grams = [list(map(_gram, form.parts)) for form in forms if form.terms != 1]
+    found = []
+    if single:
+        pairs = product_of(
+            *(_side_by_side([sum_of_squares(p, [2]) for p in s]) for s in zip(*single))
+        )
+        found.append(Norms(*map(row_sums, pairs)))
+    if grams:
+        pairs = product_of(*(_side_by_side(list(map(tf.matrix_diag_part, s))) for s in zip(*grams)))
+        squared = total([row_sums(left * right) for left, right in grams])
+        found.append(Norms(squared, row_sums(pairs.squared + pairs.magnitude)))
+    return added(found)
+
+
+def _side_by_side(tensors: List[tf.Tensor]) -> tf.Tensor:
+    return tensors[0] if len(tensors) == 1 else tf.concat(tensors, 1)
 
 
 def _gram(part: tf.Tensor) -> tf.Tensor:
     def of(select: Select) -> tf.Tensor:
         rows = select(part)
-        return tf.matmul(rows, rows, transpose_b=True)
+        return bilinear.matmul(rows, rows, transpose_b=True)
 
     # On a CPU, TensorFlow 2 multiplies one wide matrix twice as fast as each of a batch of them.
     if elements(part.shape.as_list()[2:]) < _WIDE or xla.is_compiling() or devices.has_gpu():
@@ -139,7 +178,7 @@ class _ByGram(Outer):
         return _ByGram(first, second)
 
     def squared_norms(self) -> Norms:
-        return self._gram_norms()
+        return _gram_norms([self])
 
 
 class Either(Form):
@@ -217,7 +256,25 @@ class Heads(Factored):
 
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
         left, right = (tf.transpose(select(part), [0, 2, 1, 3]) for part in self.parts)
-        return tf.matmul(left, right, transpose_a=True)
+        return bilinear.matmul(left, right, transpose_a=True)
+
+    def squared_norms(self) -> Norms:
+        batch, terms, heads, _ = sizes_of(self.sample)
+
+        def by_head(part: tf.Tensor) -> tf.Tensor:
+            sizes = [batch * heads, terms, sizes_of(part)[3]]
+            return tf.reshape(tf.transpose(part, [0, 2, 1, 3]), sizes)
+
+        norms = Outer(*map(by_head, self.parts)).squared_norms()
+        return Norms(*(t if t is None else row_sums(tf.reshape(t, [batch, heads])) for t in norms))
+
+    def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
+        def by_head(part: tf.Tensor) -> tf.Tensor:
+            sizes = sizes_of(part)
+            return tf.transpose(tf.reshape(part, [times(sizes[:2]), *sizes[2:]]), [1, 0, 2])
+
+        left, right = self.parts[0], scale_rows(self.parts[1], weights)
+        return bilinear.matmul(by_head(left), by_head(right), transpose_a=True)
 
 
 class Rows(Factored):
@@ -230,19 +287,22 @@ class Rows(Factored):
     @classmethod
     def within(cls, ids: tf.Tensor, values: tf.Tensor, row_count: Any) -> "Rows":
         """Drop the ids that are outside the table, which a GPU's gather lets pass."""
-        ids = tf.cast(ids, tf.int64)
-        clipped = tf.maximum(tf.minimum(ids, tf.cast(row_count - 1, tf.int64)), 0)
-        inside = tf.cast(tf.equal(ids, clipped), values.dtype)
-        return cls(clipped, values * tf.expand_dims(inside, 2), row_count)
+        return cls(*_inside(ids, values, row_count), row_count)
 
     def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Rows":
         return Rows(first, second, self.row_count)
 
+    def resized(self, function: TermMap, row_count: Any) -> "Rows":
+        return Rows(*function(*self.parts), row_count)
+
+    def moved(self, move: Callable[[tf.Tensor], tf.Tensor], row_count: int) -> "Rows":
+        """Return the form of another table, given where ids `move`. Those outside are dropped."""
+        return self.resized(lambda ids, values: _inside(move(ids), values, row_count), row_count)
+
     def renumbered(self, ids: tf.Tensor, row_count: int) -> "Rows":
         """Return the form of a table, of which this one's rows are the rows `ids`."""
-        places, values = self.parts
         # Padding names place 0, even if there is none.
-        return Rows.within(tf.gather(tf.pad(ids, [[0, 1]]), places), values, row_count)
+        return self.moved(lambda places: tf.gather(tf.pad(ids, [[0, 1]]), places), row_count)
 
     def is_compact_when_formed(self, terms: Any) -> Any:
         return False
@@ -288,7 +348,7 @@ class Rows(Factored):
         starts = tf.range(tf.cast(batch * terms, tf.int64)) * self.row_count
         entries = tf.reshape(starts, [batch, terms, 1]) + tf.expand_dims(ids, 1)
         picked = tf.gather(tf.reshape(left, [-1]), entries)
-        return row_sums(picked * tf.matmul(right, values, transpose_b=True))
+        return row_sums(picked * bilinear.matmul(right, values, transpose_b=True))
 
     def _slots(self, ids: tf.Tensor) -> tf.Tensor:
         """Number the rows of all examples' gradients through."""
@@ -306,3 +366,9 @@ class Rows(Factored):
         else:
             slots, positions = tf.unique(slots)
         return slots, tf.unsorted_segment_sum(_flat(values), positions, tf.size(slots))
+
+
+def _inside(ids: tf.Tensor, values: tf.Tensor, row_count: Any) -> Tuple[tf.Tensor, tf.Tensor]:
+    ids = tf.cast(ids, tf.int64)
+    clipped = tf.maximum(tf.minimum(ids, tf.cast(row_count - 1, tf.int64)), 0)
+    return clipped, values * tf.expand_dims(tf.cast(tf.equal(ids, clipped), values.dtype), -1)

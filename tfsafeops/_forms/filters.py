@@ -1,12 +1,13 @@
 """The gradients of a convolution's filter, as the images that it read and their cotangents."""
 
-from typing import List, NamedTuple, Sequence, Tuple
+from typing import Callable, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from tfsafeops._forms.chunks import Chunks, Select
+from tfsafeops._forms import bilinear, chunks, placed
+from tfsafeops._forms.chunks import Chunks, Select, everything
 from tfsafeops._forms.factored import Factored, Heads, Outer
-from tfsafeops._forms.form import Norms, elements
+from tfsafeops._forms.form import Dense, Form, Norms, elements
 from tfsafeops._graph.shapes import leading_size, scale_rows, sizes_of, times
 from tfsafeops._tf import devices, tf, xla
 
@@ -18,7 +19,19 @@ class Window(NamedTuple):
     strides: Tuple[int, ...]
     dilations: Tuple[int, ...]
     padding: str
-    depthwise: bool
+    groups: int  # of channels, each with its own share of the filter's outputs
+
+
+def filter_form(images: tf.Tensor, cotangents: tf.Tensor, window: Window) -> Form:
+    """Both are `[examples, terms, *image]`."""
+    if set(window.shape[:-2]) != {1} or window.groups != 1:
+        return Filter(images, cotangents, window)
+    if set(window.strides) != {1}:
+        images = images[(slice(None), *(slice(None, None, step) for step in window.strides))]
+    batch, *positions, _ = sizes_of(cotangents)
+    parts = zip((images, cotangents), window.shape[-2:])
+    matrix = Outer(*(tf.reshape(part, [batch, times(positions), width]) for part, width in parts))
+    return placed.reshape(matrix, window.shape)
 
 
 class Filter(Factored):
@@ -28,57 +41,99 @@ class Filter(Factored):
         super().__init__(window.shape, images, cotangents)
         self.window, self.key = window, (window, self.term_shapes)
         positions = elements([self.terms, *self.term_shapes[1][:-1]])
-        self._patch_elements = positions * elements(window.shape[:-1])
-        self.width = max(self.width, self._patch_elements)
+        self._patch_elements = positions * elements(window.shape[:-1]) * window.groups
+        self.width = max(self.width, 0 if self._is_depthwise() else self._patch_elements)
 
     def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Filter":
         return Filter(first, second, self.window)
 
+    def compacted(self) -> Form:
+        return Dense(self.dense()) if self._is_depthwise() else super().compacted()
+
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
-        images, cotangents = map(select, self.parts)
-        gradients = Chunks(cotangents, self._patch_elements, [images]).concatenate(
-            lambda chunk: self._products(chunk(images), chunk(cotangents)).dense(), self.dtype
-        )
-        if self.window.depthwise:
+        window, parts = self.window, list(map(select, self.parts))
+        if self._is_depthwise():
+            return _depthwise_gradients(parts[0], parts[1], window)
+        gradients = self._by_patches(parts, lambda products: products.dense())
+        if window.groups > 1:
             gradients = tf.transpose(gradients, [0, 2, 1, 3])
-        return tf.reshape(gradients, [-1, *self.window.shape])
+        return tf.reshape(gradients, [-1, *window.shape])
 
     def squared_norms(self) -> Norms:
-        if self.window.depthwise:
+        if self._is_depthwise():
             return super().squared_norms()
 
-        def of_chunk(select: Select) -> tf.Tensor:
-            squared, magnitude = self._products(*map(select, self.parts)).squared_norms()
+        def both(products: Factored) -> tf.Tensor:
+            squared, magnitude = products.squared_norms()
             return tf.stack([squared, squared if magnitude is None else magnitude], 1)
 
-        both = Chunks(self.sample, self._patch_elements).concatenate(of_chunk, self.dtype)
-        return Norms(*tf.unstack(both, axis=1))
+        return Norms(*tf.unstack(self._by_patches(self.parts, both), axis=1))
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
         window = self.window
-        if window.depthwise or len(window.shape) != 4 or set(window.dilations) != {1}:
+        if window.groups > 1 or len(window.shape) != 4 or set(window.dilations) != {1}:
             return super().weighted_sum(weights)  # not every device has these kernels
         if xla.is_compiling() and not devices.has_gpu():
             return super().weighted_sum(weights)  # in a branch, this kernel becomes a naive loop
-        images, cotangents = self.parts
-        return tf.nn.conv2d_backprop_filter(
-            _as_batch(images),
-            list(window.shape),
-            _as_batch(scale_rows(cotangents, weights)),
-            list(window.strides),
-            window.padding,
-        )
+
+        def of_batch(images: tf.Tensor, cotangents: tf.Tensor) -> tf.Tensor:
+            shape, strides = list(window.shape), list(window.strides)
+            return tf.nn.conv2d_backprop_filter(images, shape, cotangents, strides, window.padding)
+
+        images, cotangents = self.parts[0], scale_rows(self.parts[1], weights)
+        return bilinear.unrounded(of_batch, _as_batch(images), _as_batch(cotangents))
+
+    def _is_depthwise(self) -> bool:
+        return has_depthwise_kernels(self.window) and not xla.is_compiling()
+
+    def _by_patches(
+        self, parts: Sequence[tf.Tensor], reduce: Callable[[Factored], tf.Tensor]
+    ) -> tf.Tensor:
+        def of_chunk(select: Select) -> tf.Tensor:
+            return reduce(self._products(*map(select, parts)))
+
+        # A loop takes long to build, and pays only where it saves much memory.
+        is_open = not isinstance(leading_size(parts[1]), int) and self.is_stackable
+        if is_open and 2 * self._patch_elements <= chunks.CHUNK_ELEMENTS:
+            return of_chunk(everything)
+        return Chunks(parts[1], self._patch_elements, parts[:1]).concatenate(of_chunk, self.dtype)
 
     def _products(self, images: tf.Tensor, cotangents: tf.Tensor) -> Factored:
-        window = self.window
+        window, groups = self.window, self.window.groups
         *extent, channels, outputs = window.shape
         patches = _patches(_as_batch(images), extent, window)
         leading = [leading_size(cotangents), times(sizes_of(cotangents)[1:-1])]
-        if not window.depthwise:
+        if groups == 1:
             left = tf.reshape(patches, [*leading, times(extent) * channels])
             return Outer(left, tf.reshape(cotangents, [*leading, outputs]))
-        left = tf.transpose(tf.reshape(patches, [*leading, times(extent), channels]), [0, 1, 3, 2])
-        return Heads(left, tf.reshape(cotangents, [*leading, channels, outputs]))
+        left = tf.reshape(patches, [*leading, times(extent), groups, channels])
+        left = tf.reshape(
+            tf.transpose(left, [0, 1, 3, 2, 4]), [*leading, groups, times(window.shape[:-1])]
+        )
+        return Heads(left, tf.reshape(cotangents, [*leading, groups, outputs // groups]))
+
+
+def has_depthwise_kernels(window: Window) -> bool:
+    is_planar = len(window.shape) == 4 and window.strides[1] == window.strides[2]
+    return is_planar and window.groups > 1 == window.shape[2] and set(window.dilations) == {1}
+
+
+def _depthwise_gradients(images: tf.Tensor, cotangents: tf.Tensor, window: Window) -> tf.Tensor:
+    """The kernel keeps channels apart, so one call serves all examples if they are channels."""
+
+    def side_by_side(part: tf.Tensor) -> tf.Tensor:
+        batch, *plane, channels = sizes_of(part)
+        return tf.reshape(tf.transpose(part, [1, 2, 3, 0, 4]), [*plane, batch * channels])
+
+    (*extent, _, outputs), batch = window.shape, leading_size(cotangents)
+    gradients = tf.raw_ops.DepthwiseConv2dNativeBackpropFilter(
+        input=side_by_side(images),
+        filter_sizes=[*extent, batch * window.groups, outputs // window.groups],
+        out_backprop=side_by_side(cotangents),
+        strides=window.strides,
+        padding=window.padding,
+    )
+    return tf.transpose(tf.reshape(gradients, [*extent, batch, 1, outputs]), [2, 0, 1, 3, 4])
 
 
 def _patches(images: tf.Tensor, extent: Sequence[int], window: Window) -> tf.Tensor:

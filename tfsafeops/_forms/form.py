@@ -1,7 +1,9 @@
 """What every form can do, and the forms that have no structure to exploit."""
 
+import collections
 from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
 
+from tfsafeops._forms import bilinear
 from tfsafeops._forms.chunks import Chunk, Chunks, Select, everything
 from tfsafeops._graph.shapes import (
     Shape,
@@ -34,6 +36,16 @@ def product_of(left: tf.Tensor, right: tf.Tensor) -> Norms:
 def added(norms: Sequence[Norms]) -> Norms:
     magnitudes = [each.magnitude for each in norms if each.magnitude is not None]
     return Norms(total([each.squared for each in norms]), total(magnitudes) if magnitudes else None)
+
+
+def joint_norms(forms: Sequence["Form"], dtype: tf.DType) -> Norms:
+    """Return the squared norms over the forms of different tensors, or of parts of one."""
+    alike = collections.defaultdict(list)
+    for form in forms:
+        for piece in form.pieces():
+            alike[type(piece), piece.dtype].append(piece)
+    norms = (kind.norms_of(pieces) for (kind, _), pieces in alike.items())
+    return added([Norms(*(t if t is None else tf.cast(t, dtype) for t in each)) for each in norms])
 
 
 def total(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -77,6 +89,14 @@ class Form:
                 done[form] = form.formed([done[child] for child in form.children], select)
                 done[form].set_shape([None, *form.shape])
         return done[self]
+
+    def pieces(self) -> List["Form"]:
+        """Return forms among which the entries are shared out."""
+        return [self]
+
+    @classmethod
+    def norms_of(cls, forms: Sequence[Any]) -> Norms:
+        return added([form.squared_norms() for form in forms])
 
     def squared_norms(self) -> Norms:
         return Norms(self._per_example(lambda chunk: chunk.squared_norms().squared))
@@ -144,6 +164,8 @@ class Dense(Form):
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
         if self.gradients.shape.as_list()[0] == 1:
             return tf.squeeze(self.gradients, 0) * tf.reshape(weights, [])
+        if bilinear.rounds_operands(self.dtype):
+            return tf.reduce_sum(scale_rows(self.gradients, weights), 0)
         flat = tf.matmul(tf.expand_dims(weights, 0), as_matrix(self.gradients))
         shape = self.shape if None not in self.shape else sizes_of(self.gradients)[1:]
         return tf.reshape(flat, list(shape))

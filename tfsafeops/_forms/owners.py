@@ -1,19 +1,13 @@
 """Whose each item is in a run, and a place for it among its example's items."""
 
-from typing import Any, Callable, NamedTuple, Tuple
+from typing import Any, Callable, List, Sequence, Tuple
 
 from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.shapes import sizes_of
 from tfsafeops._graph.size import Size
 from tfsafeops._tf import tf, xla
 
 Evaluate = Callable[[Size], Tuple[Any, Any]]
-
-
-class Slots(NamedTuple):
-    """Where each item goes if every example has room for `width`. One with no example gets -1."""
-
-    numbers: tf.Tensor
-    width: tf.Tensor
 
 
 def owners(places: tf.Tensor, within: Layout, count: Any, evaluate: Evaluate) -> tf.Tensor:
@@ -31,18 +25,21 @@ def owners(places: tf.Tensor, within: Layout, count: Any, evaluate: Evaluate) ->
     return unit if known is None else tf.gather(tf.concat([known, [count]], 0), unit)
 
 
-def slots(owned_by: tf.Tensor, count: Any) -> Slots:
+def in_order(owned_by: tf.Tensor) -> tf.Tensor:
+    """Return the places of the first example's items, then those of the second's, and so on."""
+    is_sorted = tf.reduce_all(owned_by[:-1] <= owned_by[1:])
+    return tf.cond(is_sorted, lambda: tf.range(tf.size(owned_by)), lambda: tf.argsort(owned_by))
+
+
+def padded(tensors: Sequence[tf.Tensor], owned_by: tf.Tensor, count: Any) -> List[tf.Tensor]:
+    """Turn each `[items, ...]` into `[examples, most items, ...]`, with zeros after the items."""
     sizes = tf.unsorted_segment_sum(tf.ones_like(owned_by), owned_by, count + 1)
-    places = tf.range(tf.size(owned_by))
     if xla.is_compiling():  # no size may depend on values
-        width, ranks = tf.size(owned_by), places
+        width, ranks = tf.size(owned_by), tf.range(tf.size(owned_by))
     else:
-        width = tf.reduce_max(sizes[:-1])
-        in_order = tf.cond(
-            tf.reduce_all(owned_by[:-1] <= owned_by[1:]),
-            lambda: places,
-            lambda: tf.invert_permutation(tf.argsort(owned_by)),
-        )
-        ranks = in_order - tf.gather(tf.cumsum(sizes, exclusive=True), owned_by)
+        width, starts = tf.reduce_max(sizes[:-1]), tf.cumsum(sizes, exclusive=True)
+        ranks = tf.invert_permutation(in_order(owned_by)) - tf.gather(starts, owned_by)
     width = tf.maximum(width, 1)
-    return Slots(tf.where_v2(owned_by < count, owned_by * width + ranks, -1), width)
+    slots = tf.where_v2(owned_by < count, owned_by * width + ranks, -1)
+    flat = (tf.unsorted_segment_sum(each, slots, count * width) for each in tensors)
+    return [tf.reshape(f, [count, width, *sizes_of(t)[1:]]) for f, t in zip(flat, tensors)]

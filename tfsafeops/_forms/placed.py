@@ -6,7 +6,7 @@ import numpy as np
 
 from tfsafeops._forms.chunks import Select
 from tfsafeops._forms.factored import Outer
-from tfsafeops._forms.form import Dense, Derived, Form, Norms, added, total
+from tfsafeops._forms.form import Dense, Derived, Form, Norms, Scaled, joint_norms, total
 from tfsafeops._tf import tf
 
 Box = Tuple[Tuple[int, int], ...]  # where a block starts and stops along each axis
@@ -49,8 +49,11 @@ class Placed(Structure):
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
         return self.place(children, stacked=True)
 
+    def pieces(self) -> List[Form]:
+        return [piece for child in self.children for piece in child.pieces()]
+
     def squared_norms(self) -> Norms:
-        return added([child.squared_norms() for child in self.children])
+        return joint_norms([self], self.dtype)
 
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
         return total([child.dots(part) for child, part in zip(self.children, self.take(vector))])
@@ -136,7 +139,14 @@ def transpose(form: Form, order: Sequence[int]) -> Form:
     if list(order) == sorted(order):
         return form
     if isinstance(form, Outer):
-        return Outer(*reversed(form.parts))
+        return form.mapped(lambda left, right: (right, left))
+    if isinstance(form, Scaled):
+        return Scaled(form.multiples, tf.transpose(form.base, list(order)))
+    if None not in form.shape and 1 in form.shape:  # axes of size 1 would hide a matrix' factors
+        kept = [axis for axis, size in enumerate(form.shape) if size != 1]
+        squeezed = reshape(form, [form.shape[axis] for axis in kept])
+        moved = transpose(squeezed, [kept.index(axis) for axis in order if axis in kept])
+        return reshape(moved, [form.shape[axis] for axis in order])
     return _simplest(Transposed(order, form))
 
 

@@ -1,17 +1,18 @@
 """Adding the forms that the uses of one tensor give. Norms are only right after that."""
 
 import collections
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
 
+from tfsafeops._forms import itemised
 from tfsafeops._forms.chunks import Select
 from tfsafeops._forms.factored import Factored, Outer, Rows
 from tfsafeops._forms.form import Dense, Derived, Form, Norms, Scaled, added, opaque, total
-from tfsafeops._forms.placed import Blocks, Box, Placed, Structure
+from tfsafeops._forms.placed import Blocks, Box, Placed, Structure, Transposed, transpose
 from tfsafeops._forms.scattered import Scattered
 from tfsafeops._forms.trust import is_accurate, quick_or_careful
-from tfsafeops._tf import tf
+from tfsafeops._tf import devices, tf
 
 
 class Sum(Structure):
@@ -28,16 +29,17 @@ class Sum(Structure):
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
         parts = [child for child in self.children if isinstance(child, (Rows, Scattered))]
-        if len(parts) < 2 or None in self.shape:
+        if not parts or None in self.shape:
             return total([child.weighted_sum(weights) for child in self.children])
         # Filling a table takes longer than adding a few rows to it, so they share one.
-        rows, ids = zip(*(part.weighted_rows(weights) for part in parts))
-        table = tf.unsorted_segment_sum(
-            tf.concat([tf.reshape(each, [-1, self.shape[1]]) for each in rows], 0),
-            tf.concat([tf.reshape(each, [-1]) for each in ids], 0),
-            self.shape[0],
-        )
-        return total([table, *(c.weighted_sum(weights) for c in self.children if c not in parts)])
+        pieces = zip(*(part.weighted_rows(weights) for part in parts))
+        shapes = [-1, self.shape[1]], [-1]
+        rows, ids = (tf.concat([tf.reshape(t, s) for t in p], 0) for p, s in zip(pieces, shapes))
+        others = [child.weighted_sum(weights) for child in self.children if child not in parts]
+        if not others or devices.has_gpu():  # whose scatter is not deterministic
+            return total([tf.unsorted_segment_sum(rows, ids, self.shape[0]), *others])
+        rows = tf.where_v2(ids[:, None] >= 0, rows, tf.zeros([], rows.dtype))
+        return tf.tensor_scatter_add(total(others), tf.maximum(ids, 0)[:, None], rows)
 
     def squared_norms(self) -> Norms:
         first, last = self._split()
@@ -99,13 +101,46 @@ def merge(forms: Sequence[Form]) -> Form:
             joins = isinstance(term, (Dense, Derived, Scaled, Placed)) or (
                 isinstance(term, Factored) and term.is_stackable
             )
-            kind = Rows if isinstance(term, Rows) else type(term)
+            kind = next((each for each in (Rows, Outer) if isinstance(term, each)), type(term))
             groups[kind, term.key if joins else id(term), joins].append(term)
     terms: List[Form] = []
     for (_, _, joins), group in groups.items():
         terms += _joined(group) if joins and len(group) > 1 else group
+    if len(terms) > 1 and any(isinstance(piece, Rows) for term in terms for piece in term.pieces()):
+        plain = _without_placements(terms)
+        if plain is not None:
+            return plain
     terms.sort(key=lambda term: (isinstance(term, Scaled), isinstance(term, Rows)))
     return terms[0] if len(terms) == 1 else Sum(terms[0].shape, terms)
+
+
+def _without_placements(terms: List[Form]) -> Optional[Form]:
+    """Return the sum of a tied table's terms such that its rows and its factors meet.
+
+    Only then are there shortcuts for its norms. None says that they do so already, or cannot.
+    """
+    if len(terms[0].shape) != 2 or None in terms[0].shape:
+        return None
+    is_turned = any(isinstance(t, Transposed) and isinstance(t.children[0], Rows) for t in terms)
+    if is_turned and not any(isinstance(term, Rows) for term in terms):
+        return transpose(merge([transpose(term, [1, 0]) for term in terms]), [1, 0])
+    for at, term in enumerate(terms):
+        if isinstance(term, Blocks) and all(isinstance(c, (Outer, Rows)) for c in term.children):
+            spread = [_spread(*pair, term.shape) for pair in zip(term.children, term.boxes)]
+            return merge([*terms[:at], *spread, *terms[at + 1 :]])
+    return None
+
+
+def _spread(form: Any, box: Box, shape: Sequence[int]) -> Form:
+    """Put a matrix' factors, or a table's rows, into a box of a larger one."""
+
+    def pad(part: tf.Tensor, axis: int) -> tf.Tensor:
+        margins = [box[axis][0], shape[axis] - box[axis][1]]
+        return tf.pad(part, [[0, 0]] * (part.shape.ndims - 1) + [margins]) if any(margins) else part
+
+    if isinstance(form, Rows):
+        return form.resized(lambda ids, values: (ids + box[0][0], pad(values, 1)), shape[0])
+    return form.mapped(lambda left, right: (pad(left, 0), pad(right, 1)))
 
 
 def _joined(group: List[Any]) -> List[Form]:
@@ -116,6 +151,8 @@ def _joined(group: List[Any]) -> List[Form]:
         return [opaque(Sum(first.shape, group))]
     if isinstance(first, Scaled):
         return [Scaled(first.multiples, total([form.base for form in group]))]
+    if any(isinstance(form, itemised.Itemised) for form in group):
+        return [itemised.joined(group)]
     if isinstance(first, Factored):
         parts = zip(*(form.parts for form in group))
         return [first.with_parts(*(tf.concat(list(pieces), 1) for pieces in parts))]

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, Callable, ContextManager, List, Optional
 
-from tfsafeops._forms.factored import Factored, Rows
+from tfsafeops._forms.factored import Factored, Outer, Rows
 from tfsafeops._forms.form import Dense, Derived, Form, Scaled
 from tfsafeops._forms.placed import Structure
 from tfsafeops._forms.sums import Sum
@@ -38,12 +38,30 @@ def scale(form: Form, factor: tf.Tensor) -> Form:
 
     def of_term(term: Form) -> Form:
         if isinstance(term, Factored):
-            return term.with_parts(term.parts[0], term.parts[1] * factor)
+            return term.mapped(lambda first, second: (first, second * factor))
         if isinstance(term, Scaled):
             return Scaled(term.multiples, term.base * factor)
         return derive(term, term.shape, lambda stack: stack * factor)
 
     return map_terms(form, of_term)
+
+
+def sliced(form: Form, axis: int, start: int, stop: int) -> Form:
+    """Return the form of the entries from `start` to `stop` along `axis`."""
+
+    def cut(part: tf.Tensor) -> tf.Tensor:
+        return part[..., start:stop]
+
+    if isinstance(form, Sum) and all(isinstance(each, (Outer, Rows)) for each in form.children):
+        return form.with_children([sliced(each, axis, start, stop) for each in form.children])
+    if isinstance(form, Rows) and axis == 0:
+        return form.moved(lambda ids: ids - start, stop - start)
+    if isinstance(form, (Outer, Rows)):
+        return form.mapped(lambda left, right: (left, cut(right)) if axis else (cut(left), right))
+    shape = (*form.shape[:axis], stop - start, *form.shape[axis + 1 :])
+    return derive(
+        form, shape, lambda stack: stack[(*[slice(None)] * (1 + axis), slice(start, stop))]
+    )
 
 
 def derive(

@@ -19,16 +19,20 @@ def broadcasting(slope: Slope = lambda node, index: None) -> Dict[str, Any]:
     """Return the `rules` and the `pull` of an op that works entry by entry."""
 
     def form(meeting: Meeting) -> Form:
-        node, index = meeting.node, meeting.position
-        return summed(meeting, _unsummed(node, index, meeting.cotangent, slope(node, index)))
+        node, index, inputs = meeting.node, meeting.position, meeting.inputs
+        is_cleaned = any(read is not each.tensor for read, each in zip(inputs, node.inputs))
+        known = None if is_cleaned else slope(node, index)
+        return summed(meeting, _unsummed(node, index, meeting.cotangent, known, inputs))
 
     return {"rules": {ANY: Rule(form)}, "pull": functools.partial(_pull, slope)}
 
 
-def _unsummed(node: Node, index: int, cotangent: tf.Tensor, slope: Any) -> tf.Tensor:
+def _unsummed(
+    node: Node, index: int, cotangent: tf.Tensor, slope: Any, values: Sequence[tf.Tensor] = ()
+) -> tf.Tensor:
     """Return an input's gradient as if it had the output's shape."""
     if slope is None:
-        inputs = [operand.tensor for operand in node.inputs]
+        inputs = list(values) or [operand.tensor for operand in node.inputs]
         inputs[index] = inputs[index] + tf.zeros_like(cotangent, inputs[index].dtype.base_dtype)
         spread = op_gradients.with_inputs(node.op, inputs)
         found = op_gradients.input_gradient(spread, index, {0: cotangent})
@@ -58,8 +62,9 @@ def _pull(slope_of: Slope, node: Node, index: int, form: Form) -> Form:
         return transforms.scale(form, slope)
     slopes = _unsummed(node, index, tf.ones(sizes_for(node), node.tensor.dtype.base_dtype), slope)
     if same_shape and isinstance(form, Rows):
-        ids, values = form.parts
-        return form.with_parts(ids, tf.math.multiply_no_nan(values, tf.gather(slopes, ids)))
+        return form.mapped(
+            lambda ids, values: (ids, tf.math.multiply_no_nan(values, tf.gather(slopes, ids)))
+        )
     gathered = _unbroadcast(node, index, output_labels(node))
     # An entry that a `where` or a `maximum` leaves out has no gradient, even beside a NaN.
     return transforms.derive(

@@ -1,19 +1,19 @@
 """Convolutions, pools, and the other ops on batches of images."""
 
-from typing import Any, List, Optional, Tuple
+from typing import Any, Callable, List, Optional, Tuple
 
-from tfsafeops._forms.filters import Filter, Window
+from tfsafeops._forms import placed
+from tfsafeops._forms.filters import Window, filter_form, has_depthwise_kernels
 from tfsafeops._forms.form import Form
-from tfsafeops._graph.node import Node, tensor_of
+from tfsafeops._graph.node import Node
 from tfsafeops._graph.shapes import widened
 from tfsafeops._graph.signature import Signature, by_rows
 from tfsafeops._ops import placing
-from tfsafeops._ops.record import Meeting, Rule, Trait, define
+from tfsafeops._ops.record import Meeting, OpRecord, Rule, Trait, define
 from tfsafeops._ops.reductions import on_trailing
 from tfsafeops._ops.sample import Example, Sample
-from tfsafeops._tf import tf
-
-WINDOW = "strides padding explicit_paddings data_format"
+from tfsafeops._ops.windows import WINDOW, by_images
+from tfsafeops._tf import VERSION, calls, devices, op_gradients, tf, xla
 
 
 def _channels_first(node: Node) -> bool:
@@ -26,6 +26,56 @@ def _channels(node: Node, transposed: bool) -> Tuple[Node, Optional[int]]:
     return images, images.static_shape[1 if _channels_first(node) else -1]
 
 
+def _window(node: Node, transposed: bool, depthwise: bool) -> Window:
+    """Describe the op with its channels last. A depthwise filter has a group for each channel."""
+    shape: Any = node.inputs[1].static_shape
+    order = _channels_last(node, len(shape))
+    strides, dilations = (
+        tuple(node.attr(name)[axis] for axis in order) for name in ("strides", "dilations")
+    )
+    groups = (_channels(node, transposed)[1] or shape[-2]) // max(shape[-2], 1)
+    if depthwise:
+        shape, groups = (*shape[:-2], 1, shape[-2] * shape[-1]), shape[-2]
+    return Window(shape, strides, dilations, node.attr("padding"), groups)
+
+
+def _channels_last(node: Node, rank: int) -> List[int]:
+    return [0, *range(2, rank), 1] if _channels_first(node) else list(range(rank))
+
+
+def _gradient_on_a_cpu(node: Node) -> Optional[Callable[..., Any]]:
+    """Only XLA differentiates groups or leading channels there, so Keras compiles such a layer."""
+    if VERSION < (2, 5) or devices.has_gpu() or xla.is_compiling():
+        return None
+    if any(each.dims is None for each in node.inputs) or None in node.inputs[1].static_shape:
+        return None
+    window, is_first = _window(node, False, False), _channels_first(node)
+    if window.groups == 1 and not (is_first and any(calls.is_compiled(b.op) for b in node.bodies)):
+        return None
+
+    def gradient(op: tf.Operation, cotangent: tf.Tensor) -> List[tf.Tensor]:
+        images, weights = op.inputs
+
+        def stock(*given: tf.Tensor) -> tf.Tensor:
+            copy = op_gradients.with_inputs(node.op, given[1:])
+            return op_gradients.input_gradient(copy, 0, {0: given[0]})
+
+        if has_depthwise_kernels(window) and not is_first and window.padding != "EXPLICIT":
+            found = tf.raw_ops.DepthwiseConv2dNativeBackpropInput(  # which is far faster
+                input_sizes=tf.shape(images),
+                filter=tf.reshape(weights, [*window.shape[:2], window.groups, -1]),
+                out_backprop=cotangent,
+                strides=window.strides,
+                padding=window.padding,
+            )
+        else:
+            compiled = tf.function(stock, autograph=False, jit_compile=True)
+            found = compiled(tf.convert_to_tensor(cotangent), images, weights)
+        return [found, tf.zeros_like(weights)]
+
+    return gradient
+
+
 def _define_convolution(
     types: str,
     example: Example,
@@ -34,28 +84,23 @@ def _define_convolution(
     traits: Trait = Trait.NONE,
 ) -> None:
     def form(meeting: Meeting) -> Form:
-        node, rank = meeting.node, meeting.cotangent.shape.ndims
-        order = [0, *range(2, rank), 1] if _channels_first(node) else list(range(rank))
+        node, window = meeting.node, _window(meeting.node, transposed, depthwise)
         if transposed:
-            images, cotangents = meeting.cotangent, tensor_of(node.inputs[2])
+            images, cotangents = meeting.cotangent, meeting.value(2)
         else:
-            images, cotangents = tensor_of(node.inputs[0]), meeting.cotangent
-        padding = node.attr("padding")
-        if padding == "EXPLICIT":
+            images, cotangents = meeting.value(0), meeting.cotangent
+        if window.padding == "EXPLICIT":
             margins = node.attr("explicit_paddings")
-            images, padding = tf.pad(images, list(zip(margins[::2], margins[1::2]))), "VALID"
-        strides, dilations = (
-            tuple(node.attr(name)[axis] for axis in order) for name in ("strides", "dilations")
-        )
-        shape: Any = meeting.operand.static_shape
+            images = tf.pad(images, list(zip(margins[::2], margins[1::2])))
+            window = window._replace(padding="VALID")
+        shape, order = meeting.operand.static_shape, _channels_last(node, len(window.shape))
         if _channels(node, transposed)[1] is None:  # see `assumes`
             images = images[:, : shape[-2]] if _channels_first(node) else images[..., : shape[-2]]
-        groups = [[axis] for axis in order[1:]]
         images, cotangents = (
-            meeting.examples.stacked(widened(part), meeting.unfolding, groups)
+            meeting.examples.stacked(widened(part), meeting.unfolding, [[at] for at in order[1:]])
             for part in (images, cotangents)
         )
-        return Filter(images, cotangents, Window(shape, strides, dilations, padding, depthwise))
+        return placed.reshape(filter_form(images, cotangents, window), shape)
 
     def applies(node: Node, index: int) -> bool:
         window, images = node.inputs[1], node if transposed else node.inputs[0]
@@ -64,10 +109,11 @@ def _define_convolution(
         # Only some kernels of the depthwise ops heed their dilations.
         may_dilate = window.rank == 4 and not depthwise
         is_plain = may_dilate or set(node.attr("dilations")) == {1}
-        return is_plain and _channels(node, transposed)[1] in (None, window.static_shape[-2])
+        is_grouped = _channels(node, transposed)[1] not in (None, window.static_shape[-2])
+        return is_plain and 0 not in window.static_shape and not (is_grouped and depthwise)
 
     def assumes(node: Node) -> List[tf.Tensor]:
-        """With more channels than the filter has, the op works in groups."""
+        """An unknown number of channels is taken for the filter's, so that there is one group."""
         images, channels = _channels(node, transposed)
         if channels is not None:
             return []
@@ -76,7 +122,7 @@ def _define_convolution(
 
     define(
         types,
-        by_rows(2 if transposed else 0, shared=[1]),
+        by_images(2 if transposed else 0, shared=[1]),
         example,
         attributes=f"{WINDOW} dilations use_cudnn_on_gpu",
         traits=traits if transposed else traits | Trait.LAYER,
@@ -84,6 +130,7 @@ def _define_convolution(
         ranks=lambda node, rank: {2 if transposed else 0: rank or 0},
         sizing=(0,) if transposed else (),
         assumes=assumes,
+        gradient=(lambda node: None) if transposed or depthwise else _gradient_on_a_cpu,
         rules={1: Rule(form, applies)},
     )
 
@@ -127,12 +174,12 @@ _define_convolution(
 
 
 def _define_by_image(
-    types: str, attributes: str, *settings: Any, depth: int = 0, **facts: Any
-) -> None:
+    types: str, attributes: str, *settings: Any, depth: int = 0, axes: Any = None, **facts: Any
+) -> OpRecord:
     shape = [depth, 4, 4, 4] if depth else [4, 4, 4]
-    define(
+    return define(
         types,
-        by_rows(0),
+        axes or by_images(0),
         lambda s, op: op(s.floats(*shape), *settings),
         attributes=attributes,
         **facts,
@@ -140,8 +187,11 @@ def _define_by_image(
 
 
 _FLAT, _DEEP = [1, 2, 2, 1], [1, 2, 2, 2, 1]
-_define_by_image("AvgPool MaxPool MaxPoolV2", f"ksize {WINDOW}", _FLAT, _FLAT, "SAME")
-_define_by_image("AvgPool3D MaxPool3D", f"ksize {WINDOW}", _DEEP, _DEEP, "SAME", depth=2)
+WINDOWED_POOLS = (
+    _define_by_image("AvgPool MaxPool", f"ksize {WINDOW}", _FLAT, _FLAT, "SAME"),
+    _define_by_image("MaxPoolV2", WINDOW, _FLAT, _FLAT, "SAME", axes=by_images(0, settings=(1, 2))),
+    _define_by_image("AvgPool3D MaxPool3D", f"ksize {WINDOW}", _DEEP, _DEEP, "SAME", depth=2),
+)
 _define_by_image("ExtractImagePatches", f"ksizes rates {WINDOW}", _FLAT, _FLAT, [1] * 4, "VALID")
 _define_by_image("ExtractVolumePatches", f"ksizes {WINDOW}", _DEEP, _DEEP, "VALID", depth=2)
 _define_by_image("DepthToSpace SpaceToDepth", "block_size data_format", 2)

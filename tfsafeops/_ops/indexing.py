@@ -15,6 +15,7 @@ from tfsafeops._graph.signature import LEADING, Labels, Signature, UnknownAxes
 from tfsafeops._graph.size import Size
 from tfsafeops._ops import lookups, own_rows, placing, values
 from tfsafeops._ops.all_rows import as_all_rows
+from tfsafeops._ops.items import item_by_item
 from tfsafeops._ops.products import arranged
 from tfsafeops._ops.record import (
     ANY,
@@ -30,6 +31,7 @@ from tfsafeops._ops.sample import Example, Sample
 from tfsafeops._tf import VERSION, tensors, tf
 
 
+@item_by_item
 def _rows(meeting: Meeting, ids: tf.Tensor, indexed: List[int]) -> Form:
     """Return the form of a table whose `indexed` axes, taken as one, are looked up by `ids`."""
     cotangent, unfolding, examples = meeting.cotangent, meeting.unfolding, meeting.examples

@@ -9,13 +9,14 @@ from tfsafeops._graph.node import (
     Node,
     dims,
     input_labels,
+    integers,
     output_labels,
     output_rank,
     sizes_for,
-    tensor_of,
 )
 from tfsafeops._graph.shapes import static_shape, transposed, widened
 from tfsafeops._graph.signature import Labels, Signature, UnknownAxes, aligned, by_rows
+from tfsafeops._ops.items import item_by_item
 from tfsafeops._ops.record import ANY, Meeting, Rule, Trait, define
 from tfsafeops._ops.reductions import along, on_trailing
 from tfsafeops._ops.sample import Sample
@@ -36,10 +37,11 @@ def arranged(form: Form, operand: Node, axes: Sequence[int]) -> Form:
     return placed.transpose(placed.reshape(form, shape), order)
 
 
+@item_by_item
 def _factors(meeting: Meeting) -> Form:
     node, index, unfolding = meeting.node, meeting.position, meeting.unfolding
     own, output = input_labels(node, index), output_labels(node)
-    other, labels = widened(tensor_of(node.inputs[1 - index])), list(input_labels(node, 1 - index))
+    other, labels = widened(meeting.value(1 - index)), list(input_labels(node, 1 - index))
     labels = [("one", axis) if label is None else label for axis, label in enumerate(labels)]
     alone = [axis for axis, label in enumerate(labels) if label not in (*own, *output)]
     if alone:
@@ -217,7 +219,16 @@ define(
     on_trailing(2, results=0),
     lambda s, op: op(_invertible(s)),
 )
-_diagonals("MatrixDiagPart", on_trailing(2, results=1), lambda s: [s.floats(2, 3, 3)], 0, 0.0)
+
+
+def _diagonal_part(node: Node) -> Signature:
+    """A band of several diagonals has an axis more than a single one."""
+    batch = tuple(range(len(dims(node.inputs[0])) - 2))
+    is_band = len(node.inputs) > 1 and len(set(integers(node.inputs[1]))) > 1
+    return Signature((*batch, *[None] * (1 + is_band)), {0: batch})
+
+
+_diagonals("MatrixDiagPart", _diagonal_part, lambda s: [s.floats(2, 3, 3)], 0, 0.0)
 _diagonals("MatrixDiag", _into_matrices(0), lambda s: [s.floats(2, 3)], 0, -1, -1, 0.0)
 _diagonals("MatrixSetDiag", _into_matrices(0, 1), lambda s: [s.floats(2, 3, 3), s.floats(2, 3)], 0)
 
@@ -257,7 +268,7 @@ def _lstm_cell_weight(meeting: Meeting) -> Form:
     """The cell's own gradient op gives that of the gates, from the cotangents of c and of h."""
     op, examples, unfolding = meeting.node.op, meeting.examples, meeting.unfolding
     names = [each.name for each in (*op.op_def.input_arg, *op.op_def.output_arg)]
-    given = dict(zip(names, [*op.inputs, *op.outputs[:-1]]))
+    given = dict(zip(names, [*meeting.inputs, *op.outputs[:-1]]))
     for name, index in (("cs_grad", 1), ("h_grad", 6)):
         read = meeting.outputs.get(index)
         given[name] = tf.zeros_like(meeting.cotangent) if read is None else read.cotangent

@@ -9,7 +9,7 @@ from tfsafeops._backprop.fused import WeightFactors
 from tfsafeops._forms.examples import Examples, Unfolding
 from tfsafeops._forms.form import Form
 from tfsafeops._graph.layout import Items, Layout
-from tfsafeops._graph.node import Node
+from tfsafeops._graph.node import Node, shaped_like
 from tfsafeops._graph.signature import Signature
 from tfsafeops._graph.size import Size
 from tfsafeops._ops.sample import Example
@@ -115,6 +115,10 @@ class Meeting(NamedTuple):
     outputs: Mapping[int, Output]
     examples: Examples
     factors: Optional[Dict[int, List[WeightFactors]]]  # from a hand-written gradient
+    inputs: Sequence[tf.Tensor]  # as the op's gradient read them: finite wherever they are dead
+
+    def value(self, index: int) -> tf.Tensor:
+        return shaped_like(self.node.inputs[index], self.inputs[index])
 
     @property
     def operand(self) -> Node:
@@ -192,6 +196,9 @@ class OnePassFacts(NamedTuple):
     rules: Mapping[int, Rule] = {}
     # What those rules need to hold in a run. They must not fail if it does not.
     assumes: Callable[[Node], List[tf.Tensor]] = lambda node: []
+    # What takes the place of the op's gradient function, where that cannot run. Only the
+    # gradients of the examples' inputs matter.
+    gradient: Callable[[Node], Optional[Callable[..., Any]]] = lambda node: None
     # For a shared output: its form to that of an input. None takes the op's own gradient.
     pull: Callable[[Node, int, Form], Optional[Form]] = lambda node, index, form: None
     # Why no form can pass from a shared output to an input.

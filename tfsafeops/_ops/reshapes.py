@@ -5,7 +5,6 @@ from typing import Any, List, Optional, Sequence, Union
 import numpy as np
 
 from tfsafeops._forms import placed, transforms
-from tfsafeops._forms.factored import Outer, Rows
 from tfsafeops._forms.form import Dense, Form
 from tfsafeops._graph.layout import Layout, repeated
 from tfsafeops._graph.node import (
@@ -285,26 +284,17 @@ def _before_concat(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
 
 
 def _concat_back(node: Node, index: int, form: Form) -> Optional[Form]:
-    parts, operand = node.inputs[: index + 1], node.inputs[index]
+    parts = node.inputs[: index + 1]
     if any(part.dims is None or None in part.static_shape for part in parts):
         return None
     (axis,) = axes(node.inputs[-1], len(node.static_shape))
     sizes: List[Any] = [part.static_shape[axis] for part in parts]
-    start, stop = sum(sizes[:-1]), sum(sizes)
-    if isinstance(form, Outer):
-        factors = list(form.parts)
-        factors[axis] = factors[axis][:, :, start:stop]
-        return Outer(*factors)
-    if isinstance(form, Rows):
-        ids, rows = form.parts
-        if axis == 0:
-            return Rows.within(ids - start, rows, stop - start)
-        return form.with_parts(ids, rows[:, :, start:stop])
-    part = (*[slice(None)] * (1 + axis), slice(start, stop))
-    return transforms.derive(form, operand.static_shape, lambda stack: stack[part])
+    return transforms.sliced(form, axis, sum(sizes[:-1]), sum(sizes))
 
 
 def _pack_back(node: Node, index: int, form: Form) -> Form:
+    if len(node.inputs) == 1:
+        return _reshape_back(node, index, form)
     part = (*[slice(None)] * (1 + node.attr("axis") % len(node.static_shape)), index)
     return transforms.derive(form, node.inputs[index].static_shape, lambda stack: stack[part])
 

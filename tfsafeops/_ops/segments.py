@@ -2,13 +2,12 @@
 
 from typing import Any, Callable, Optional, Sequence
 
-from tfsafeops._forms.bags import Bags
-from tfsafeops._forms.examples import Unfolding
 from tfsafeops._forms.factored import Rows
 from tfsafeops._forms.form import Form
-from tfsafeops._graph.layout import Items, Layout, Listing
+from tfsafeops._forms.itemised import Bags, ItemisedRows
+from tfsafeops._graph.layout import Layout, Listing
 from tfsafeops._graph.node import Node, dims, sizes_for, tensor_of
-from tfsafeops._graph.shapes import as_matrix, scale_rows, widened
+from tfsafeops._graph.shapes import as_matrix, scale_or_drop_rows, scale_rows, widened
 from tfsafeops._graph.signature import Signature
 from tfsafeops._graph.size import Size
 from tfsafeops._ops import own_rows, placing
@@ -117,13 +116,11 @@ def _rows_by_item(
         owners = tf.minimum(tf.cast(listing.places(), tf.int32), examples.count - 1)
         return Bags(ids, scales, owners, tf.squeeze(own, 1), row_count)
     within = placing.places_of(node, meeting.unfolding.layout, examples.size)
-    by_item = Unfolding(0, 1, 1, layout=Layout(0, items=Items(listing, within)))
-    # Padding these few numbers costs less than padding the rows that they pick.
-    numbers = ids, listing.places(), scales
-    ids, places, scales = (examples.stacked(each, by_item, []) for each in numbers)
-    values = tf.gather(tf.pad(rows, [[0, 1], [0, 0]]), places)
-    values = tf.math.multiply_no_nan(values, tf.expand_dims(scales, 2))
-    return Rows(tf.cast(ids, tf.int64), values, row_count)
+    places = tf.reshape(listing.places(), [-1])
+    values = scale_or_drop_rows(tf.gather(rows, places), scales)
+    items = tf.reshape(tf.cast(ids, tf.int64), [-1]), values
+    sample = tf.zeros([examples.count], rows.dtype)
+    return ItemisedRows(items, examples.owners(places, within), sample, row_count)
 
 
 def _row_axis(node: Node) -> int:
@@ -186,7 +183,7 @@ def _rows_of_a_product(node: Node, layout: Layout, batch: Size) -> Optional[Plac
 
 def _dense_factor(meeting: Meeting) -> Form:
     node, own = meeting.node, int(meeting.node.attr("adjoint_a"))
-    indices, values = map(tensor_of, node.inputs[:2])
+    indices, values = meeting.value(0), meeting.value(1)
     rows, scales = widened(meeting.cotangent), widened(values)
     table = _rows_by_item(
         meeting, indices[:, 1 - own], rows, listing_of(node.inputs[0], own), scales

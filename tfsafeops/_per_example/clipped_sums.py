@@ -1,13 +1,15 @@
 """Clipping each example's gradient by a rule, and adding them up."""
 
 import functools
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 from tfsafeops._analysis.separation import Separation
 from tfsafeops._forms import precision, transforms
 from tfsafeops._forms.chunks import Chunk, Chunks
-from tfsafeops._forms.factored import Heads, Rows
+from tfsafeops._forms.factored import Rows
 from tfsafeops._forms.form import Dense, Derived, Form, total
+from tfsafeops._ops.convolutions import WINDOWED_POOLS
+from tfsafeops._ops.record import is_a
 from tfsafeops._per_example import privacy
 from tfsafeops._per_example.assertions import guarded
 from tfsafeops._per_example.clipping import Clipped, ClippingRule, checked_in_run
@@ -75,7 +77,7 @@ def clipped_sums(
         return rule.clipped(in_order(plan, {}, [], True), nothing, tf.float32, True)
 
     # With oneDNN, the gradient of a pool aborts the process on an empty batch.
-    is_pooled = VERSION >= (2, 0) and any("Pool" in node.kind for node in plan.paths.on_path)
+    is_pooled = VERSION >= (2, 0) and any(is_a(n, *WINDOWED_POOLS) for n in plan.paths.on_path)
     if never_empty or not is_pooled or plan.ys.shape.num_elements():
         return build()
     return tf.cond(tf.size(plan.ys) > 0, build, of_no_examples, strict=True)
@@ -92,32 +94,27 @@ class _Clipping:
         self._rule, self._proof, self._counted, self._batch = rule, proof, counted, batch
         forms = {} if batch.looped else batch.forms
         self._streamed = {index: form for index, form in forms.items() if _is_best_streamed(form)}
-        self._kept = {i: batch.compacted(i) for i in batch.forms if i not in self._streamed}
-        self._groups = list(map(rule.group_of, self._kept))
+        self._kept = [index for index in batch.forms if index not in self._streamed]
+        self._grouped = batch.grouped({i: rule.group_of(i) for i in self._kept}, len(rule.bounds))
         self._may_be_spoilt = False
 
     def exact(self) -> _Partial:
-        squares, trusted = self._squared_norms(precision.squared_norms)
+        squares, trusted = self._grouped.norms(self._rule.floors())
         found, squares = self._others(squares)
-        kept, scales = list(self._kept.values()), self._scales(squares)
-        sums = precision.weighted_sums(kept, self._groups, scales, trusted, self._counted)
+        sums = self._grouped.sums(self._scales(squares), trusted, self._counted)
         return guarded(({**found, **dict(zip(self._kept, sums))}, squares), self._batch.assumptions)
 
     def quick(self) -> Tuple[ByTarget, tf.Tensor, tf.Tensor]:
         """Also return whether the results hold."""
-        squares, trusted = self._squared_norms(precision.quick_squared_norms)
+        squares, trusted = self._grouped.quick_norms(self._rule.floors())
         found, squares = self._others(squares)
         scales = self._scales(squares)
         conditions = [trusted, precision.can_scale_quickly(scales), *self._batch.conditions]
         if self._counted is not None:
             scales *= self._counted[:, None]
-        sums = precision.quick_sums(list(self._kept.values()), self._groups, scales)
+        sums = self._grouped.quick_sums(scales)
         holds = tf.reduce_all([*conditions, *self._batch.assumptions])
         return {**found, **dict(zip(self._kept, sums))}, squares, holds
-
-    def _squared_norms(self, method: Callable[..., Any]) -> precision.SquaredNorms:
-        rule, batch = self._rule, self._batch
-        return method(rule.grouped(self._kept), batch.count, rule.floors(), batch.estimate)
 
     def _scales(self, squares: tf.Tensor) -> tf.Tensor:
         scales = self._rule.scales(squares, self._batch.dtype)
@@ -137,15 +134,15 @@ class _Clipping:
         rule, forms = self._rule, self._streamed
 
         def step(chunk: Chunk, sums: List[tf.Tensor]) -> Tuple[List[tf.Tensor], tf.Tensor]:
-            formed = {index: Dense(form.dense(chunk)) for index, form in forms.items()}
+            formed = [Dense(form.dense(chunk)) for form in forms.values()]
             counted = chunk.new(tf.float64)
             if self._counted is not None:
                 counted *= chunk(self._counted)
-            count = tf.size(counted)
-            squares, trusted = precision.squared_norms(rule.grouped(formed), count, rule.floors())
+            groups = list(map(rule.group_of, forms))
+            grouped = precision.Grouped(formed, groups, len(rule.bounds), tf.size(counted))
+            squares, trusted = grouped.norms(rule.floors())
             squares += chunk(others)
-            groups, scales = list(map(rule.group_of, forms)), self._scales(squares)
-            terms = precision.weighted_sums([*formed.values()], groups, scales, trusted, counted)
+            terms = grouped.sums(self._scales(squares), trusted, counted)
             return [before + term for before, term in zip(sums, terms)], squares
 
         chunks = Chunks(others, sum(form.width for form in forms.values()))
@@ -189,4 +186,4 @@ def _is_best_streamed(form: Form) -> bool:
     terms = transforms.terms_of(form)
     if None in form.shape or any(isinstance(term, Rows) for term in terms):
         return False
-    return any(isinstance(term, (Derived, Heads)) for term in terms)
+    return any(isinstance(term, Derived) for term in terms)

@@ -170,15 +170,11 @@ def clip_gradient(gradients: Sequence[Any], rule: ClippingRule) -> Clipped:
     """Clip the ordinary gradient of one example. None and `IndexedSlices` stay what they are."""
     rule = rule.of_variables([True] * len(gradients))
     present = {i: _without_repeats(each) for i, each in enumerate(gradients) if each is not None}
-    forms = {i: Dense(getattr(each, "values", each)[None]) for i, each in present.items()}
-    dtype = precision.widest(forms.values())
-    squares, trusted = precision.squared_norms(rule.grouped(forms), 1, rule.floors())
-    groups = list(map(rule.group_of, forms))
-    scales = rule.scales(squares, dtype)
+    forms = [Dense(tf.expand_dims(getattr(each, "values", each), 0)) for each in present.values()]
+    grouped = precision.Grouped(forms, list(map(rule.group_of, present)), len(rule.bounds), 1)
+    (squares, trusted), dtype = grouped.norms(rule.floors()), precision.widest(forms)
     sums: List[Optional[Any]] = [None] * len(gradients)
-    for i, values in zip(
-        forms, precision.weighted_sums([*forms.values()], groups, scales, trusted)
-    ):
+    for i, values in zip(present, grouped.sums(rule.scales(squares, dtype), trusted)):
         each = present[i]
         is_sparse = isinstance(each, tf.IndexedSlices)
         sums[i] = tf.IndexedSlices(values, each.indices, each.dense_shape) if is_sparse else values

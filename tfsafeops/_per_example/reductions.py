@@ -7,7 +7,7 @@ from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.placement import beside
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._forms import precision, transforms
-from tfsafeops._forms.form import Dense, Form, Norms, total
+from tfsafeops._forms.form import Dense, Form, total
 from tfsafeops._forms.sums import merge
 from tfsafeops._graph.node import Node, shaped_like
 from tfsafeops._graph.shapes import (
@@ -87,8 +87,7 @@ class Batch:
 
     def squared_norms(self) -> tf.Tensor:
         """Return float64, since the square of a float32 norm may not be one."""
-        forms = list(map(self.compacted, self.forms))
-        fast = precision.squared_norms([forms], self.count, None, self.estimate).values[:, 0]
+        fast = self.grouped(dict.fromkeys(self.forms, 0), 1).norms().values[:, 0]
 
         def of_row(row: ByTarget) -> tf.Tensor:
             return total(list(map(squared_norm, row.values())) or [tf.zeros([], tf.float64)])
@@ -142,16 +141,13 @@ class Batch:
             for node, each in zip(nodes, found)
         }
 
-    def compacted(self, index: int) -> Form:
-        key = ("compacted", self.forms[index])
+    def grouped(self, groups: Dict[int, int], columns: int) -> precision.Grouped:
+        """Return the forms of some targets, given the group of each, ready for their norms."""
+        key = (columns, *((self.forms[index], group) for index, group in groups.items()))
         if key not in self._shared:
-            self._shared[key] = transforms.compacted(self.forms[index])
+            forms = [transforms.compacted(self.forms[index]) for index in groups]
+            self._shared[key] = precision.Grouped(forms, [*groups.values()], columns, self.count)
         return self._shared[key]
-
-    def estimate(self, form: Form) -> Norms:
-        if ("norms", form) not in self._shared:
-            self._shared["norms", form] = form.squared_norms()
-        return self._shared["norms", form]
 
     def fold(
         self, initial: Any, step: Callable[..., Any], backward: Optional[Backward] = None
@@ -227,12 +223,12 @@ def reduced(batch: Batch, reduction: Callable[[Batch], Any]) -> Any:
 
 def in_order(plan: Plan, found: ByTarget, leading: List[Any], zeros: bool) -> List[Any]:
     """Return a result for each target, whose own axes come after those of the sizes `leading`."""
-    results = []
+    results, waits = [], tensors.pending_control_inputs(tf.get_default_graph())
     for index, choice in enumerate(plan.choices):
         target, result = choice.target, found.get(index)
-        if result is not None:
+        if result is not None and (waits or not result.shape.is_fully_defined()):
             result = tf.identity(result)
-        elif zeros:
+        elif result is None and zeros:
             sizes = tf.convert_to_tensor(target.sizes(), tf.int32)
             sizes = tf.concat([leading, sizes], 0) if leading else sizes
             result = tf.zeros(sizes, working_dtype(target.dtype))

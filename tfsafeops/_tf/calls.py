@@ -18,6 +18,12 @@ def only_reads(op: tf.Operation, handle: tf.Tensor) -> bool:
     return all(index in read for index, tensor in enumerate(op.inputs) if tensor is handle)
 
 
+def is_compiled(call: tf.Operation) -> bool:
+    """Say whether `call` has `jit_compile=True`. Some ops have no kernel without XLA."""
+    attrs = call.node_def.attr
+    return "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
+
+
 def is_differentiated(call: tf.Operation) -> bool:
     return call.get_attr("f").name.startswith(_DIFFERENTIATED)
 

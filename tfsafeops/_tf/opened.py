@@ -90,10 +90,23 @@ def _of_call(
     captured = function.captured_inputs
     forward = [each for each in captured if getattr(each, "graph", None) is body]
     outside = dict(zip(map(id, forward), bodies.give_out(op, functions, forward)))
+    _describe_handles(op, body)
     found, results = function._call_flat([], [outside.get(id(each), each) for each in captured])
     for extra, result in zip(extras, results):
         extra.result = result
     return found
+
+
+def _describe_handles(call: tf.Operation, body: tf.Graph) -> None:
+    """A loaded loop gives out its variables' handles without their shapes and dtypes.
+
+    A later gradient needs those, once the function gives out the handles too.
+    """
+    loops = (op for op in body.get_operations() if op.type in bodies.LOOPS)
+    pairs = [pair for loop in loops for pair in zip(loop.inputs, loop.outputs)]
+    for source, handle in [*pairs, *zip(body.outputs, call.outputs)]:
+        if handle.dtype == tf.resource:
+            _while_v2._copy_handle_data([source], [handle])
 
 
 def _of_loop(

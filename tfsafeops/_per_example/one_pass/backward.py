@@ -13,7 +13,7 @@ from tfsafeops._forms.examples import Examples
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Body, Node
 from tfsafeops._ops.control_flow import ENTER
-from tfsafeops._ops.record import is_a
+from tfsafeops._ops.record import is_a, record_of
 from tfsafeops._ops.row_loop import RowLoop
 from tfsafeops._ops.vouched import FUSED
 from tfsafeops._per_example.assertions import assertion, collecting
@@ -35,8 +35,11 @@ def site_of(node: Node) -> Site:
     return node.op, node.body
 
 
-class Record(NamedTuple):
+class NotedGradient(NamedTuple):
+    """What one op's gradient function was given, and what it returned."""
+
     context: contexts.Context
+    inputs: List[tf.Tensor]
     output_gradients: List[Any]
     input_gradients: List[Any]
     factors: Optional[Dict[int, List[WeightFactors]]]
@@ -58,11 +61,12 @@ class BackwardPass:
     ) -> None:
         self.states: Dict[Node, State] = paths.leading_to(targets)
         self.examples = Examples(paths.batch, count)
-        self.records: Dict[Site, Record] = {}
+        self.noted: Dict[Site, NotedGradient] = {}
         self.meetings: Dict[Site, List[Node]] = {}
         self._graph, self._targets, self._conditions = paths.graph, targets, conditions
         self._checks, self.steps = Checks(self.examples), Steps()
         self._entries: Dict[Site, Tuple[Node, List[Node]]] = {}  # of weights, into a `RowLoop`
+        self._own_gradients: Dict[Site, Callable[..., Any]] = {}
         self._opened: Set[Body] = set()
         self._checked_late: Dict[Site, List[Node]] = {}
         self._watched: Dict[Optional[Body], Dict[tf.Operation, Optional[Node]]]
@@ -81,6 +85,10 @@ class BackwardPass:
                 self._open(node)
             if not isinstance(state, Layout):
                 continue
+            own_gradient = record_of(node).one_pass.gradient(node)
+            if own_gradient is not None:
+                self._own_gradients[site_of(node)] = own_gradient
+                self._watch(node)
             meets = any(node.inputs[i] in self.states for i in paths.shared_operands(node))
             if meets:
                 self.meetings.setdefault(site_of(node), []).append(node)
@@ -151,7 +159,7 @@ class BackwardPass:
         found = {}
         for op, node in self._watched[body].items():
             inner = self._graph.bodies.get((op, body), [])
-            stock = op_gradients.gradient_function(op)
+            stock = self._own_gradients.get((op, body)) or op_gradients.gradient_function(op)
             if (op, body) in self._entries:
                 rows, entries = self._entries[op, body]
                 if inner:
@@ -230,7 +238,8 @@ class BackwardPass:
         else:
             found = stock(op, *cotangents)
         found = op_gradients.as_list(found)
-        self.records[site] = Record(contexts.current_context(op.graph), cotangents, found, factors)
+        context = contexts.current_context(op.graph)
+        self.noted[site] = NotedGradient(context, list(op.inputs), cotangents, found, factors)
         return found
 
 

@@ -52,11 +52,11 @@ class _Collector:
         """Find the forms of the shared tensors of `body`, whose backward pass is complete."""
         backward = self._backward
         if body is None:
-            for (op, inner), record in backward.records.items():
+            for (op, inner), noted in backward.noted.items():
                 if inner is None:
-                    self._backward_loops[self._loop_of(contexts.context_of(op))] = record.context
+                    self._backward_loops[self._loop_of(contexts.context_of(op))] = noted.context
         for site, outputs in backward.meetings.items():
-            if site[1] is body and site in backward.records:
+            if site[1] is body and site in backward.noted:
                 with self._beside(outputs[0]):
                     self._split(outputs)
         self._pass_all_on(body)
@@ -101,28 +101,29 @@ class _Collector:
     def _split(self, nodes: List[Node]) -> None:
         """Add the terms that an op gives to its shared inputs. The examples read `nodes` of it."""
         node = nodes[0]
-        record, outputs = self._backward.records[site_of(node)], {}
+        noted, outputs = self._backward.noted[site_of(node)], {}
         for each in nodes:
             index, layout = each.tensor.value_index, self._backward.states[each]
             assert isinstance(layout, Layout)
-            cotangent = record.output_gradients[index]
+            cotangent = noted.output_gradients[index]
             cotangent = tf.zeros_like(each.tensor) if cotangent is None else cotangent
             outputs[index] = Output(
                 each,
                 shaped_like(each, tf.convert_to_tensor(cotangent)),
                 self._examples.unfolding(each, layout),
             )
+        inputs = noted.inputs if node.is_its_op else [each.tensor for each in node.inputs]
         for index in sorted({index for each in nodes for index in self._shared_inputs(each)}):
             rule = record_of(node).rule(index)
             assert rule is not None
-            factors = record.factors
-            is_reached = not node.is_its_op or record.input_gradients[index] is not None
+            factors = noted.factors
+            is_reached = not node.is_its_op or noted.input_gradients[index] is not None
             if isinstance(node, RowLoop):
                 steps = self._backward.steps.taken(node.entries[node.inputs[index]])
                 factors = {index: [WeightFactors(None, each) for each in steps]}
                 is_reached = bool(steps)
             if is_reached:
-                meeting = Meeting(node, index, outputs, self._examples, factors)
+                meeting = Meeting(node, index, outputs, self._examples, factors, inputs)
                 self._terms[node.inputs[index]].append(rule.form(meeting))
                 self._routes.add_use(node.inputs[index])
 
@@ -140,8 +141,8 @@ class _Collector:
                 pulled = form  # the caller is in this loop or branch too
             elif is_a(node, SWITCH):
                 pulled = BranchExit(node, self._examples.count).leave(form)
-            elif site_of(node) in self._backward.records:
-                loop = self._backward.records[site_of(node)].context
+            elif site_of(node) in self._backward.noted:
+                loop = self._backward.noted[site_of(node)].context
                 pulled = LoopExit(node, self._examples.count, loop).leave(form)
             else:
                 continue
