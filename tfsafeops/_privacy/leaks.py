@@ -1,122 +1,57 @@
-"""The ways from the batch to a variable that pass by the noise."""
+"""The ways from the batch to a lasting state that pass by the noise, in a graph that users build.
 
-import collections
-import contextlib
-import re
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Set
+From a private optimizer's call on, every op that the batch reaches is marked, also those that the
+program adds later. A marked op may write nothing but a metric or a log.
+"""
 
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Set
+
+from tfsafeops._analysis import effects
+from tfsafeops._analysis.effects import StateWrite
 from tfsafeops._analysis.sources import brings_data, is_source
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.node import Node
+from tfsafeops._graph.solver import leaves
+from tfsafeops._graph.walk import is_back_edge
 from tfsafeops._ops.declarations import declaration_of
+from tfsafeops._ops.effects import is_log, is_state
 from tfsafeops._ops.record import Trait, is_a, type_has
 from tfsafeops._ops.sources import CONSTANT, VARIABLE
-from tfsafeops._tf import bodies, callers, contexts, tensors, tf, variables
-from tfsafeops.errors import ExamplesMixError, SafetyWarning, UnsupportedGraphError
+from tfsafeops._privacy.mechanism import has_noise
+from tfsafeops._tf import bodies, callers, contexts, living, tensors, tf, variables, watching
+from tfsafeops.errors import SafetyWarning, UnsupportedGraphError
 
-_WRITES = re.compile("Assign|Scatter|Apply")  # such types, where input 0 is a variable
-_IN_AN_OPTIMIZER = re.compile("apply_gradients|_distributed_apply")
-_MARK = "_tfsafeops_release"
-
-
-def mark_released(gradients: Iterable[tf.Tensor], release: Any) -> None:
-    """Note that `gradients` have their noise, so that nothing made of them is a leak."""
-    for each in gradients:
-        setattr(each, _MARK, release)
+_DECIDED = (
+    "The batch decides whether or how often this private step runs, through '{}', and that would "
+    "tell of it without noise. Take the step for every batch, also an empty one: examples that are "
+    "not finite are dropped for you."
+)
 
 
-def releases_behind(gradient: Any) -> Optional[List[Any]]:
-    """Return the marks that `gradient` is computed from, or None if it reads data past them."""
-    found, seen = [], set()
-    is_sparse = isinstance(gradient, tf.IndexedSlices)
-    pending = [gradient.values, gradient.indices] if is_sparse else [gradient]
-    while pending:
-        tensor = _outermost(pending.pop())
-        if hasattr(tensor, _MARK):
-            found.append(getattr(tensor, _MARK))
-        elif not isinstance(tensor, tf.Tensor) or tensors.is_eager(tensor):
-            if not (tensors.is_eager(tensor) and tensor.shape.ndims == 0):  # a setting, or a handle
-                return None
-        elif tensor.op not in seen:
-            if _is_data(tensor):
-                return None
-            seen.add(tensor.op)
-            pending += tensor.op.inputs
-    return found
+def watch(forward: ForwardGraph, stepping: Optional[tf.Graph] = None) -> None:
+    """Raise, now or when it is built, if anything is written from the batch of this loss.
 
-
-@contextlib.contextmanager
-def checking_updates() -> Iterator[None]:
-    """Raise if an optimizer's ops that are built here read the batch, as by a learning rate."""
-    graph = None if tf.executing_eagerly() else tf.get_default_graph()
-    before = len(graph.get_operations()) if graph else 0
-    yield
-    built = graph.get_operations()[before:] if graph else []
-    # Other replicas build their own ops meanwhile.
-    updates = [op for op in built if list(_written_by(op)) and _is_of_an_optimizer(op)]
-    pending, seen = [each for op in updates for each in op.inputs], set()
-    while pending:
-        tensor = _outermost(pending.pop())
-        if hasattr(tensor, _MARK) or tensors.is_eager(tensor) or tensor.op in seen:
-            continue
-        if _is_data(tensor):
-            raise ExamplesMixError(
-                "A setting of the optimizer, such as its learning rate, is computed from the batch "
-                f"(from '{tensor.name}'), so the update would tell of it without noise. Use a "
-                "constant, a fed number or a schedule."
-            )
-        seen.add(tensor.op)
-        pending += tensor.op.inputs
-        # Only a control edge ties a constant in a v1 branch to the predicate.
-        if not tensor.op.inputs and contexts.is_cond(contexts.context_of(tensor.op)):
-            pending += [each for op in tensor.op.control_inputs for each in op.outputs]
-
-
-def check_assignments(
-    forward: ForwardGraph, clip_norm: Any, inputs: Sequence[tf.Tensor], metrics: Sequence[Any]
-) -> None:
-    """Raise if the graph, as far as it is built, assigns a variable from the batch.
-
-    That is what the loss reads, and any further `inputs`.
+    The step is taken in the default graph, or else in the graph `stepping` around it.
     """
-    graph = forward.root.op.graph
-    from_batch = forward.descendants(_batch(forward), lambda node, index: True)
-    seeds = [node.caller or node.op for node in from_batch] + [each.op for each in inputs]
-    for op in seeds:
-        _batch_ops(op.graph)[op] = None
-    around = tensors.enclosing_graphs(graph)
-    reached = _reached(op for op in seeds if op.graph in around)
-    for bound in tf.nest.flatten(clip_norm):
-        if isinstance(bound, tf.Tensor) and not tensors.is_eager(bound) and bound.op in reached:
-            raise ExamplesMixError(
-                f"clip_norm ('{bound.name}') is computed from the batch, so the size of the noise "
-                "would tell of it. Pass a bound that the batch does not set."
-            )
-    written = [(op, _variable_behind(handle)) for op in reached for handle in _written_by(op)]
-    is_private = _privacy_test(forward, metrics) if written else None
-    trained = None
-    for op, handle in written:
-        name = is_private and is_private(handle)
-        # In a session, another optimizer's step runs only if it is asked for.
-        if name and not op.graph.building_function and _is_of_an_optimizer(op):
-            trained = trained or name
-        elif name:
-            line = callers.users_line(op)
-            raise UnsupportedGraphError(
-                f"The variable '{name}' is assigned from the batch, by '{op.name}'"
-                f"{f' at {line}' if line else ''}, so it would hold private data without noise. "
-                "Leave that update out, as a moving average or a stateful layer makes it; or, for "
-                "a statistic that you only log, use a metric, which is no part of the model."
-            )
-    if trained:
-        callers.warn(
-            f"Another optimizer in this graph updates '{trained}' from the same batch, without "
-            "privacy. Run that step on public data only.",
-            SafetyWarning,
-        )
+    current = tf.get_default_graph()
+    graphs = tensors.enclosing_graphs(
+        current if current.building_function else forward.root.op.graph
+    )
+    seeds = [node.caller or node.op for node in batch_of(forward)]
+    read = [tensors.outermost(node.tensor) for node in forward.nodes if is_a(node, VARIABLE)]
+    outer = None
+    for graph in reversed(graphs[: -1 if variables.is_eager_outside() else None] or graphs):
+        own = _watch_of(graph) or _Watch(graph, outer)
+        own.holds_step |= stepping is None or graph is not current
+        own.read.update({id(each): each for each in read})
+        own.step_contexts += contexts.lineage(contexts.current_context(graph))
+        own.sources.update(op for op in seeds if op.graph is graph)
+        captured = [inner.op for tensor, inner in tensors.captures(graph) if is_from_batch(tensor)]
+        own.spread([*own.sources, *captured])
+        outer = own
 
 
-def _batch(forward: ForwardGraph) -> List[Node]:
+def batch_of(forward: ForwardGraph) -> List[Node]:
     """Return the fed arrays, and the constant ones that are as long as the batch."""
     count = forward.root.dims and forward.root.dims[0]
     return [
@@ -128,93 +63,156 @@ def _batch(forward: ForwardGraph) -> List[Node]:
     ]
 
 
-def _batch_ops(graph: tf.Graph) -> Dict[tf.Operation, None]:
-    return tensors.private_store(graph, "batch_ops")
+def is_from_batch(tensor: Any) -> bool:
+    if not isinstance(tensor, tf.Tensor) or tensors.is_eager(tensor) or has_noise(tensor):
+        return False
+    own = _watch_of(tensor.graph)
+    if own is not None and tensor.op in own.reached:
+        return tensor.dtype != tf.resource
+    outer = tensors.captured_from(tensor)
+    return outer is not None and is_from_batch(outer)
 
 
-def _is_data(tensor: tf.Tensor) -> bool:
+def is_fed(tensor: tf.Tensor) -> bool:
+    """Say whether `tensor` brings an array into the graph. A fed scalar is a setting."""
     op = tensor.op
-    is_setting = op.type.startswith("Placeholder") and (
-        tensor.dtype == tf.resource or not tensor.shape.ndims
-    )
-    return op in _batch_ops(op.graph) or (type_has(op.type, Trait.FED) and not is_setting)
+    is_setting = not op.op_def.is_stateful and (is_state(tensor) or not tensor.shape.ndims)
+    return type_has(op.type, Trait.FED) and not is_setting
 
 
-def _reached(seeds: Iterable[tf.Operation]) -> Dict[tf.Operation, None]:
-    """Return, in a repeatable order, the ops that read `seeds` other than through the noise."""
-    reached = dict.fromkeys(sorted(seeds, key=lambda op: op.name))
-    pending = collections.deque(reached)
-    while pending:
-        for output in pending.popleft().outputs:
-            is_open = not (hasattr(output, _MARK) or output.dtype == tf.resource)
-            # A branch hands the handle on, so that the batch decides whether it is written.
-            for reader in output.consumers() if is_open or "Switch" in output.op.type else ():
-                if reader not in reached:
-                    reached[reader] = None
-                    pending.append(reader)
-    return reached
+def _watch_of(graph: tf.Graph) -> Optional["_Watch"]:
+    return tensors.private_store(graph, "leaks").get("watch")
 
 
-def _written_by(op: tf.Operation) -> Iterator[tf.Tensor]:
-    """Yield the variables among the inputs that `op` sets from its other inputs."""
-    inputs = list(op.inputs)
-    if op.type in bodies.TYPES:
-        for body in bodies.functions_of(op).graphs if op.op_def.is_stateful else ():
-            outside = dict(zip(map(id, body.inputs[::-1]), inputs[::-1]))
-            values = [each.op for each in body.inputs if each.dtype != tf.resource]
-            is_branch = op.type in bodies.BRANCHES  # whose running tells of its predicate
-            for inner in body.get_operations() if is_branch else _reached(values):
-                handles = (_handed_from(handle) for handle in _written_by(inner))
-                yield from (outside[id(each)] for each in handles if id(each) in outside)
-    elif inputs and _WRITES.search(op.type) and _is_variable(inputs[0]):
-        yield inputs[0]
+class _Watch:
+    """Of one graph that holds a private step, itself or in a function that it runs."""
+
+    def __init__(self, graph: tf.Graph, outer: Optional["_Watch"]) -> None:
+        self.graph = graph
+        self.holds_step = False  # or only its sums
+        self.sources: Set[tf.Operation] = set()
+        self.reached: effects.Ops = {}
+        self.read: Dict[int, tf.Tensor] = {}  # the variables of the loss, which are no metrics
+        self.step_contexts: List[contexts.Context] = []
+        self._of_gradients: effects.Ops = {}
+        self._inner: List[_Watch] = []  # whose functions no op runs yet
+        self._run_steps: Set[tf.Operation] = (
+            set()
+        )  # the ops that do, and whose functions have their own watch
+        self._unfinished: List[tf.Operation] = []
+        self._metrics: Set[int] = set()
+        self._has_warned = False
+        if outer is not None:
+            outer._inner.append(self)
+        tensors.private_store(graph, "leaks")["watch"] = self
+        watching.on_each_new_op(graph, self._see)
+
+    def spread(self, seeds: Iterable[tf.Operation]) -> None:
+        seeds = list(seeds)
+        found = effects.reached(seeds, has_noise)
+        self.reached.update(found)
+        self._of_gradients.update(
+            effects.reached(filter(watching.is_of_a_gradient, found), has_noise)
+        )
+        for context in self.step_contexts:
+            if is_from_batch(getattr(context, "pivot", None)):
+                raise UnsupportedGraphError(_DECIDED.format(context.pivot.op.name))
+        writes = effects.writes_from(seeds, has_noise)
+        self._judge([each for each in writes if each.outer not in self._run_steps])
+
+    def _see(self, op: tf.Operation) -> None:
+        # A v2 loop or cond gets its graphs after it is made, and a v1 loop its last edges.
+        if self._unfinished and not is_back_edge(op):
+            unfinished, self._unfinished = self._unfinished, []
+            for each in unfinished:
+                self._finish(each)
+        context = contexts.context_of(op)
+        told = [*op.inputs, *(getattr(each, "pivot", None) for each in contexts.lineage(context))]
+        told = list(filter(is_from_batch, told))
+        if told:
+            self.reached[op] = None
+            if watching.is_of_a_gradient(op) or any(t.op in self._of_gradients for t in told):
+                self._of_gradients[op] = None
+        if op.type in bodies.LOOPS | bodies.BRANCHES or (told and is_back_edge(op)):
+            self._unfinished.append(op)
+        elif op.type in bodies.TYPES:
+            self._finish(op)
+        elif told:
+            self._judge(effects.writes_of(op))
+
+    def _finish(self, op: tf.Operation) -> None:
+        if is_back_edge(op):
+            return self.spread([op])
+        names = bodies.function_names(op) if self._inner else []
+        inner = [each for each in self._inner if any(each.graph.name in name for name in names)]
+        if inner:
+            self._inner = [each for each in self._inner if each not in inner]
+            self._run_steps.add(op)
+            for each in inner:
+                self._join(op, each)
+        elif op in self.reached and op.op_def.is_stateful:
+            seeds = [each.op for each in op.inputs if is_from_batch(each)]
+            writes = effects.writes_from(seeds, has_noise) if seeds else effects.writes_of(op)
+            self._judge([each for each in writes if each.outer is op])
+
+    def _join(self, op: tf.Operation, inner: "_Watch") -> None:
+        """Follow the batch across the edge of a function that holds a private step."""
+        body = inner.graph
+        pairs = list(zip(body.inputs[::-1], list(op.inputs)[::-1]))
+        passed = [outer.op for own, outer in pairs if own.op in inner.sources]
+        behind = leaves(passed, lambda each: [t.op for t in each.inputs if not _is_source(each)])
+        self.sources.update(filter(_is_source, behind))
+        self.spread([*filter(_is_source, behind), *passed])
+        known = -1
+        while known != len(inner.reached):  # what one step of a loop gives, the next one takes
+            known = len(inner.reached)
+            carried = zip(body.inputs, body.outputs) if op.type in bodies.LOOPS else ()
+            inner.spread(own.op for own, other in [*pairs, *carried] if is_from_batch(other))
+        deciding = list(op.inputs[:1]) if op.type in bodies.BRANCHES else []
+        if op.type in bodies.LOOPS:
+            test = bodies.functions_of(op).graphs[1]
+            read = tensors.ancestors(test.outputs[0])
+            deciding = [own for own, its in zip(body.inputs, test.inputs) if its.op in read]
+        if inner.holds_step and any(map(is_from_batch, deciding)):
+            raise UnsupportedGraphError(_DECIDED.format(op.name))
+        if any(map(is_from_batch, body.outputs)):
+            self.spread([op])
+        else:
+            self.reached.pop(op, None)
+
+    def _judge(self, writes: Sequence[StateWrite]) -> None:
+        for write in writes:
+            target = None if write.target is None else tensors.outermost(write.target)
+            if is_log(write.op) or variables.is_unlisted(target) or self._is_metric(target):
+                continue
+            # In a session, another optimizer's step runs only if it is asked for.
+            if (
+                self.graph.building_function
+                or target is None
+                or write.outer not in self._of_gradients
+            ):
+                finding = effects.finding_of(write)
+                raise UnsupportedGraphError(f"This graph cannot train privately, since {finding}")
+            if not self._has_warned:
+                self._has_warned = True
+                callers.warn(
+                    f"Another optimizer in this graph updates '{target.op.name}' from inputs of the "
+                    "private loss, without privacy. Run that step on public data only.",
+                    SafetyWarning,
+                )
+
+    def _is_metric(self, target: Optional[tf.Tensor]) -> bool:
+        """Say whether it is the total of a metric that no checkpoint holds."""
+        if target is None or id(target) in self.read:
+            return False
+        listed = tensors.enclosing_graphs(self.graph)[-1].get_collection
+        if id(target) in variables.handle_ids(listed(tf.GraphKeys.GLOBAL_VARIABLES)):
+            return False
+        self._metrics |= variables.handle_ids(listed(tf.GraphKeys.METRIC_VARIABLES))
+        if id(target) not in self._metrics:
+            self._metrics |= variables.handle_ids(living.unsaved_metric_variables())
+        return id(target) in self._metrics
 
 
-def _is_variable(tensor: tf.Tensor) -> bool:
-    return tensor.dtype == tf.resource or tensor.dtype != tensor.dtype.base_dtype
-
-
-def _handed_from(handle: tf.Tensor) -> tf.Tensor:
-    while len(handle.op.inputs) and _is_variable(handle.op.inputs[0]):
-        handle = handle.op.inputs[0]
-    return handle
-
-
-def _outermost(tensor: Any) -> Any:
-    """Return what a function has captured as `tensor`, or else itself."""
-    while isinstance(tensor, tf.Tensor) and not tensors.is_eager(tensor) and not tensor.op.inputs:
-        captures = tensors.captures(tensor.graph) if tensor.op.type == "Placeholder" else ()
-        outer = [outer for outer, inner in captures if inner is tensor]
-        if not outer:
-            break
-        tensor = outer[0]
-    return tensor
-
-
-def _variable_behind(handle: tf.Tensor) -> tf.Tensor:
-    return _outermost(_handed_from(handle))
-
-
-def _privacy_test(forward: ForwardGraph, metrics: Sequence[Any]) -> Callable[[Any], Optional[str]]:
-    """Return what gives the name of a variable that is read or saved, and None for any other."""
-    read = {id(_variable_behind(node.tensor)) for node in forward.nodes if is_a(node, VARIABLE)}
-    logged: Set[int] = {id(tensors.differentiated_as(each)) for each in metrics}
-    names = {}
-    for variable in variables.used_by(forward.root.op.graph):
-        parts = tf.distribute.get_strategy().experimental_local_results(variable)
-        handles = [id(tensors.differentiated_as(part)) for part in parts]
-        names.update(dict.fromkeys(handles, variable.name))
-        logged.update(handles if variables.is_of_a_metric(variable) else ())
-
-    def test(handle: Any) -> Optional[str]:
-        is_eager = tensors.is_eager(handle)
-        is_saved = id(handle) not in logged and (is_eager or id(handle) in names)
-        if is_saved or id(handle) in read:
-            return names.get(id(handle), "Variable" if is_eager else handle.name)
-        return None
-
-    return test
-
-
-def _is_of_an_optimizer(op: tf.Operation) -> bool:
-    return any(_IN_AN_OPTIMIZER.search(frame[2]) for frame in op.traceback or ())
+def _is_source(op: tf.Operation) -> bool:
+    return any(map(is_fed, op.outputs))

@@ -10,6 +10,7 @@ from tfsafeops._tf import optimizers, tf, variables
 from tfsafeops._tf.tensors import backing_variable
 
 _STREAMS_OF_A_REPLICA = 2**32
+_MARK = "_tfsafeops_noised"
 
 
 class Mechanism:
@@ -65,7 +66,7 @@ class Mechanism:
         # The replicas' noise is independent, so its variances add up.
         deviation = tf.convert_to_tensor(deviation, tf.float64) / math.sqrt(replicas)
         factor = 1 / (tf.convert_to_tensor(divisor, tf.float64) * replicas)
-        return with_noise(totals, key, deviation, factor)
+        return mark_noised(with_noise(totals, key, deviation, factor))
 
     def combined(self, shares: List[tf.Tensor]) -> List[tf.Tensor]:
         """Nothing may be done to a share alone, and rounding it would let one example show."""
@@ -117,6 +118,17 @@ class Mechanism:
             for spec in self._specs
         ]
         return variables.once_initialised(self._held[0], self._clear)
+
+
+def mark_noised(shares: List[tf.Tensor]) -> List[tf.Tensor]:
+    """Note that nothing made of `shares` is a leak."""
+    for each in shares:
+        setattr(each, _MARK, True)
+    return shares
+
+
+def has_noise(tensor: Any) -> bool:
+    return hasattr(tensor, _MARK)
 
 
 def _total(spec: tf.TensorSpec, given: Any, held: Optional[tf.Tensor]) -> tf.Tensor:

@@ -1,27 +1,38 @@
 """A proxy that makes any optimizer's steps those of DP-SGD."""
 
+import copy
 import functools
 import inspect
 import re
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, TypeVar, cast
 
-from tfsafeops._privacy import arguments, leaks, noise
+from tfsafeops._per_example.clipping import clipping_rule
+from tfsafeops._privacy import arguments
 from tfsafeops._privacy.calls import Clipper, is_trainable, listed
-from tfsafeops._privacy.releases import Mechanism
-from tfsafeops._tf import callers, optimizers, tf
+from tfsafeops._privacy.releases import Releases, checking_updates, releases_behind
+from tfsafeops._tf import callers, living, optimizers, tensors, tf, xla
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops.errors import (
     InvalidArgumentError,
     SafetyWarning,
-    UnsupportedGraphError,
 )
 
 _Optimizer = TypeVar("_Optimizer")
 _Pairs = List[Tuple[Optional[tf.Tensor], Any]]
 
 _TRAINS = re.compile("apply|update_step|minimize|_gradients$|get_grads")
-_REBUILDS = re.compile("convert_to_legacy_optimizer|clone_and_build_model|model_to_estimator")
+# No optimizer takes this argument, so nothing makes a plain one of a private one's config unasked.
+_PRIVATE_CONFIG = "was_private__load_with_compile_False_and_call_tso_private_optimizer_again"
+_DROPPED = (
+    "Some examples' gradients are not finite, and count as zero in this private step. Read how "
+    "many from the optimizer's not_finite, and find the cause with tso.gradients(..., "
+    "check_numerics=True)."
+)
 _FOR_KERAS = "For a Keras model, compile it with the plain optimizer and call tso.fit_private."
+_NOT_IN_FIT = (
+    "Keras' own fit cannot take private steps: its batches are shuffled, and epsilon holds only "
+    f"for Poisson batches. {_FOR_KERAS}"
+)
 _WAYS = f"Call its minimize, or apply what its compute_gradients returns. {_FOR_KERAS}"
 
 
@@ -43,12 +54,14 @@ def private_optimizer(
 
     Args:
         clip_norm: the largest L2 norm of an example's gradient, or a list with one bound for each
-            variable. The noise then scales with the list's L2 norm.
+            variable. The noise then scales with the list's L2 norm. "auto" divides each gradient
+            by its norm plus 0.01.
         noise_multiplier: the noise's standard deviation over `clip_norm`.
         expected_batch_size: the mean number of examples in an update, over all replicas and all
             accumulated calls.
         accumulation_steps: this many calls make one batch, one draw of noise and one update.
-        seed: makes the noise repeatable, for tests. Without it, no other seed affects the noise.
+        seed: makes the noise and the model's own random numbers repeatable, for tests. Without it,
+            no other seed affects them.
     """
     if is_private(optimizer):
         raise InvalidArgumentError("optimizer is private already. Pass the plain optimizer.")
@@ -61,7 +74,7 @@ def private_optimizer(
         )
     multiplier = arguments.number("noise_multiplier", noise_multiplier, zero=True)
     settings = {
-        "clip_norm": noise.checked_clip_norm(clip_norm, multiplier > 0, tensors=True),
+        "clip_norm": copy.copy(clip_norm) if isinstance(clip_norm, list) else clip_norm,
         "noise_multiplier": multiplier,
         "expected_batch_size": arguments.number("expected_batch_size", expected_batch_size),
         "accumulation_steps": arguments.whole_number("accumulation_steps", accumulation_steps),
@@ -81,15 +94,28 @@ class _PrivateOptimizer(optimizers.Proxy):
     def __init__(self, optimizer: Any, settings: Dict[str, Any]) -> None:
         super().__init__(optimizer, private_optimizer, settings)
         clip_norm, *others = settings.values()
-        self._self_clipper, self._self_mechanism = Clipper(clip_norm), Mechanism(*others)
+        rule = clipping_rule(clip_norm, finite=settings["noise_multiplier"] > 0)
+        self._self_releases = Releases(*others)
+        self._self_clipper = Clipper(rule, self._self_releases)
+        self._self_not_finite: Optional[tf.Tensor] = None
+        self._self_has_warned = False
+
+    @property
+    def not_finite(self) -> Optional[tf.Tensor]:
+        """How many examples the last call dropped as not finite. This figure has no noise."""
+        return self._self_not_finite
 
     def _self_method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @without_autograph
         @functools.wraps(method)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if name == "get_config":
-                _check_use_of_config()
-                return method(*args, **kwargs)
+                callers.warn(
+                    "An optimizer that is made from a private one's config is a plain one, so Keras "
+                    "will refuse it. Load a model that is saved with it with compile=False.",
+                    SafetyWarning,
+                )
+                return {**method(*args, **kwargs), _PRIVATE_CONFIG: True}
             raise InvalidArgumentError(
                 f"A private optimizer's {name} would train without clipping or noise. {_WAYS}"
             )
@@ -103,7 +129,7 @@ class _PrivateOptimizer(optimizers.Proxy):
         flags = self._self_flags_of(pairs)
 
         def apply(own: List[Any]) -> Any:
-            with leaks.checking_updates():
+            with checking_updates(own):
                 return optimizers.apply(self.__wrapped__, own, variables, *args, **kwargs)
 
         if not flags:
@@ -115,8 +141,8 @@ class _PrivateOptimizer(optimizers.Proxy):
         """Raise unless all gradients are this proxy's. Return what says whether they are due."""
         flags = {}
         for gradient, variable in (pair for pair in pairs if pair[0] is not None):
-            releases = leaks.releases_behind(gradient)
-            if not releases or any(each.mechanism is not self._self_mechanism for each in releases):
+            releases = releases_behind(gradient)
+            if not releases or any(each.source is not self._self_releases for each in releases):
                 raise InvalidArgumentError(
                     f"The gradient for '{variable.name}' is not made of this private optimizer's "
                     "own gradients alone, so it would train without clipping or noise, as those "
@@ -130,20 +156,47 @@ class _PrivateOptimizer(optimizers.Proxy):
             raise InvalidArgumentError(
                 "A private optimizer takes no grad_loss. Multiply the examples' losses by it."
             )
-        if optimizers.is_given_scaled_losses(self.__wrapped__):
+        self._self_check_caller(loss)
+        sums, dropped = self._self_clipper.sums(loss, var_list, args)
+        variables = listed(var_list)
+        trained = list(filter(is_trainable, variables))
+        with tf.name_scope("private_gradients"):
+            with tf.control_dependencies(self._self_report(dropped)):
+                sums[0] = tf.identity(sums[0])
+            bound = self._self_clipper.rule(variables).sensitivity
+            found = iter(self._self_releases.release(sums, trained, bound))
+        return [(next(found) if is_trainable(each) else None, each) for each in variables]
+
+    def _self_check_caller(self, loss: Any) -> None:
+        def is_this(held: Any) -> bool:
+            while held is not self and isinstance(held, optimizers.Proxy):
+                held = held.__wrapped__
+            return held is self
+
+        holders = [] if tf.executing_eagerly() else living.holders_of(is_this)
+        if optimizers.is_given_scaled_losses(self.__wrapped__, holders):
             raise InvalidArgumentError(
                 "A LossScaleOptimizer around a private one would have it clip scaled gradients. "
                 "Leave it out, or use tso.fit_private."
             )
-        sums = self._self_clipper.sums(loss, var_list, args)
-        variables = listed(var_list)
-        trained, bounds = (
-            list(filter(is_trainable, variables)),
-            self._self_clipper.bounds(variables),
-        )
-        with tf.name_scope("private_gradients"):
-            found = iter(self._self_mechanism.release(sums, trained, bounds))
-        return [(next(found) if is_trainable(each) else None, each) for each in variables]
+        if any(optimizers.is_fitting(each, loss) for each in holders):
+            raise InvalidArgumentError(_NOT_IN_FIT)
+
+    def _self_report(self, dropped: tf.Tensor) -> List[tf.Operation]:
+        """Tell of the first examples that are dropped. In a graph, return the op that does."""
+        self._self_not_finite = dropped
+        if tensors.is_eager(dropped):
+            if dropped and not self._self_has_warned:
+                self._self_has_warned = True
+                callers.warn(_DROPPED, SafetyWarning)
+            return []
+        if xla.is_compiling():  # which cannot print
+            return []
+
+        def tell() -> tf.Tensor:
+            return tf.raw_ops.Print(input=dropped, data=[dropped], message=_DROPPED, first_n=1)
+
+        return [tf.cond(dropped > 0, tell, lambda: dropped).op]
 
 
 class _TrainOptimizer(_PrivateOptimizer):
@@ -207,18 +260,4 @@ class _KerasOptimizer(_PrivateOptimizer):
 
     @without_autograph
     def get_updates(self, loss: Any, params: Any) -> List[Any]:
-        try:
-            return [self.minimize(loss, params)]
-        except UnsupportedGraphError as error:  # `fit` leaves the sizes of its targets open
-            raise type(error)(f"{error} {_FOR_KERAS}") from None
-
-
-def _check_use_of_config() -> None:
-    plain = "An optimizer that is made from this private optimizer's config is a plain one"
-    if any(_REBUILDS.search(frame.f_code.co_name) for frame in callers.library_frames()):
-        raise InvalidArgumentError(f"{plain}, and Keras is about to train with it. {_WAYS}")
-    callers.warn(
-        f"{plain}, as is that of a model that is saved with it and loaded again. Pass it through "
-        "tso.private_optimizer before you train on private data.",
-        SafetyWarning,
-    )
+        raise InvalidArgumentError(_NOT_IN_FIT)

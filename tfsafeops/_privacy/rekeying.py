@@ -192,10 +192,8 @@ def _can_be_copied(op: tf.Operation) -> bool:
 
 
 def _sources(op: tf.Operation) -> List[tf.Operation]:
-    inputs = list(op.inputs)
-    if not inputs and op.graph.building_function:
-        pairs = tensors.captures(op.graph) if op.type == "Placeholder" else ()
-        inputs = [outer for outer, own in pairs if own.op is op and not tensors.is_eager(outer)]
+    outer = [tensors.captured_from(each) for each in op.outputs[:1]]
+    inputs = [*op.inputs, *(t for t in outer if t is not None and not tensors.is_eager(t))]
     return [*(each.op for each in inputs if not randomness.is_key(each)), *op.control_inputs]
 
 

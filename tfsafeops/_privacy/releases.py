@@ -1,90 +1,89 @@
 """What a private optimizer gives out for one call: noised gradients, or zeros while it adds up."""
 
-import math
-from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
+import contextlib
+import itertools
+from typing import Any, Callable, Dict, Hashable, Iterator, List, NamedTuple, Optional, Sequence
 
-from tfsafeops._privacy import leaks, noise
-from tfsafeops._privacy.sampling import generator
-from tfsafeops._privacy.totals import Totals
-from tfsafeops._tf import optimizers, tensors, tf
+from tfsafeops._analysis import effects
+from tfsafeops._graph.shapes import working_dtype
+from tfsafeops._graph.solver import leaves
+from tfsafeops._privacy import keys, leaks
+from tfsafeops._privacy.mechanism import Mechanism, has_noise, mark_noised
+from tfsafeops._tf import contexts, randomness, tensors, tf, variables
+from tfsafeops.errors import ExamplesMixError
+
+_MARK = "_tfsafeops_release"
+_DRAWS_OF_A_KEY = 2**20
 
 
 class Release(NamedTuple):
     """The mark on the gradients of one call."""
 
-    mechanism: "Mechanism"
+    source: "Releases"
     is_due: Optional[tf.Tensor]  # whether this call ends a logical batch; None if each does
 
 
-class _State(NamedTuple):
-    calls: Totals
-    sums: Optional[Totals]
-    key: Any  # from which a seeded stream of noise counts on
-    variables: Sequence[Any]  # held so that their ids stay theirs
+class _Counter:
+    def __init__(self) -> None:
+        self._count = variables.unlisted_zeros([], tf.int64, "")
+
+    def advanced(self) -> tf.Tensor:
+        with variables.once_initialised(self._count, lambda: tf.group(self._count.assign(0))):
+            return tf.convert_to_tensor(self._count.assign_add(1))
 
 
-class Mechanism:
+class Releases:
     def __init__(
         self, multiplier: float, expected_size: float, accumulated: int, seed: Optional[int]
     ) -> None:
         self._multiplier, self._expected_size = multiplier, expected_size
-        self._accumulated = accumulated
-        self._keys = None if seed is None else generator(seed, stream=1)
-        self._states: Dict[Hashable, _State] = {}
+        self._accumulated, self.seed = accumulated, seed
+        self._states: Dict[Hashable, Any] = {}
+        self._streams = itertools.count()
 
-    def release(
-        self, sums: List[tf.Tensor], variables: Sequence[Any], clip_norm: Any
-    ) -> List[tf.Tensor]:
-        """Return one replica's share of the gradients, which the optimizer adds up again."""
-        replica = tf.distribute.get_replica_context()
-        replicas = replica.num_replicas_in_sync if replica else 1
-        # The replicas' noise is independent, so its variances add up.
-        stddev = noise.deviation(clip_norm, self._multiplier / math.sqrt(replicas))
-        divisor = self._expected_size * replicas
+    def release(self, sums: List[tf.Tensor], trained: Sequence[Any], bound: Any) -> List[tf.Tensor]:
+        """One example moves `sums` by `bound` at most."""
+        deviation = self._multiplier and self._multiplier * bound
+        owner = tuple(id(tensors.backing_variable(each)) for each in trained)
+        # The state holds the variables, so that their ids stay theirs.
+        mechanism, _ = self._state(owner, lambda: (Mechanism(trained, fixed_shapes=True), trained))
+
+        def share(sums: Optional[List[tf.Tensor]]) -> List[tf.Tensor]:
+            key = self.key("noise")
+            return mechanism.share(key, deviation, self._expected_size, sums, held=sums is None)
+
         is_due = None
-        if self._accumulated == 1 and self._keys is None:
-            gradients = noise.noised(sums, noise.fresh_key(), stddev, divisor)
+        if self._accumulated == 1:
+            shares = share(sums)
         else:
-            is_due, gradients = self._counted(sums, self._state(sums, variables), stddev, divisor)
-        if replicas > 1:  # so that nothing is done to a gradient that has only part of its noise
-            gradients = optimizers.sum_over_replicas(gradients)
-        leaks.mark_released(gradients, Release(self, is_due))
+            with tf.control_dependencies([mechanism.add(sums)]):
+                calls = self._state((*owner, "calls"), _Counter).advanced()
+            is_due = tf.equal(calls % self._accumulated, 0)
+            zeros = [tf.zeros(each.shape, working_dtype(each.dtype)) for each in sums]
+            shares = mark_noised(tf.cond(is_due, lambda: share(None), lambda: zeros, strict=True))
+        gradients = mechanism.combined(shares)
+        for each in gradients:
+            setattr(each, _MARK, Release(self, is_due))
         return gradients
 
-    def _counted(
-        self, sums: List[tf.Tensor], state: _State, stddev: Any, divisor: float
-    ) -> Tuple[Optional[tf.Tensor], List[tf.Tensor]]:
-        added = sums if state.sums is None else state.sums.add(sums)
-        with tf.control_dependencies(added):
-            calls = tf.convert_to_tensor(state.calls.add([1])[0])
+    def key(self, purpose: str) -> tf.Tensor:
+        """Return a key that is new in each run."""
+        if self.seed is None:
+            return randomness.fresh_key()
+        # A count, since a seeded op would start again in each new trace of a function.
+        first, counter = self._state(
+            (purpose,), lambda: (keys.host_key(self.seed, purpose, next(self._streams)), _Counter())
+        )
+        return keys.stream(tf.constant(first), 0, counter.advanced() * _DRAWS_OF_A_KEY)
 
-        def noised() -> List[tf.Tensor]:
-            totals = sums if state.sums is None else state.sums.drain()
-            if state.key is None:
-                return noise.noised(totals, noise.fresh_key(), stddev, divisor)
-            # A count, since a seeded op would start again in each new trace of a function.
-            offsets = tf.stack([_replica_id() * len(sums), calls // self._accumulated])
-            return noise.noised(totals, offsets + state.key, stddev, divisor)
-
-        if self._accumulated == 1:
-            return None, noised()
-        is_due = tf.equal(calls % self._accumulated, 0)
-        zeros = [tf.zeros(each.shape, each.dtype) for each in sums]
-        return is_due, tf.cond(is_due, noised, lambda: zeros, strict=True)
-
-    def _state(self, sums: List[tf.Tensor], variables: Sequence[Any]) -> _State:
+    def _state(self, name: tuple, make: Callable[[], Any]) -> Any:
         # The calls in a function follow each other. Those in a session's graph may run at once.
         is_ordered = tf.executing_eagerly() or tf.get_default_graph().building_function
         with tf.init_scope():
             graph = None if tf.executing_eagerly() else tf.get_default_graph()
-        key = (graph, replica_device(), *map(id, map(tensors.backing_variable, variables)))
+        key = (graph, replica_device(), *name)
         if key not in self._states or not is_ordered:
-            self._states[key] = _State(
-                Totals([tf.zeros([], tf.int64)]),
-                Totals(sums) if self._accumulated > 1 else None,
-                None if self._keys is None else noise.draw_key(self._keys),
-                list(variables),
-            )
+            self._states[key] = make()
         return self._states[key]
 
 
@@ -96,6 +95,63 @@ def replica_device() -> Optional[str]:
     return f"{spec.device_type}:{spec.device_index}"
 
 
-def _replica_id() -> tf.Tensor:
-    replica = tf.distribute.get_replica_context()
-    return tf.cast(replica.replica_id_in_sync_group if replica else 0, tf.int64)
+def releases_behind(gradient: Any) -> Optional[List[Release]]:
+    """Return the marks that `gradient` is computed from, or None if it reads data past them."""
+    is_sparse = isinstance(gradient, tf.IndexedSlices)
+    sources = _sources([gradient.values, gradient.indices] if is_sparse else [gradient])
+    marks = [getattr(each, _MARK) for each in sources if hasattr(each, _MARK)]
+    return None if any(map(_is_data, sources)) else marks
+
+
+@contextlib.contextmanager
+def checking_updates(gradients: Sequence[Any]) -> Iterator[None]:
+    """Raise if the updates that are built here read any fed array, as by a learning rate."""
+    given = [each for each in gradients if isinstance(each, tf.Tensor)]
+    graph = None if tf.executing_eagerly() else tf.get_default_graph()
+    before = len(graph.get_operations()) if graph else 0
+    yield
+    if graph is None:
+        return
+    built = set(graph.get_operations()[before:])
+    inner = [own for outer, own in tensors.captures(graph) if any(outer is t for t in given)]
+    # Other replicas build their own ops meanwhile.
+    writes = effects.writes_from(each.op for each in [*given, *inner] if not tensors.is_eager(each))
+    read = [tensor for write in writes if write.outer in built for tensor in write.outer.inputs]
+    for tensor in _sources(read):
+        if not tensors.is_eager(tensor) and _is_data(tensor):
+            raise ExamplesMixError(
+                "A setting of the optimizer, such as its learning rate, is computed from the batch "
+                f"(from '{tensor.name}'), so the update would tell of it without noise. Use a "
+                "constant, a fed number or a schedule."
+            )
+
+
+def _sources(start: Sequence[Any]) -> List[Any]:
+    """Follow tensors back as far as noised gradients, data and constants."""
+    known: Dict[int, Any] = {}  # TensorFlow 2 does not hash tensors
+
+    def ids(found: Sequence[Any]) -> List[int]:
+        outermost = list(map(tensors.outermost, found))
+        known.update({id(each): each for each in outermost})
+        return list(map(id, outermost))
+
+    def parts(key: int) -> List[int]:
+        tensor = known[key]
+        if hasattr(tensor, _MARK) or _is_data(tensor) or tensors.is_eager(tensor):
+            return []
+        op = tensor.op
+        # Only a control edge ties a constant in a v1 branch to the predicate.
+        is_tied = not op.inputs and contexts.is_cond(contexts.context_of(op))
+        return ids(
+            [t for each in op.control_inputs for t in each.outputs] if is_tied else op.inputs
+        )
+
+    return [known[key] for key in leaves(ids(start), parts)]
+
+
+def _is_data(tensor: Any) -> bool:
+    if hasattr(tensor, _MARK) or has_noise(tensor):
+        return False
+    if not isinstance(tensor, tf.Tensor) or tensors.is_eager(tensor):
+        return not (tensors.is_eager(tensor) and tensor.shape.ndims == 0)  # a setting, or a handle
+    return leaks.is_from_batch(tensor) or leaks.is_fed(tensor)

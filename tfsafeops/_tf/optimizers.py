@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, List, Sequence
 
 import wrapt
 
-from tfsafeops._tf import VERSION, callers, tf
+from tfsafeops._tf import VERSION, tf
 from tfsafeops._tf.variables import is_eager_outside
 
 
@@ -101,11 +101,16 @@ def as_op(updates: Any) -> tf.Operation:
     return tf.group([each for each in ops if isinstance(each, tf.Operation)])
 
 
-def is_given_scaled_losses(optimizer: Any) -> bool:
+def is_given_scaled_losses(optimizer: Any, holders: Sequence[Any]) -> bool:
     # Those of tf.train leave no mark on the optimizer that they wrap.
-    files = (frame.f_code.co_filename for frame in callers.library_frames())
     is_marked = getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False)
-    return is_marked or any(each.endswith("loss_scale_optimizer.py") for each in files)
+    return is_marked or any("LossScale" in type(each).__name__ for each in holders)
+
+
+def is_fitting(holder: Any, loss: Any) -> bool:
+    """Say whether `holder` is a Keras model whose own training step is being built."""
+    attributes = vars(holder)
+    return attributes.get("train_function") is not None or attributes.get("total_loss") is loss
 
 
 def _prepared(optimizer: Any, gradient: tf.Tensor) -> tf.Tensor:

@@ -54,6 +54,19 @@ def captures(graph: tf.Graph) -> List[Tuple[tf.Tensor, tf.Tensor]]:
     return list(getattr(graph, "captures", ()))
 
 
+def captured_from(tensor: Any) -> Any:
+    """Return the outer tensor that `tensor` is a function's placeholder for, or None."""
+    if not isinstance(tensor, tf.Tensor) or is_eager(tensor) or tensor.op.type != "Placeholder":
+        return None
+    return next((outer for outer, inner in captures(tensor.graph) if inner is tensor), None)
+
+
+def outermost(tensor: Any) -> Any:
+    """Return what the functions around `tensor` have captured as it, or else itself."""
+    outer = captured_from(tensor)
+    return tensor if outer is None else outermost(outer)
+
+
 def captured_stepwise(tensor: tf.Tensor) -> tf.Tensor:
     """Hand `tensor` down through each function around the default graph.
 

@@ -1,11 +1,12 @@
-"""Variables that no collection, checkpoint or strategy knows, and those that a graph uses."""
+"""Variables that no collection, checkpoint or strategy knows."""
 
 import contextlib
-from typing import Any, Callable, List, Sequence
+from typing import Any, Callable, Iterable, Sequence, Set
 
 from tfsafeops._tf import internal, tensors, tf
 
 _ResourceVariable = internal("ops.resource_variable_ops:ResourceVariable")
+_UNLISTED = "_tfsafeops_unlisted"
 _AS_A_METRIC = {
     "aggregation": tf.VariableAggregation.SUM,
     "synchronization": tf.VariableSynchronization.ON_READ,
@@ -24,7 +25,7 @@ def unlisted_zeros(
     """Return a variable of the current replica alone. In a session, nothing initialises it."""
     # Unlike `tf.Variable`, the class asks no variable creator, such as a strategy's.
     with tf.init_scope(), tf.device(device):
-        return _ResourceVariable(
+        variable = _ResourceVariable(
             tf.zeros(shape, dtype),
             trainable=False,
             collections=[],
@@ -32,6 +33,12 @@ def unlisted_zeros(
             shape=tf.TensorShape(shape if is_fixed else None),
             **_AS_A_METRIC,
         )
+    setattr(variable.handle, _UNLISTED, True)
+    return variable
+
+
+def is_unlisted(handle: Any) -> bool:
+    return hasattr(handle, _UNLISTED)
 
 
 def once_initialised(unlisted: Any, initialise: Callable[[], tf.Operation]) -> Any:
@@ -41,14 +48,7 @@ def once_initialised(unlisted: Any, initialise: Callable[[], tf.Operation]) -> A
     return tf.control_dependencies([tf.cond(unlisted.is_initialized(), tf.no_op, initialise)])
 
 
-def used_by(graph: tf.Graph) -> List[Any]:
-    """Return the variables that a function has used so far, and those that a `Saver` saves."""
-    around = tensors.enclosing_graphs(graph)
-    watched = [variable for each in around for variable in getattr(each, "_watched_variables", ())]
-    return [*watched, *around[-1].get_collection(tf.GraphKeys.GLOBAL_VARIABLES)]
-
-
-def is_of_a_metric(variable: Any) -> bool:
-    """Whether it is made as `tf.metrics` and Keras make a metric's totals."""
-    whole = tf.distribute.get_strategy().extended.value_container(variable)
-    return all(getattr(whole, name, None) == value for name, value in _AS_A_METRIC.items())
+def handle_ids(listed: Iterable[Any]) -> Set[int]:
+    """Return the id of the handle or the reference of each variable, on every replica."""
+    parts = (part for each in listed for part in getattr(each, "values", None) or [each])
+    return {id(tensors.differentiated_as(part)) for part in parts}

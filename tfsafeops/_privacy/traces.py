@@ -1,0 +1,81 @@
+"""Sizes that are constants in each trace of a function, and yet follow the batch."""
+
+from typing import Any, Dict, Hashable, List, NamedTuple, Set
+
+import numpy as np
+
+from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._graph.node import Node
+from tfsafeops._ops.record import is_a
+from tfsafeops._ops.sources import CONSTANT
+from tfsafeops._privacy.leaks import batch_of
+from tfsafeops._tf import tensors
+from tfsafeops.errors import ExamplesMixError
+
+_REMEDY = (
+    "Give the tf.function an input_signature with None for each size that varies, so that the "
+    "proof can follow it; or pad all batches to one length; or use tso.PrivateTrainer."
+)
+
+
+class _Sizes(NamedTuple):
+    count: Any  # type: ignore[assignment]
+    widths: Dict[str, List[Any]]  # of each input, apart from the examples' axis
+    counting: Set[str]  # the constants that equal the count, or one over it
+
+
+class Traces:
+    """Each trace is proved alone, so what changes from one to the next is held here."""
+
+    def __init__(self) -> None:
+        self._seen: Dict[Hashable, List[_Sizes]] = {}
+
+    def check(self, forward: ForwardGraph, step: Hashable) -> None:
+        graphs = tensors.enclosing_graphs(forward.root.op.graph)
+        names = [each.name for each in graphs if each.building_function]
+        if not names:
+            return
+        now, earlier = _sizes(forward), self._seen.setdefault((names[-1], step), [])
+        for before in earlier:
+            for name in now.widths.keys() & before.widths.keys():
+                changed = [p for p in zip(before.widths[name], now.widths[name]) if _differ(*p)]
+                if changed:
+                    raise ExamplesMixError(
+                        f"This step was traced with a size of {changed[0][0]} in '{name}', and now "
+                        f"with {changed[0][1]}. If the longest example sets that size, the others' "
+                        f"gradients may depend on it. {_REMEDY}"
+                    )
+            if _differ(before.count, now.count) and before.counting & now.counting:
+                raise ExamplesMixError(
+                    f"'{min(before.counting & now.counting)}' is the batch's size as a Python "
+                    "number, such as x.shape[0], so each example's gradient depends on how many "
+                    f"others there are. Use tf.reduce_mean or tf.shape. {_REMEDY}"
+                )
+        earlier += [] if now in earlier else [now]
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return None not in (one, other) and one != other
+
+
+def _sizes(forward: ForwardGraph) -> _Sizes:
+    size = forward.root.dims[0] if forward.root.dims else None
+    count = size if isinstance(size, int) else None
+
+    def widths(node: Node) -> List[Any]:
+        dims = list(node.dims or ())
+        axis = dims.index(size) if size in dims else 0
+        return [each if isinstance(each, int) else None for each in dims[:axis] + dims[axis + 1 :]]
+
+    def counts(node: Node) -> bool:
+        if not (
+            count and is_a(node, CONSTANT) and node.dims == () and node.tensor.dtype.is_floating
+        ):
+            return False
+        return bool(np.isclose(float(tensors.constant(node.op)), [count, 1 / count], 1e-3, 0).any())
+
+    return _Sizes(
+        count,
+        {node.op.name: widths(node) for node in batch_of(forward)},
+        {node.op.name for node in forward.nodes if counts(node)},
+    )
