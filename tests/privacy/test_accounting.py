@@ -2,10 +2,12 @@
 
 import collections
 import math
+import pickle
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from scipy import stats
 
 import tfsafeops as tso
 from tests.cli.launch import python
@@ -32,15 +34,45 @@ def test_epsilon_is_a_tight_upper_bound(noise, rate, steps, delta, expected):
     assert expected <= found <= expected * 1.005
 
 
-@pytest.mark.parametrize("noise, steps", [(1.0, 1), (10.0, 100), (3.0, 40)])
-def test_whole_batches_give_the_gaussian_mechanisms_own_epsilon(noise, steps):
+@pytest.mark.parametrize(
+    "noise, steps, target",
+    [
+        (1, 1, 1e-5),
+        (10, 100, 1e-5),
+        (3, 40, 0.1),
+        (0.2, 1, 1e-12),
+        (150, 10**4, 1e-12),
+        (4000, 10**7, 1e-12),
+    ],
+)
+def test_whole_batches_give_the_gaussian_mechanisms_own_epsilon(noise, steps, target):
     def delta(epsilon):  # Balle and Wang, 2018, theorem 8
         shift = math.sqrt(steps) / noise
         low, high = (math.erfc((epsilon / shift + s * shift / 2) / 2**0.5) / 2 for s in (1, -1))
         return high - math.exp(epsilon) * low
 
-    found = tso.compute_epsilon(noise_multiplier=noise, sampling_rate=1, steps=steps, delta=1e-5)
-    assert delta(found) <= 1e-5 < delta(found * 0.995)
+    found = tso.compute_epsilon(noise_multiplier=noise, sampling_rate=1, steps=steps, delta=target)
+    assert delta(found) <= target < delta(found * 0.995)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_two_sampled_steps_against_their_integral(seed):
+    random = np.random.RandomState(seed)
+    noise, rate, target = (
+        random.uniform(0.6, 3),
+        10 ** random.uniform(-3, 0),
+        10 ** -random.uniform(3, 12),
+    )
+    outcomes, width = np.linspace(-12 * noise, 1 + 12 * noise, 1500, retstep=True)
+    absent, sampled = (stats.norm.pdf(outcomes, mean, noise) * width for mean in (0, 1))
+    present = (1 - rate) * absent + rate * sampled
+
+    def delta(epsilon):
+        pairs = np.outer(present, present), np.outer(absent, absent)
+        return max(np.maximum(p - math.exp(epsilon) * q, 0).sum() for p, q in (pairs, pairs[::-1]))
+
+    found = tso.compute_epsilon(noise_multiplier=noise, sampling_rate=rate, steps=2, delta=target)
+    assert delta(found) <= target < delta(found * 0.99)
 
 
 @pytest.mark.parametrize("target", [0.3, 3, 20])
@@ -72,7 +104,7 @@ def test_bad_numbers(name, values):
 
 @pytest.mark.slow
 def test_the_accountant_is_loaded_on_first_use():
-    program = "import sys, tfsafeops; tfsafeops.fit_private; print('dp_accounting' in sys.modules)"
+    program = "import sys, tfsafeops; print('tfsafeops._privacy.composition' in sys.modules)"
     assert python("-c", program).stdout.split() == ["False"]
 
 
@@ -109,6 +141,8 @@ def test_only_a_seed_repeats_batches_and_a_second_pass_does_not():
     assert drawn(None) != drawn(None)
     first, second = drawn(0, passes=2)
     assert first != second
+    sent = pickle.dumps(tso.poisson_batches(np.arange(200), 100, steps=1))
+    assert [*map(list, pickle.loads(sent))] != [*map(list, pickle.loads(sent))]
 
 
 def test_bad_data():

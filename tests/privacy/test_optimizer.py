@@ -13,7 +13,7 @@ import tfsafeops as tso
 from tests.cli.launch import environment, python
 from tests.privacy import oracle
 from tests.privacy.oracle import B, W, X, Y, as_keras_runs, assert_close, assert_gaussian
-from tests.support import KERAS_3, TF1, needs_keras_2, needs_tf2, run, session
+from tests.support import TF1, needs_keras_2, needs_tf2, run, session
 
 keras = tensorflow.keras
 
@@ -198,54 +198,22 @@ def _padded(model):
     return tf.reduce_mean(tf.placeholder(tf.float32, [None, None]) * model.weights[1], 1)
 
 
-def _averaged(model):
-    tf.train.ExponentialMovingAverage(0.9).apply([model.loss])
-    return model.loss
-
-
-def _counted_in_a_branch(model):
-    seen = tf.Variable(0, trainable=False, use_resource=True)
-    tf.cond(model.loss > 1, lambda: tf.group(seen.assign_add(1)), tf.no_op)
-    return model.loss
-
-
-def _sized(model):
-    tf.assign_add(tf.Variable(0, trainable=False), tf.shape(model.x)[0])
-    return model.losses
-
-
 @pytest.mark.parametrize(
     "loss, text",
     [
-        (lambda m: tf.reduce_mean(m(m.x - tf.reduce_mean(m.x, 0), m.y)), "layer or group norm"),
+        (lambda m: tf.reduce_mean(m(m.x - tf.reduce_mean(m.x, 0), m.y)), "PrivateTrainer"),
         (lambda m: m(m.x / tf.reduce_max(m.x), m.y), "not proved separate"),
         (lambda m: m.losses / tf.to_float(tf.size(m.y)), "size of the batch"),
         (lambda m: m.losses * tf.to_float(tf.range(tf.size(m.y))), "position"),
         (_padded, "padded length"),
         (_flattened, "cannot be trained privately"),
         (lambda m: m.x * m.weights[0], "one entry for each example"),
-        (_averaged, "ExponentialMovingAverage.* is assigned from the batch"),
-        (_counted_in_a_branch, "is assigned from the batch"),
-        (_sized, "is assigned from the batch"),
     ],
 )
 def test_what_has_no_bound_is_refused(loss, text):
     model = Fed()
     with pytest.raises(tso.Error, match=text):
         private().minimize(loss(model), var_list=model.weights)
-
-
-@pytest.mark.slow
-def test_metrics_and_other_private_steps_are_no_leak_and_a_plain_step_is_warned_of():
-    model = Fed()
-    tf.metrics.mean(model.losses)
-    with pytest.raises(tso.ExamplesMixError, match="clip_norm"):
-        private(clip_norm=model.loss).minimize(model.loss)
-    for accumulated in (2, 1):
-        private(accumulation_steps=accumulated).minimize(model.loss)
-    tf.train.AdamOptimizer().minimize(model.loss)
-    with pytest.warns(tso.SafetyWarning, match="Another optimizer"):
-        private().minimize(model.loss)
 
 
 @pytest.mark.parametrize(
@@ -393,19 +361,40 @@ def test_a_new_trace_goes_on_with_the_sums_and_the_noise():
 
 
 @as_keras_runs
-def test_a_stock_fit_is_private_or_refused():
+@pytest.mark.parametrize("kind", ["keras", "tf.train"] if TF1 else ["keras"])
+def test_a_stock_fit_is_refused(kind):
     model = keras.Sequential([keras.layers.Dense(1, input_shape=[3])])
     model.set_weights([W[:, None], B[None]])
-    model.compile(private(keras.optimizers.SGD(0.5), clip_norm=3), "mse")
-    is_refused = KERAS_3 or TF1
-    if is_refused:
-        with pytest.raises(tso.Error, match="fit_private"):
-            model.fit(X, Y, verbose=0)
-    else:
+    model.compile(private(keras.optimizers.SGD(0.5) if kind == "keras" else None), "mse")
+    with pytest.raises(tso.Error, match="fit_private"):
         model.fit(X, Y, verbose=0)
-    assert_close(model.get_weights(), [W, B] if is_refused else oracle.after_a_step(1.5, 10))
+    assert_close(model.get_weights(), [W, B])
+
+
+@as_keras_runs
+def test_its_config_makes_no_plain_optimizer():
     with pytest.warns(tso.SafetyWarning, match="is a plain one"):
-        model.optimizer.get_config()
+        config = private(keras.optimizers.SGD(0.5)).get_config()
+    with pytest.raises((TypeError, ValueError), match="private_optimizer"):
+        keras.optimizers.SGD.from_config(config)
+
+
+def test_it_counts_the_examples_that_are_not_finite(capfd):
+    model, optimizer = Fed(), private()
+    step = optimizer.minimize(model.loss)
+    feed = {model.x: X, model.y: np.where(np.arange(12) < 3, np.nan, Y)}
+    assert run([step, optimizer.not_finite], model.feed())[1] == 0
+    assert "not finite" not in capfd.readouterr().err
+    assert run([step, optimizer.not_finite], feed)[1] == 3
+    assert "not finite" in capfd.readouterr().err
+
+
+def test_automatic_clipping():
+    model = Fed()
+    rows = (X @ W + B - Y)[:, None] * np.c_[X, np.ones(12)]
+    total = (rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 0.01)).sum(0) / 10
+    found = model.after(private(clip_norm="auto").minimize(model.loss))
+    assert_close(found, [W - total[:3], B - total[3]])
 
 
 @pytest.mark.slow

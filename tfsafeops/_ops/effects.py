@@ -28,6 +28,11 @@ def is_random(op: tf.Operation) -> bool:
     return bool(_RANDOM.match(op.type)) or type_has(op.type, Trait.KEYED)
 
 
+def is_log(op: tf.Operation) -> bool:
+    """Say whether `op` only shows a figure to the user, who knows that it has no noise."""
+    return bool(re.match("PrintV2$|Write[A-Za-z]*Summary$", op.type))
+
+
 def runs_python(op: tf.Operation) -> bool:
     return op.type in _RUNS_PYTHON
 

@@ -176,7 +176,8 @@ class _Watch:
         if inner.holds_step and any(map(is_from_batch, deciding)):
             raise UnsupportedGraphError(_DECIDED.format(op.name))
         if any(map(is_from_batch, body.outputs)):
-            self.spread([op])
+            self.reached[op] = None
+            self.spread(reader for output in op.outputs for reader in output.consumers())
         else:
             self.reached.pop(op, None)
 
@@ -196,8 +197,8 @@ class _Watch:
             if not self._has_warned:
                 self._has_warned = True
                 callers.warn(
-                    f"Another optimizer in this graph updates '{target.op.name}' from inputs of the "
-                    "private loss, without privacy. Run that step on public data only.",
+                    f"Another optimizer in this graph updates '{target.op.name}' from inputs of "
+                    "the private loss, without privacy. Run that step on public data only.",
                     SafetyWarning,
                 )
 

@@ -111,8 +111,8 @@ class _PrivateOptimizer(optimizers.Proxy):
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if name == "get_config":
                 callers.warn(
-                    "An optimizer that is made from a private one's config is a plain one, so Keras "
-                    "will refuse it. Load a model that is saved with it with compile=False.",
+                    "An optimizer that is made from a private one's config is a plain one, so "
+                    "Keras will refuse it. Load a model that is saved with it with compile=False.",
                     SafetyWarning,
                 )
                 return {**method(*args, **kwargs), _PRIVATE_CONFIG: True}

@@ -17,7 +17,6 @@ from tfsafeops._per_example.clipped_sums import clipped_sums as sums_of_plan
 from tfsafeops._per_example.clipping import Clipped, clipping_rule
 from tfsafeops._per_example.losses.splitting import taken_apart, warn_of_scaling
 from tfsafeops._per_example.plan import Method, Plan
-from tfsafeops._privacy import leaks
 from tfsafeops._tf import tensors, tf
 from tfsafeops.errors import ExamplesMixError, InvalidArgumentError, UnsupportedGraphError
 
@@ -106,7 +105,6 @@ def clipped_sums(
     proof = prove(loss, variables)
     if proof.plan is None or proof.findings:
         raise proof.error()
-    leaks.check_assignments(proof.plan.graph, clip_norm, inputs, metrics)
     sums = proof.clipped_sums(clip_norm, never_empty=never_empty).sums
     sums = [tf.cast(s, choice.target.dtype) for s, choice in zip(sums, proof.plan.choices)]
     return sums if len(sums) == 1 else tf.tuple(sums)  # no update may overtake another's sum

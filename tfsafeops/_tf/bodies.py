@@ -26,7 +26,7 @@ def functions_of(op: tf.Operation) -> Functions:
     owner = _owner(op) if op.type in calls.TYPES else None
     if owner is not None:
         return Functions([owner._func_graph], not _may_be_swapped(op), owner)
-    names = _names(op)
+    names = function_names(op)
     # TensorFlow's own gradient may have given the op other functions since.
     if [graph.name for graph in getattr(op, _KEPT, ())] != names:
         setattr(op, _KEPT, _graphs(op))
@@ -72,7 +72,7 @@ def _as_given(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def _names(op: tf.Operation) -> List[str]:
+def function_names(op: tf.Operation) -> List[str]:
     if op.type.endswith("Case"):
         return [function.name for function in op.get_attr("branches")]
     attributes = ["f"] if op.type in calls.TYPES else ["then_branch", "else_branch"]
