@@ -142,7 +142,8 @@ def into_a_saved_metric(model, x, y):
 )
 def test_a_function_that_leaks_is_refused(body):
     model = Stepper()
-    model.saved = tf.train.Checkpoint(mean=keras.metrics.Mean())
+    model.saved = keras.layers.Layer()
+    model.saved.mean = keras.metrics.Mean()
     with pytest.raises(tso.UnsupportedGraphError, match="without noise"):
         tf.function(lambda x, y: body(model, x, y), input_signature=SIGNATURE)(X, Y)
     assert_close(model.weights, [oracle.W, oracle.B], 0)

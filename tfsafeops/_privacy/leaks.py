@@ -28,6 +28,10 @@ _DECIDED = (
 )
 
 
+class WrittenFromBatch(UnsupportedGraphError):
+    pass
+
+
 def watch(forward: ForwardGraph, stepping: Optional[tf.Graph] = None) -> None:
     """Raise, now or when it is built, if anything is written from the batch of this loss.
 
@@ -193,7 +197,7 @@ class _Watch:
                 or write.outer not in self._of_gradients
             ):
                 finding = effects.finding_of(write)
-                raise UnsupportedGraphError(f"This graph cannot train privately, since {finding}")
+                raise WrittenFromBatch(f"This graph cannot train privately, since {finding}")
             if not self._has_warned:
                 self._has_warned = True
                 callers.warn(

@@ -14,6 +14,10 @@ from tfsafeops.errors import ExamplesMixError
 
 _MARK = "_tfsafeops_release"
 _DRAWS_OF_A_KEY = 2**20
+_SETTING = (
+    "A setting of the optimizer, such as its learning rate, is computed from the batch{}, so the "
+    "update would tell of it without noise. Use a constant, a fed number or a schedule."
+)
 
 
 class Release(NamedTuple):
@@ -109,7 +113,10 @@ def checking_updates(gradients: Sequence[Any]) -> Iterator[None]:
     given = [each for each in gradients if isinstance(each, tf.Tensor)]
     graph = None if tf.executing_eagerly() else tf.get_default_graph()
     before = len(graph.get_operations()) if graph else 0
-    yield
+    try:
+        yield
+    except leaks.WrittenFromBatch:
+        raise ExamplesMixError(_SETTING.format("")) from None
     if graph is None:
         return
     built = set(graph.get_operations()[before:])
@@ -119,11 +126,7 @@ def checking_updates(gradients: Sequence[Any]) -> Iterator[None]:
     read = [tensor for write in writes if write.outer in built for tensor in write.outer.inputs]
     for tensor in _sources(read):
         if not tensors.is_eager(tensor) and _is_data(tensor):
-            raise ExamplesMixError(
-                "A setting of the optimizer, such as its learning rate, is computed from the batch "
-                f"(from '{tensor.name}'), so the update would tell of it without noise. Use a "
-                "constant, a fed number or a schedule."
-            )
+            raise ExamplesMixError(_SETTING.format(f" (from '{tensor.name}')"))
 
 
 def _sources(start: Sequence[Any]) -> List[Any]:
