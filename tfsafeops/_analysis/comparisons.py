@@ -22,10 +22,22 @@ _Held = Tuple[Node, Union[int, Node]]
 
 
 def comparisons(graph: ForwardGraph) -> List[GraphFinding]:
-    inputs = graph.inputs or []
+    axes, statistics = _followed(graph, graph.inputs or [])
+    learned = graph.descendants([n for n in graph.nodes if is_a(n, VARIABLE)], carries_values)
+    found = (_compared(node, axes, statistics, learned) for node in graph.nodes if axes.get(node))
+    return [each._replace(kind=Kind.COMPARES) for each in found if each is not None]
+
+
+def reduces_rows(graph: ForwardGraph, source: Node) -> bool:
+    """Say whether the loss holds a sum, a mean or the like along axis 0 of `source`."""
+    return graph.root in _followed(graph, [source])[1]
+
+
+def _followed(
+    graph: ForwardGraph, inputs: List[Node]
+) -> Tuple[Dict[Node, List[int]], Dict[Node, Node]]:
+    """Return the example axes of each tensor, and the reduction behind each statistic."""
     batch = next((node.dims[0] for node in inputs if node.dims), None)
-    if batch == 1:
-        return []
     axes: Dict[Node, List[int]] = collections.defaultdict(list)
     statistics: Dict[Node, Node] = {}
 
@@ -38,11 +50,9 @@ def comparisons(graph: ForwardGraph) -> List[GraphFinding]:
                 if result is not None:
                     yield reader, result
 
-    for node, where in reachable([(node, 0) for node in inputs], following):
+    for node, where in reachable([(node, 0) for node in inputs if batch != 1], following):
         axes[node] += [where] if isinstance(where, int) else []
-    learned = graph.descendants([n for n in graph.nodes if is_a(n, VARIABLE)], carries_values)
-    found = (_compared(node, axes, statistics, learned) for node in graph.nodes if axes.get(node))
-    return [each._replace(kind=Kind.COMPARES) for each in found if each is not None]
+    return axes, statistics
 
 
 def _passed(

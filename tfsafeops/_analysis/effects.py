@@ -5,7 +5,7 @@ from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Se
 
 from tfsafeops._analysis.findings import GraphFinding, Kind, located
 from tfsafeops._graph.solver import reachable
-from tfsafeops._ops.effects import is_random, is_state, may_write, runs_python
+from tfsafeops._ops.effects import is_state, may_write, runs_python
 from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import bodies, callers, contexts, tensors, tf
 
@@ -108,16 +108,6 @@ def reached(seeds: Iterable[tf.Operation], stops: Stops = lambda tensor: False) 
         return found + governed[op.graph].get(op, [])
 
     return reachable(sorted(seeds, key=lambda op: op.name), readers)
-
-
-def random_ops(loss: tf.Tensor) -> List[tf.Operation]:
-    """Return the ops behind `loss` that draw random numbers, also inside functions."""
-
-    def sources(op: tf.Operation) -> List[tf.Operation]:
-        graphs = bodies.functions_of(op).graphs if op.type in bodies.TYPES else []
-        return [t.op for t in [*op.inputs, *(t for graph in graphs for t in graph.outputs)]]
-
-    return list(filter(is_random, reachable([loss.op], sources)))
 
 
 def handed_from(handle: tf.Tensor) -> tf.Tensor:

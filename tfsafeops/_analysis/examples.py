@@ -12,7 +12,7 @@ from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.record import Trait, has
 from tfsafeops._tf import composites
 
-_ONE_EACH = "Compute one loss for each example, with the examples on axis 0."
+_ONE_EACH = "Pass one loss for each example, as tso.per_example_losses(loss) gives them."
 
 
 def of_one_loss(graph: ForwardGraph) -> List[GraphFinding]:

@@ -10,7 +10,7 @@ from tfsafeops._analysis.trace import ReadAs, Shared, State, Trace, Unproved, re
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
-from tfsafeops._ops.control_flow import ENTER, JOIN, SWITCH
+from tfsafeops._ops.control_flow import CAPTURE, ENTER, JOIN, SWITCH
 from tfsafeops._ops.placing import is_distinct
 from tfsafeops._ops.record import Trait, has, is_a, record_of
 from tfsafeops._ops.row_loop import RowLoop
@@ -20,13 +20,12 @@ from tfsafeops._tf import contexts, op_gradients
 
 
 def is_differentiable(node: Node, index: int) -> bool:
-    if not op_gradients.can_carry(node.tensor):
+    if node.chooses(index) or (node.signature is not None and index in node.signature.ignored):
         return False
-    if node.chooses(index):
-        return False
-    if node.signature is not None and index in node.signature.ignored:
-        return False
-    return is_a(node, JOIN) or not node.op.inputs or not op_gradients.stops_gradients(node.op)
+    if node.has_gradient is None:  # TensorFlow is slow to tell
+        is_passed = is_a(node, JOIN, CAPTURE) or not op_gradients.stops_gradients(node.op)
+        node.has_gradient = is_passed and op_gradients.can_carry(node.tensor)
+    return node.has_gradient
 
 
 class GradientPaths(Trace):
@@ -38,6 +37,7 @@ class GradientPaths(Trace):
     def __init__(self, graph: ForwardGraph, targets: Sequence[Node], go_on: bool = False) -> None:
         self.on_path = graph.descendants(targets, is_differentiable)
         self.in_functions: List[Node] = []  # those that one pass has to reach there
+        self.best_outside: List[Node] = []  # those of them that it serves better in the caller
         super().__init__(graph, go_on=go_on)
         for node in [each for each in self.states if isinstance(each, RowLoop)]:
             if self.shared_operands(node):
@@ -61,7 +61,7 @@ class GradientPaths(Trace):
         found = super().operand_state(node, index, state)
         placing = isinstance(state, Layout) and placing_of(node, state, self.batch)
         if placing and placing.needs_coordinates and not is_checkable(self.graph, node, placing):
-            self.in_functions += [node] * (node.caller is not None)
+            self._note_inside(node, is_best_outside=True)
             template = "{} finds its rows by index inside a loop, a branch or a function"
             return Unproved(no_rule(template, node)._replace(remedy="Move it out of there."))
         if isinstance(found, Layout) and is_distinct(found):
@@ -70,7 +70,7 @@ class GradientPaths(Trace):
             obstacle = self._obstacle(node, index, state, found)
             return found if obstacle is None else Unproved(obstacle)
         if node.caller is not None and isinstance(state, Layout) and self.is_assumed(node, state):
-            self.in_functions.append(node)
+            self._note_inside(node, is_best_outside=True)
             if not _can_reach(node):
                 return Unproved(
                     findings.unknown_shape(
@@ -111,13 +111,20 @@ class GradientPaths(Trace):
         between: Set[Node] = self.graph.descendants(targets, self.follows)
         return {n: self.states[n] for n in self.graph.nodes if n in between and n in self.states}
 
+    def _note_inside(self, node: Node, is_best_outside: bool) -> None:
+        if node.caller is not None:
+            self.in_functions.append(node)
+            self.best_outside += [node] * is_best_outside
+
     def _obstacle(
         self, node: Node, index: int, state: State, found: Shared
     ) -> Optional[GraphFinding]:
         """Say why the examples' gradients cannot be kept apart at a shared input of `node`."""
         operand = node.inputs[index]
         if node.caller is not None:
-            self.in_functions.append(node)
+            # The gradients of a weight's norm or penalty would leave the function fully formed.
+            is_formed = has(node, Trait.REDUCES) and not isinstance(state, Layout)
+            self._note_inside(node, is_formed or not _can_reach(node))
             if not (_can_reach(node) and _can_reach(operand)):
                 return no_rule("{} uses weights inside a function that one pass cannot open", node)
         if operand.tensor.dtype.is_complex:

@@ -1,4 +1,4 @@
-"""Copying the body of a nested `tf.function` into its caller, where one pass can reach it.
+"""Copying the body of a nested `tf.function` into its caller, where a run can check guesses.
 
 The copy computes the body's values again, so it holds only what must come out the same. Random
 values are read from the call, which gives them out once TensorFlow has differentiated it.
@@ -21,12 +21,13 @@ class Copy(NamedTuple):
 
 
 def copies_for(paths: GradientPaths) -> Dict[tf.Operation, Copy]:
-    """Copy the calls that hold what one pass must reach, unless a loop or a cond is around it."""
-    holders = {node.caller for node in paths.in_functions}
+    """Copy the calls that one pass serves better outside, unless it must enter a loop or a cond."""
+    holders = {node.caller for node in paths.best_outside}
     holders -= {n.caller for n in paths.in_functions if not all(b.is_call for b in n.bodies)}
     last_read: Dict[tf.Operation, int] = {}
     for node in paths.states if holders else ():
-        if node.op in holders and node.op.type in calls.TYPES:
+        # Some ops of a compiled function have no kernel without XLA.
+        if node.op in holders and node.op.type in calls.TYPES and not calls.is_compiled(node.op):
             last_read[node.op] = max(node.tensor.value_index, last_read.get(node.op, 0))
     copies = {op: _inlined(op, index) for op, index in last_read.items()}
     return {op: copy for op, copy in copies.items() if copy}

@@ -12,8 +12,8 @@ from tfsafeops._graph.size import Size, likely
 from tfsafeops._ops.coordinates import column_behind
 from tfsafeops._ops.placing import is_distinct
 from tfsafeops._ops.record import Placing, Trait, has, is_a
-from tfsafeops._ops.rows import lists_distinct
 from tfsafeops._ops.sources import CONSTANT
+from tfsafeops._ops.sparse import UNIQUE
 from tfsafeops._tf import composites
 
 
@@ -48,7 +48,7 @@ def labels_among(placing: Placing, states: Mapping[Node, State]) -> Optional[Nod
 
 def goes_by_arrival(node: Node, layout: Layout) -> bool:
     """Say whether a row for a distinct id comes from its place, which the other examples decide."""
-    if not is_distinct(layout) or has(node, Trait.FILLS) or lists_distinct(node):
+    if not is_distinct(layout) or has(node, Trait.FILLS) or is_a(node, UNIQUE):
         return False
     return is_source(node) or (node.signature is not None and not node.signature.inputs)
 

@@ -11,9 +11,9 @@ from tfsafeops._graph.size import Size, likely, product, symbols
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.placing import is_distinct
 from tfsafeops._ops.record import OwnRows, Placing, Trait, behind, has, is_a, record_of
-from tfsafeops._ops.rows import lists_distinct
 from tfsafeops._ops.slices import only_adds_axes
 from tfsafeops._ops.sources import VARIABLE
+from tfsafeops._ops.sparse import UNIQUE
 from tfsafeops._tf import contexts
 
 
@@ -37,7 +37,7 @@ def own_rows(node: Node, batch: Size) -> Optional[OwnRows]:
 def placing_of(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     """Say where the examples lie in the inputs, if `node` moves entries by their coordinates."""
     find = record_of(node).tracing.places
-    if find is None or node.signature is None or (is_distinct(layout) and not lists_distinct(node)):
+    if find is None or node.signature is None or (is_distinct(layout) and not is_a(node, UNIQUE)):
         return None
     if (layout, batch) not in node.placings:
         try:

@@ -2,14 +2,15 @@
 
 from typing import Any, Dict, List, Optional, Sequence
 
-from tfsafeops._analysis import examples
+from tfsafeops._analysis import examples, findings
 from tfsafeops._analysis.findings import GraphFinding
 from tfsafeops._analysis.gradient_paths import GradientPaths
 from tfsafeops._analysis.inference import analyse
 from tfsafeops._analysis.inlining import copies_for
 from tfsafeops._analysis.separation import Separation
-from tfsafeops._graph.node import Node
+from tfsafeops._graph.layout import Layout
 from tfsafeops._ops.effects import is_random
+from tfsafeops._ops.record import Trait, has
 from tfsafeops._tf import tf
 
 
@@ -17,8 +18,8 @@ class Analysis:
     """All that is known of `ys`, whose axis 0 is the example, and of its gradients by `xs`.
 
     A caller that owns the data names the `inputs` whose axis 0 is the example. Their other sizes,
-    and all else that is fed, are then public. With `copy_calls`, a called function that holds
-    weights is copied into its caller, where one pass can reach them.
+    and all else that is fed, are then public. With `copy_calls`, a called function that one pass
+    cannot serve from outside is copied into its caller, and the graph is then viewed again.
     """
 
     def __init__(
@@ -58,9 +59,18 @@ class Analysis:
     @property
     def findings_of_privacy(self) -> List[GraphFinding]:
         """The same of one row of the inputs."""
-        is_settled = self.findings or self.has_one_loss
-        return self.findings if is_settled else examples.of_other_units(self.separation)
+        if self.findings or self.has_one_loss:
+            return self.findings
+        return [*examples.of_other_units(self.separation), *self._public_randomness()]
 
-    @property
-    def random_nodes(self) -> List[Node]:
-        return [node for node in self.graph.nodes if is_random(node.op)]
+    def _public_randomness(self) -> List[GraphFinding]:
+        """Whoever knows an op's seed knows what it draws for each position in the batch."""
+        keys = [node for node in self.graph.nodes if node.is_key]
+        secret = self.graph.descendants(keys, lambda node, _: not has(node, Trait.READS_SHAPE))
+        remedy = "Leave its seed to the private step, or feed such values with the examples."
+        return [
+            findings.position(node)._replace(remedy=remedy)
+            for node, state in self.separation.states.items()
+            if isinstance(state, Layout) and node not in secret
+            if is_random(node.op) and not node.op.op_def.is_stateful
+        ]

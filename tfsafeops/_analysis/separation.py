@@ -172,21 +172,6 @@ class Separation(Values):
         """Those by which an example may read the values of another come first."""
         return sorted(self._found, key=lambda each: each.kind in findings.KEEPS_VALUES_APART)
 
-    @property
-    def mixing(self) -> Optional[str]:  # TEMPORARY
-        found = [each for each in self._found if each.kind not in findings.KEEPS_VALUES_APART]
-        return str(found[0]).rstrip(".") if found else None
-
-    @property
-    def doubts(self):  # TEMPORARY
-        import types
-
-        kinds = (Kind.BATCH_SIZE, Kind.POSITION)
-        return types.SimpleNamespace(
-            of_batch_size=lambda node: self.note(findings.batch_size(node)),
-            of_the_batch=[each.fact for each in self._found if each.kind in kinds],
-        )
-
     def _judged(self, node: Node) -> Iterator[GraphFinding]:
         state = self.states[node]
         if isinstance(state, Layout):

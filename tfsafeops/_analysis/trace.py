@@ -39,10 +39,6 @@ class Shared(NamedTuple):
 class Unproved(NamedTuple):
     finding: GraphFinding
 
-    @property
-    def reason(self) -> str:
-        return str(self.finding).rstrip(".")
-
 
 State = Union[Layout, Shared, Unproved]
 

@@ -7,6 +7,7 @@ from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._graph.node import Body, Node
 from tfsafeops._graph.ordering import sources_first
 from tfsafeops._graph.solver import reachable
+from tfsafeops._graph.walk import pushed_value
 from tfsafeops._ops.control_flow import CAPTURE, ENTER, JOIN, MERGE, NEXT_ITERATION
 from tfsafeops._ops.ctc import DENSE_CTC
 from tfsafeops._ops.record import RECORDS, UNKNOWN, is_a, strange_attribute
@@ -148,6 +149,9 @@ class ForwardGraph:
             return [self._captured[id(node.tensor)]]
         node.override = op_gradients.gradient_override(node.op)
         node.kind, inputs = _kind_and_inputs(node)
+        pushed = pushed_value(node.op)
+        if pushed is not None:  # the gradient of a v1 loop pops what the loop has pushed
+            inputs.append(pushed)
         if is_a(node, MERGE) and inputs[0].op.type not in ENTER.types:
             # A branch may reach its predicate by control edges alone.
             branch = contexts.context_of(inputs[0])

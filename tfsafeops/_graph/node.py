@@ -41,6 +41,7 @@ class Node:
         self.dims: Dims = None
         self.assumed_rank = False
         self.has_siblings = False  # the loss reads other outputs of its op too
+        self.has_gradient: Optional[bool] = None  # once that is asked for
         self.reads_feeds = False
         self.is_key = False  # the secret from which a private step makes its random numbers
         self.is_public = False  # the caller owns the data, and this is none of its inputs

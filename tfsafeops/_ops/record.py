@@ -278,7 +278,7 @@ def has(node: Node, traits: Trait) -> bool:
 
 
 def type_has(op_type: str, traits: Trait) -> bool:
-    return bool(RECORDS.get(op_type, _NO_RECORD).traits.value & traits.value)
+    return bool(RECORDS.get(op_type, _NO_RECORD).traits._value_ & traits._value_)  # `value` is slow
 
 
 def behind(node: Node, traits: Trait = Trait.IDENTITY) -> Node:

@@ -81,10 +81,6 @@ def measured_array(node: Node) -> Optional[Node]:
     return plain(node.inputs[-1]) if is_length else None
 
 
-def lists_distinct(node: Node) -> bool:
-    return node.kind == "Unique"
-
-
 def size_of_array(array: Node) -> Node:
     return array.inputs[1 if array.kind == "TensorListReserve" else 0]
 

@@ -9,11 +9,12 @@ import re
 import threading
 from typing import Any, Iterator, List, Optional, Sequence
 
-from tfsafeops._graph.ordering import sources_first
+from tfsafeops._graph.solver import reachable
+from tfsafeops._ops.control_flow import MERGE
 from tfsafeops._ops.record import Trait, type_has
-from tfsafeops._tf import tf, xla
+from tfsafeops._tf import bodies, tf, xla
 
-_CHOSEN_IN_A_RUN = frozenset({"Merge", "StatelessIf", "StatelessWhile"})
+_CHOSEN_IN_A_RUN = frozenset({*MERGE.types, *bodies.LOOPS, *bodies.BRANCHES})
 _LONGEST_NAME = 160
 _BITS_OF_NAN = 0x7FC00000
 
@@ -78,13 +79,11 @@ def guarded(results: Any, earlier: Sequence[tf.Tensor] = ()) -> Any:
 
 
 def _reads_only_shapes(condition: tf.Tensor) -> bool:
-    def inputs(op: tf.Operation) -> List[Any]:
-        return (
-            [] if type_has(op.type, Trait.STATIC) else [(tensor.op, False) for tensor in op.inputs]
-        )
+    def inputs(op: tf.Operation) -> List[tf.Operation]:
+        return [] if type_has(op.type, Trait.STATIC) else [tensor.op for tensor in op.inputs]
 
     return all(
         type_has(op.type, Trait.STATIC)
         or (len(op.inputs) > 0 and not op.op_def.is_stateful and op.type not in _CHOSEN_IN_A_RUN)
-        for op in sources_first([condition.op], inputs)
+        for op in reachable([condition.op], inputs)
     )
