@@ -266,11 +266,8 @@ def test_the_warning_is_at_the_users_line_and_the_sum_is_still_given():
 def test_rows_that_are_picked_where_no_run_can_check_them():
     s = Sequences()
     with control_flow(1):
-        ys = tf.cond(
-            tf.placeholder_with_default(True, []),
-            lambda: last_step(s, s.steps),
-            lambda: s.hidden[:, 0],
-        )
+        step = (0, s.hidden[:, 0])
+        ys = tf.while_loop(lambda i, _: i < 1, lambda i, _: (1, last_step(s, s.steps)), step)[1]
         with pytest.warns(tso.SafetyWarning, match="cannot be checked inside"):
             total = tso.clipped_gradient_sum(ys, tf.trainable_variables(), 1e9)
         plain = tf.gradients(ys, tf.trainable_variables())
