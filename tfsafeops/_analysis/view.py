@@ -149,7 +149,8 @@ class ForwardGraph:
             return [self._captured[id(node.tensor)]]
         node.override = op_gradients.gradient_override(node.op)
         node.kind, inputs = _kind_and_inputs(node)
-        pushed = pushed_value(node.op)
+        has_a_handle = node.kind == UNKNOWN and [each.dtype for each in inputs] == [tf.resource]
+        pushed = pushed_value(node.op) if has_a_handle else None
         if pushed is not None:  # the gradient of a v1 loop pops what the loop has pushed
             inputs.append(pushed)
         if is_a(node, MERGE) and inputs[0].op.type not in ENTER.types:

@@ -156,7 +156,8 @@ def tensor_of(node: Node) -> tf.Tensor:
 
 
 def shaped_like(node: Node, tensor: tf.Tensor) -> tf.Tensor:
-    if node.dims is None or tensor.shape == tf.TensorShape(node.static_shape):
+    shape = tensor.shape  # TensorFlow 1 takes no two unknown sizes for equal
+    if node.dims is None or (shape.ndims is not None and (*shape.as_list(),) == node.static_shape):
         return tensor
     tensor = tf.identity(tensor)
     tensor.set_shape(node.static_shape)
