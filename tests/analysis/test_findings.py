@@ -82,7 +82,8 @@ def test_each_message_gives_the_remedy_of_its_own_finding():
         "set_shape": tf.reduce_sum(tf.placeholder(tf.float32), tf.placeholder(tf.int32, []))
         * x
         * w,
-        "If it keeps the examples apart": tf.reshape(tf.py_func(np.sin, [x], x.dtype), [-1, 2]) * w,
+        "If it keeps the examples apart": tf.reshape(tf.py_func(lambda a: a, [x], x.dtype), [-1, 2])
+        * w,
         "divide the clipped sum": x * w / tf.to_float(tf.size(x)),
     }
     for remedy, each in losses.items():

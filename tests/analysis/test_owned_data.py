@@ -180,7 +180,7 @@ def normalised(rows):
 
 
 def opaque(rows):
-    return tf.reshape(tf.py_func(np.tanh, [rows], tf.float32), [-1, 3])
+    return tf.reshape(tf.py_func(lambda each: np.tanh(each), [rows], tf.float32), [-1, 3])
 
 
 COMPARING = {
@@ -200,6 +200,10 @@ ONLY_UNPROVED = {
     "a weighted mean behind one": (
         Kind.UNKNOWN_OP,
         lambda s: opaque(s.x[:, 0]) * s.first / tf.reduce_sum(tf.to_float(s.lengths)),
+    ),
+    "a mean that is added to each loss": (
+        Kind.MIXES,
+        lambda s: 2 * (s.first + tf.reduce_mean(tf.square(s.hidden))),
     ),
     "a row for each position": (
         Kind.POSITION,

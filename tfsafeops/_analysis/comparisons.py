@@ -24,7 +24,9 @@ _Held = Tuple[Node, Union[int, Node]]
 def comparisons(graph: ForwardGraph) -> List[GraphFinding]:
     axes, statistics = _followed(graph, graph.inputs or [])
     learned = graph.descendants([n for n in graph.nodes if is_a(n, VARIABLE)], carries_values)
-    found = (_compared(node, axes, statistics, learned) for node in graph.nodes if axes.get(node))
+    found = (
+        _compared(graph, node, axes, statistics, learned) for node in graph.nodes if axes.get(node)
+    )
     return [each._replace(kind=Kind.COMPARES) for each in found if each is not None]
 
 
@@ -81,7 +83,11 @@ def _label(node: Node, index: int, axis: int) -> object:
 
 
 def _compared(
-    node: Node, axes: Dict[Node, List[int]], statistics: Dict[Node, Node], learned: Set[Node]
+    graph: ForwardGraph,
+    node: Node,
+    axes: Dict[Node, List[int]],
+    statistics: Dict[Node, Node],
+    learned: Set[Node],
 ) -> Optional[GraphFinding]:
     if node.signature is None:
         return None
@@ -95,7 +101,19 @@ def _compared(
     for _, operand in operands:
         if operand in statistics and not axes.get(operand):
             # Weights that are divided by their sum make a mean, which one example has too.
-            is_factor = has(node, Trait.LINEAR) and record_of(node).lengths.keeps_zero is not all
-            if not (is_factor and operand.rank == 0 and operand not in learned):
+            is_factor = has(node, Trait.LINEAR) and not _adds(node) and operand.rank == 0
+            if not ((is_factor and operand not in learned) or _is_a_term(graph, node, axes)):
                 return findings.reads_all(statistics[operand], node)
     return None
+
+
+def _adds(node: Node) -> bool:
+    return has(node, Trait.LINEAR) and record_of(node).lengths.keeps_zero is all
+
+
+def _is_a_term(graph: ForwardGraph, node: Node, axes: Dict[Node, List[int]]) -> bool:
+    """Say whether `node` adds a term to the loss, as a mean penalty that each example gets does."""
+    return _adds(node) and all(
+        _adds(each) or (has(each, Trait.LINEAR) and sum(bool(axes.get(n)) for n in each.inputs) < 2)
+        for each in graph.descendants([node], carries_values)
+    )
