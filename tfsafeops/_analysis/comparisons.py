@@ -21,8 +21,10 @@ from tfsafeops._ops.sources import VARIABLE
 _Held = Tuple[Node, Union[int, Node]]
 
 
-def comparisons(graph: ForwardGraph) -> List[GraphFinding]:
+def comparisons(graph: ForwardGraph, of_statistics: bool = True) -> List[GraphFinding]:
+    """Without `of_statistics`, what is made of a reduction over the examples is left out."""
     axes, statistics = _followed(graph, graph.inputs or [])
+    statistics = statistics if of_statistics else {}
     learned = graph.descendants([n for n in graph.nodes if is_a(n, VARIABLE)], carries_values)
     found = (
         _compared(graph, node, axes, statistics, learned) for node in graph.nodes if axes.get(node)

@@ -87,8 +87,8 @@ def prove(
         warn_of_scaling(analysis.graph)
     if inputs is None:
         return LossProof(plan, found)
-    if found:
-        found = [*comparisons(scalar or analysis.graph), *found]
+    if found or scalar:  # a table of all pairs can be taken apart, into each example with itself
+        found = [*comparisons(scalar or analysis.graph, of_statistics=bool(found)), *found]
     slow = [choice.finding for choice in plan.chosen(Method.LOOP).values()] if plan else []
     return LossProof(plan, [*effects.kept_from(loss, inputs, metrics), *found, *filter(None, slow)])
 
