@@ -29,6 +29,7 @@ __all__ = [
     "InvalidArgumentError",
     "Ledger",
     "RecurrentDropoutWrapper",
+    "PrivateTrainer",
     "SafetyWarning",
     "UnsupportedGraphError",
     "UnsupportedTensorFlowError",

@@ -31,6 +31,7 @@ from tfsafeops._privacy.fit import fit_private as fit_private
 from tfsafeops._privacy.ledger import Ledger as Ledger
 from tfsafeops._privacy.optimizer import private_optimizer as private_optimizer
 from tfsafeops._privacy.sampling import poisson_batches as poisson_batches
+from tfsafeops._privacy.trainer import PrivateTrainer as PrivateTrainer
 
 # Pickles and Keras configs then hold the public path, and not one that may move.
 for _name, _value in list(globals().items()):

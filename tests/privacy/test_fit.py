@@ -12,7 +12,7 @@ import tensorflow
 import tfsafeops as tso
 from tests.privacy import oracle
 from tests.privacy.oracle import B, W, X, Y, as_keras_runs, assert_close, assert_gaussian
-from tests.support import TF1, needs_tf2
+from tests.support import TF1
 
 pytestmark = [as_keras_runs, pytest.mark.filterwarnings("ignore:Do not pass an .input_shape")]
 keras = tensorflow.keras
@@ -91,13 +91,16 @@ def test_the_history_the_bar_the_callbacks_and_the_target(capsys):
     noise = tso.compute_noise_multiplier(epsilon=2, steps=7, **run)
     spent = [tso.compute_epsilon(noise_multiplier=noise, steps=n, **run) for n in (2, 3, 4, 7)]
     logs = history.history
+    assert history.params["noise_multiplier"] == noise
     assert logs["epsilon"] == [spent[0], *spent[2:]] and 1.99 < spent[-1] <= 2
-    assert sorted(map(len, logs.values())) == [3] * 5
+    assert sorted(map(len, logs.values())) == [3] * 8
     assert logs["val_loss"][-1] == pytest.approx(model.evaluate(X[:4], Y[:4], verbose=0)[0], 1e-4)
     shown = capsys.readouterr().out
     assert "Epoch 3/3" in shown and "val_loss" in shown and f"epsilon: {spent[-1]:.4f}" in shown
 
-    stopped = fit(model, callbacks=[Recorder(stop_after=4)], **options)
+    with pytest.raises(tso.InvalidArgumentError, match="spent"):
+        fit(model, **options)
+    stopped = fit(model, callbacks=[Recorder(stop_after=4)], ledger=tso.Ledger(), **options)
     assert stopped.history["epsilon"] == spent[:2] and capsys.readouterr().out == ""
 
 
@@ -106,17 +109,18 @@ def test_the_metrics_weights_and_schedules_of_fit():
     model = linear(metrics=["mae"])
     expected = model.evaluate(X[:9], Y[:9], verbose=0)
     still = keras.callbacks.LearningRateScheduler(lambda epoch: 0.0)
-    stop = keras.callbacks.EarlyStopping("loss", patience=1, min_delta=1)
-    options = {"batch_size": 9, "validation_split": 0.25, "examples_at_once": 5, "epochs": 5}
-    with pytest.warns(tso.SafetyWarning, match="EarlyStopping steers"):
-        logs = fit(model, callbacks=[still, stop], **options).history
+    options = {"batch_size": 9, "validation_split": 0.25, "examples_at_once": 5, "epochs": 2}
+    logs = fit(model, callbacks=[still], **options).history
+    norms = np.abs(X @ W + B - Y)[:9] * np.sqrt((X[:9] ** 2).sum(1) + 1)
+    figures = [logs[name][1] for name in ("clipped", "median_norm", "not_finite")]
+    assert_close(figures, [np.mean(norms > 1.5), np.median(norms), 0], 1e-4)
     error = "mean_absolute_error" if TF1 else "mae"
     assert_close([logs["loss"][1], logs[error][1]], expected, 1e-4)
     assert len(logs["val_loss"]) == 2
     assert_close(model.get_weights(), [W, B], 0)
 
     labels, model = (Y > 0).astype(int), linear()
-    fit(model, y=labels, class_weight={0: 0}, sample_weight=np.arange(12) < 8)
+    fit(model, y=labels, class_weight={0: 0}, sample_weight=np.arange(12)[:, None] < 8)
     kept = np.flatnonzero(labels[:8])
     assert_close(model.get_weights(), oracle.after_a_step(1.5, 12, X[kept], labels[kept]))
 
@@ -145,13 +149,12 @@ def test_bad_values_are_refused_before_the_first_step():
         ({"examples_at_once": 0}, "examples_at_once is 0"),
         ({"y": Y[:5]}, r"\[12, 5\] entries"),
         ({"y": None}, "y is None"),
-        ({"x": tensorflow.data.Dataset.range(3)}, "NumPy arrays"),
+        ({"x": tensorflow.data.Dataset.range(3)}, "one by one"),
         ({"validation_data": (X, Y[:5])}, "validation_data"),
         ({"validation_data": (X[:, :2], Y)}, "cannot be evaluated on validation_data"),
         ({"validation_data": tensorflow.data.Dataset.from_tensors((X[:, :2], Y))}, "evaluated"),
         ({"class_weight": {"0": 2}}, "key '0'"),
         ({"verbose": 5}, "verbose is 5"),
-        ({"callbacks": [type("BackupAndRestore", (Recorder,), {})()]}, "cannot count"),
     ]:
         with pytest.raises(tso.InvalidArgumentError, match=text):
             fit(model, **options)
@@ -169,15 +172,17 @@ class Centring(layers.Layer):
         )
 
     def call(self, x):
-        self.centre.assign(tensorflow.reduce_mean(x, 0))
+        update = self.centre.assign(tensorflow.reduce_mean(x, 0))
+        if TF1:
+            self.add_update(update)
         return x + 0
 
 
 @pytest.mark.parametrize(
     "first, text",
     [
-        (layers.BatchNormalization, "layer or group normalisation"),
-        (Centring, "centre.* is assigned"),
+        (layers.BatchNormalization, "layer norm"),
+        (Centring, "stores or sends"),
     ],
 )
 def test_a_model_that_leaks_is_refused_and_left_as_it_was(first, text):
@@ -195,7 +200,7 @@ def test_a_leak_from_an_input_that_the_loss_does_not_read():
     heads = [layers.Dense(1)(inputs[0]), layers.BatchNormalization()(inputs[1])]
     model = keras.Model(inputs, heads)
     model.compile("sgd", ["mse", None])
-    with pytest.raises(tso.UnsupportedGraphError, match="moving_.* is assigned"):
+    with pytest.raises(tso.UnsupportedGraphError, match="stores or sends"):
         fit(model, [X, X], [Y] if TF1 else [Y, Y])
 
 
@@ -207,21 +212,37 @@ def test_validation_data_in_other_forms(form):
     assert_close(history["val_loss"], [model.evaluate(X, Y, verbose=0)])
 
 
-@needs_tf2
-def test_what_fit_private_would_pass_over_is_refused():
-    class Own(keras.Sequential):
-        def train_step(self, data):
-            return {}
+def test_epsilon_is_the_total_of_all_calls_even_of_one_that_is_interrupted():
+    def interrupt(batch, logs):
+        if batch == 1:
+            raise KeyboardInterrupt
 
-    stateful = [keras.Input([4, 3], batch_size=2), layers.SimpleRNN(1, stateful=True)]
-    for model, text in [(Own(), "train_step"), (keras.Sequential(stateful), "stateful=False")]:
-        model.compile("sgd", "mse")
-        with pytest.raises(tso.UnsupportedGraphError, match=text):
-            fit(model)
-    with tensorflow.distribute.MirroredStrategy(["/cpu:0"]).scope():
-        model = linear()
-    with pytest.raises(tso.UnsupportedGraphError, match="strategy"):
-        fit(model)
+    model, options = linear(metrics=["mae"]), {"batch_size": 3, "noise_multiplier": 2}
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, callbacks=[keras.callbacks.LambdaCallback(on_batch_end=interrupt)], **options)
+    total = tso.compute_epsilon(noise_multiplier=2, sampling_rate=0.25, steps=6, delta=1e-5)
+    assert fit(model, **options).history["epsilon"] == [total]
+
+
+class Rows:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, at):
+        return X[at], float(Y[at]), 2.0 * (at < 8)
+
+
+def test_sources_data_sets_memory_maps_and_objects(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    model, mapped = linear(), np.load(tmp_path / "x.npy", mmap_mode="r")
+    dataset = tensorflow.data.Dataset.from_tensor_slices((X, Y)).shuffle(12)
+    for x, y in (mapped, Y), (X.astype(object), Y.astype(object)), (dataset, None):
+        model.set_weights([W[:, None], B[None]])
+        fit(model, x, y)
+        assert_close(model.get_weights(), oracle.after_a_step(1.5, 12))
+    model.set_weights([W[:, None], B[None]])
+    fit(model, Rows(), None)
+    assert_close(model.get_weights(), oracle.after_a_step(0.75, 6, X[:8], Y[:8]))
 
 
 @pytest.mark.slow

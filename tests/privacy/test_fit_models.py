@@ -11,7 +11,7 @@ from tests.privacy import test_fit
 from tests.privacy.oracle import assert_close
 from tests.privacy.test_fit import fit
 from tests.support import KERAS_3, TF1, needs_kernel
-from tfsafeops._privacy import step
+from tfsafeops._privacy import step_ops
 
 pytestmark = [*test_fit.pytestmark, pytest.mark.filterwarnings("error::tfsafeops.FallbackWarning")]
 keras = tensorflow.keras
@@ -146,13 +146,13 @@ def test_a_step_is_the_mean_of_the_examples_clipped_steps(make):
 @pytest.mark.slow
 @needs_kernel
 def test_the_compiled_kernel_is_used_in_the_step_alone(monkeypatch):
-    built, stock = [], step.clipped_sums
+    built, stock = [], step_ops.prove
 
     def noting(loss, *others, **options):
         built.extend(op.type for op in loss.graph.get_operations()[before:])
         return stock(loss, *others, **options)
 
-    monkeypatch.setattr(step, "clipped_sums", noting)
+    monkeypatch.setattr(step_ops, "prove", noting)
     model = keras.Sequential([tso.LSTM(1, input_shape=[3, 1])])
     model.compile("sgd", "mse")
     before = len(model.output.graph.get_operations()) if TF1 else 0

@@ -9,6 +9,19 @@ from tfsafeops._tf import tf
 from tfsafeops.errors import InvalidArgumentError
 
 
+class OneArray:
+    """Marks a value as one array, even if it is a list of arrays."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def as_tuple(given: Any) -> tuple:
+    """Return several arguments, or the one that was given."""
+    is_several = isinstance(given, tuple) or (isinstance(given, list) and _is_a_nest(given))
+    return tuple(given) if is_several else (given,)
+
+
 def as_arrays(data: Any, name: str, *, uneven: bool = False) -> Tuple[Any, int]:
     """Return `data` as a nest of NumPy arrays and Nones, and its number of examples.
 
@@ -36,7 +49,7 @@ def as_arrays(data: Any, name: str, *, uneven: bool = False) -> Tuple[Any, int]:
     return arrays, counts[0]
 
 
-def as_example(example: Any, name: str, floats: Any = np.float64) -> tuple:
+def as_example(example: tuple, name: str, floats: Any = np.float64) -> tuple:
     """Return one example as a tuple of nests of arrays. Python's floats get the type `floats`."""
 
     def checked(value: Any) -> np.ndarray:
@@ -49,8 +62,7 @@ def as_example(example: Any, name: str, floats: Any = np.float64) -> tuple:
         is_pythons = array.dtype == np.float64 and not hasattr(value, "dtype")
         return array.astype(floats) if is_pythons else array
 
-    is_several = isinstance(example, tuple) or (isinstance(example, list) and _is_a_nest(example))
-    return tuple(_converted(each, checked) for each in (example if is_several else [example]))
+    return tuple(_converted(each, checked) for each in example)
 
 
 def take(arrays: Any, positions: Any) -> Any:
@@ -83,7 +95,7 @@ def _converted(data: Any, convert: Callable[[Any], np.ndarray]) -> Any:
     if isinstance(data, (list, tuple)) and _is_a_nest(data):
         parts = [_converted(each, convert) for each in data]
         return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
-    return convert(data)
+    return convert(data.value if isinstance(data, OneArray) else data)
 
 
 def _is_a_nest(data: Any) -> bool:

@@ -1,23 +1,25 @@
-"""`fit_private`."""
+"""`fit_private`: Keras' loop of epochs, validation and callbacks around a `PrivateTrainer`."""
 
-import functools
+import contextlib
 import math
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Mapping, Optional, Sequence, Union
+import weakref
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Sequence, Set, Union
 
 import numpy as np
 
-from tfsafeops._privacy import arguments, fit_data, noise
-from tfsafeops._privacy.accounting import compute_epsilon, compute_noise_multiplier
-from tfsafeops._privacy.optimizer import is_private
+from tfsafeops._privacy import fit_data
+from tfsafeops._privacy.fit_callbacks import Callbacks, Logs
+from tfsafeops._privacy.fit_data import Validation
+from tfsafeops._privacy.fit_model import ModelLoss
+from tfsafeops._privacy.ledger import Ledger
 from tfsafeops._privacy.progress import Progress
-from tfsafeops._privacy.sampling import Sampler, generator, take
-from tfsafeops._privacy.step import step_for
-from tfsafeops._tf import callers, tf, training
-from tfsafeops._tf.keras import KERAS_3, keras, require_tensorflow_backend
-from tfsafeops._tf.variables import is_eager_outside
-from tfsafeops.errors import InvalidArgumentError, SafetyWarning, UnsupportedGraphError
+from tfsafeops._privacy.trainer import ClipNorm, PrivateTrainer, StepReport
+from tfsafeops._tf import tf, tracing, training
+from tfsafeops._tf.keras import keras
+from tfsafeops.errors import InvalidArgumentError
 
-Logs = Dict[str, Any]
+_FOR_TUNING = ("clipped", "median_norm", "not_finite")
+_LEDGERS: "weakref.WeakKeyDictionary[Any, Ledger]" = weakref.WeakKeyDictionary()
 
 
 def fit_private(
@@ -25,13 +27,15 @@ def fit_private(
     x: Any,
     y: Any = None,
     *,
-    clip_norm: Union[float, Sequence[float]],
+    clip_norm: ClipNorm,
     batch_size: float,
     epochs: int,
     delta: float,
     epsilon: Optional[float] = None,
     noise_multiplier: Optional[float] = None,
     examples_at_once: Optional[int] = None,
+    ledger: Optional[Ledger] = None,
+    initial_epoch: int = 0,
     seed: Optional[int] = None,
     sample_weight: Any = None,
     class_weight: Optional[Mapping[int, float]] = None,
@@ -42,223 +46,206 @@ def fit_private(
 ) -> Any:
     """Train a compiled Keras model by DP-SGD on Poisson batches, and return its `History`.
 
-    The history also has "epsilon": what this call had spent by the end of each epoch. The weights
-    are private; the training loss and metrics are not. The model stays a stock model.
+    The weights are private, and the model stays a stock model. The history's "epsilon" is what all
+    calls on this model had spent by the end of each epoch. Its other figures are unprotected: the
+    loss and the metrics, the share of examples "clipped", their "median_norm" before clipping, and
+    the number that were "not_finite". `history.params` holds the "noise_multiplier".
 
     Args:
-        x, y: NumPy arrays, or lists or dicts of them, with the examples on axis 0.
-        clip_norm: the largest L2 norm of an example's gradient, or a list with one bound for each
-            of `model.trainable_weights`.
-        batch_size: the mean size of a batch.
-        epochs: there are `epochs * len(x) // batch_size` steps.
-        delta: the other half of the (epsilon, delta) guarantee.
-        epsilon: what the whole run may spend. The noise is then the least that keeps to it.
-        noise_multiplier: in place of `epsilon`, the noise's standard deviation over `clip_norm`.
-        examples_at_once: the most examples in memory at one time. It does not change the result.
-        seed: makes the batches and the noise repeatable, for tests.
+        x, y: NumPy arrays, or lists or dicts of them, with the examples on axis 0. Or `x` is an
+            object with a length whose `[i]` is `(x, y)` or `(x, y, weight)` for one example, or a
+            finite `tf.data.Dataset` of such examples.
+        clip_norm: the largest L2 norm of an example's gradient; a list with one for each of
+            `model.trainable_weights`; or "auto", which divides each gradient by its norm plus 0.01.
+        ledger: the `Ledger` of what the model has spent. Without one, the model object keeps its
+            own, or the last that it was given, for as long as it lives.
 
-    The other arguments are those of `Model.fit`.
+    The other arguments are those of `PrivateTrainer` and of `Model.fit`.
     """
-    trainee = _checked_model(model)
-    data, count, validation = fit_data.training_and_validation(
-        (x, y, sample_weight), class_weight, validation_data, validation_split
-    )
-    if y is None and getattr(model, "loss", None) and not trainee.overrides("compute_loss"):
-        raise InvalidArgumentError("y is None, but the model is compiled with a loss. Pass y.")
-    rate = arguments.sampling_rate("batch_size", batch_size, count)
-    epochs = arguments.whole_number("epochs", epochs)
-    at_once = count if examples_at_once is None else examples_at_once
-    at_once, seed = (
-        arguments.whole_number("examples_at_once", at_once),
-        arguments.checked_seed(seed),
-    )
-    steps = int(epochs * count // batch_size)
-    account: Dict[str, Any] = {"sampling_rate": rate, "delta": delta}
-    multiplier = _multiplier(epsilon, noise_multiplier, steps=steps, **account)
-    spent = functools.partial(compute_epsilon, noise_multiplier=multiplier, **account)
-    budget = spent(steps=steps)
-    clip_norm = noise.checked_clip_norm(clip_norm, multiplier > 0, tensors=False)
-    progress = Progress(verbose, epochs)
-    given = _checked_callbacks(callbacks)
-
-    data, dtypes = trainee.standardized(data)
-    step = step_for(trainee, data, dtypes, clip_norm)
-    _warn_of_monitors(given, step.metric_names)
-    evaluated_at_once = min(math.ceil(batch_size), at_once)
-    _try_validation(trainee, validation, evaluated_at_once)
-    sampler, keys = Sampler(count, rate, seed), generator(seed, stream=1)
-    stddev = noise.deviation(clip_norm, multiplier)
-
-    def train() -> Logs:
-        parts = _parts(data, sampler.draw(), at_once)
-        return step.run(parts, noise.draw_key(keys), stddev, batch_size)
-
-    names = [*step.metric_names, *(f"val_{name}" for name in step.metric_names if validation)]
-    calls = trainee.callbacks(
-        given,
-        [*names, "epsilon"],
-        epochs=epochs,
-        steps=math.ceil(count / batch_size),
-        verbose=progress.verbose,
-        do_validation=validation is not None,
-        batch_size=batch_size,
-        samples=count,
-    )
-    # Fewer steps spend no more than all of them do, whatever the accountant's rounding.
-    run = _Run(trainee, calls, progress, train, lambda done: min(spent(steps=done), budget))
-    ends = (int(epoch * count // batch_size) for epoch in range(1, epochs + 1))
-    return run.fit(ends, step.metric_names, validation, evaluated_at_once)
+    objective = ModelLoss(model)
+    trainee, progress = objective.trainee, Progress(verbose, epochs)
+    calls = Callbacks(callbacks, trainee)
+    ledger = _LEDGERS.get(model) if ledger is None else ledger
+    calls.check_ledger(getattr(ledger, "path", None))
+    given = x, y, sample_weight
+    data, validation = fit_data.training_and_validation(given, validation_data, validation_split)
+    data = fit_data.as_the_model_takes_it(data, trainee, class_weight, seed)
+    with tracing.scope_of(tracing.strategy_of([model])):
+        example, steps_done = data.example(0), 0
+        for backup in calls.backups:
+            backup.set_model(model)
+            backup.on_train_begin()
+            initial_epoch, steps_done = trainee.restored_place(initial_epoch)
+        trainer = PrivateTrainer(
+            objective,
+            model.optimizer,
+            data,
+            clip_norm=clip_norm,
+            batch_size=batch_size,
+            epochs=epochs,
+            delta=delta,
+            epsilon=epsilon,
+            noise_multiplier=noise_multiplier,
+            examples_at_once=examples_at_once,
+            ledger=ledger,
+            initial_epoch=initial_epoch,
+            seed=seed,
+        )
+        trainer._skip(steps_done)
+        objective.check_weights(example)
+        size = min(math.ceil(batch_size), int(examples_at_once or len(data)))
+        loop = _Loop(trainer, trainee, calls, progress, validation, trainee.batch_size or size)
+        params = {"epochs": int(epochs), "steps": math.ceil(len(data) / batch_size)}
+        try:
+            return loop.fit({**params, "batch_size": batch_size, "samples": len(data)})
+        finally:
+            _LEDGERS[model] = trainer.ledger
+            model.history = loop.history
+            trainee.reset_metrics()  # or a saved model would hold their totals
 
 
-class _Run:
-    """The loop of `fit`. A callback may stop it, but nothing makes it longer."""
+class _Loop:
+    """A callback may stop it, but nothing makes it longer."""
 
     def __init__(
         self,
+        trainer: PrivateTrainer,
         trainee: training.Trainee,
-        calls: Any,
+        calls: Callbacks,
         progress: Progress,
-        train: Callable[[], Logs],
-        spent: Callable[[int], float],
+        validation: Optional[Validation],
+        batch_size: int,
     ) -> None:
-        self._trainee, self._model, self._calls = trainee, trainee.model, calls
-        self._progress, self._train, self._spent = progress, train, spent
-        self._steps = 0
+        self._trainer, self._trainee, self._model = trainer, trainee, trainee.model
+        self._calls, self._progress = calls, progress
+        self._validation, self._batch_size = validation, batch_size
+        self._session = trainee.session()
+        others = [*trainer._step.log_names, *trainee.distributed_logs()]
+        self._names = list(dict.fromkeys(["loss", *others, *_FOR_TUNING]))
+        self._unprotected: Set[str] = set(self._names)
+        self.history = keras.callbacks.History()
 
-    def fit(self, ends: Iterable[int], names: List[str], validation: Any, batch_size: int) -> Any:
-        history, logs = self._model.history, {}
-        self._model.stop_training = False
-        self._calls.on_train_begin()
-        for epoch, end in enumerate(ends):
-            first = self._steps
-            logs = {**dict.fromkeys(names, math.nan), **self._train_epoch(epoch, end)}
-            if validation is not None:
-                logs.update(self._validate(validation, batch_size))
-            logs["epsilon"] = self._spent(self._steps)
-            self._progress.end(self._steps - first, logs)
-            self._trainee.reset_metrics()  # a checkpoint may hold them
-            self._calls.on_epoch_end(epoch, logs)
-            if self._model.stop_training:
-                break
-        self._trainee.finish()
-        self._calls.on_train_end(logs)
-        self._model.history = history
-        return history
-
-    def _train_epoch(self, epoch: int, end: int) -> Logs:
-        """Return the metrics, unless all batches were empty."""
-        logs: Logs = {}
+    def fit(self, params: Dict[str, Any]) -> Any:
+        validated = [f"val_{name}" for name in self._try_validation()]
+        if self._validation is not None and self._validation.is_private:
+            self._unprotected.update(validated)
+        self._calls.check_monitors(self._unprotected)
+        params.update(
+            noise_multiplier=self._trainer.noise_multiplier,
+            metrics=[*self._names, *validated, "epsilon"],
+            verbose=self._progress.verbose,
+            do_validation=self._validation is not None,
+        )
+        # Until the end, a callback finds only the public figures in `model.history`.
+        public = self._model.history = keras.callbacks.History()
+        for each in (*self._calls.given, self.history, public):
+            if each not in self._calls.backups:
+                each.set_model(self._model)
+            each.set_params(dict(params))
+        self.history.on_train_begin()
+        public.on_train_begin()
+        self._model.stop_training, logs = False, {}
         self._trainee.reset_metrics()
-        self._progress.begin(epoch, end - self._steps)
-        self._calls.on_epoch_begin(epoch)
-        committed = {"epsilon": self._spent(end)}  # an account of each step would be slow
-        for batch in range(end - self._steps):
-            self._calls.on_train_batch_begin(batch, {})
-            logs.update(self._train())
-            self._steps += 1
-            self._calls.on_train_batch_end(batch, dict(logs))
-            self._progress.advance(batch + 1, {**logs, **committed})
+        self._calls.call("on_train_begin", None, {}, but=self._calls.backups)
+        with contextlib.closing(self._trainer.run(self._session)) as reports:  # type: ignore[type-var]
+            for epoch, steps in self._trainer._remaining():
+                logs = self._epoch(epoch, steps, reports)
+                self.history.on_epoch_end(epoch, logs)
+                public.on_epoch_end(epoch, {n: logs[n] for n in logs if n not in self._unprotected})
+                if self._model.stop_training:
+                    break
+        self._trainee.finish()
+        self._calls.call("on_train_end", None, dict(logs), self._unprotected)
+        return self.history
+
+    def _epoch(self, epoch: int, steps: range, reports: Iterator[StepReport]) -> Logs:
+        trainee, calls, tally = self._trainee, self._calls, _Tally(self._names)
+        self._progress.begin(epoch, len(steps))
+        calls.call("on_epoch_begin", epoch, {})
+        # An account of each step would be slow, so the bar shows where the epoch will end.
+        ahead = (
+            {"epsilon": self._trainer._epsilon_after(len(steps))} if self._progress.is_live else {}
+        )
+        # A callback may save the model, so between steps its metrics hold nothing.
+        blank = totals = trainee.metric_state() if calls.may_save else []
+        for done, batch in enumerate(steps, 1):
+            calls.call("on_train_batch_begin", batch, {})
+            trainee.set_state(totals)
+            report = next(reports)
+            logs = tally.add(report, trainee.distributed_logs())
+            totals = blank and trainee.metric_state()
+            trainee.set_state(blank)
+            calls.call("on_train_batch_end", batch, dict(logs), self._unprotected)
+            self._progress.advance(done, {**logs, **ahead})
             if self._model.stop_training:
                 break
+        trainee.reset_metrics()
+        logs = {**tally.whole(), **self._validate(), "epsilon": report.epsilon}
+        self._progress.end(done, logs)
+        calls.call("on_epoch_end", epoch, logs, self._unprotected)
         return logs
 
-    def _validate(self, data: fit_data.Data, batch_size: int) -> Logs:
-        is_stopped = self._model.stop_training  # which TensorFlow 1's `evaluate` resets
-        logs = _evaluate(self._trainee, data, batch_size, self._calls)
-        self._model.stop_training = self._model.stop_training or is_stopped
-        return {f"val_{name}": value for name, value in logs.items()}
+    def _validate(self) -> Logs:
+        if self._validation is None:
+            return {}
+        is_private = self._validation.is_private
+        self._calls.call("on_test_begin", None, {})
+        logs = self._evaluate(self._validation, [] if is_private else self._calls.relay())
+        self._calls.call("on_test_end", None, dict(logs), set(logs) if is_private else None)
+        named = {f"val_{name}": value for name, value in logs.items()}
+        self._unprotected.update(named if is_private else ())
+        return named
 
-
-def _evaluate(trainee: training.Trainee, data: fit_data.Data, batch_size: int, calls: Any) -> Logs:
-    return trainee.evaluate(data, None if fit_data.comes_in_batches(data) else batch_size, calls)
-
-
-def _try_validation(trainee: training.Trainee, data: Any, batch_size: int) -> None:
-    """Fail now, and not once an epoch's epsilon is spent."""
-    batch = data and fit_data.first_batch(data, batch_size)
-    if batch is not None:
+    def _try_validation(self) -> Logs:
+        """Fail now, and not once an epoch's epsilon is spent."""
+        batch = self._validation and self._validation.first_batch(self._batch_size)
         try:
-            _evaluate(trainee, batch, batch_size, None)
+            return self._evaluate(batch, []) if batch else {}
         except (AttributeError, IndexError, TypeError, ValueError, tf.errors.OpError) as error:
             raise InvalidArgumentError(
                 f"The model cannot be evaluated on validation_data: {error}\nPass (x, y) or "
-                "(x, y, sample_weight), in the form of the training data."
+                "(x, y, sample_weight) like the training arrays, or a data set of batches."
             ) from error
 
+    def _evaluate(self, validation: Validation, calls: List[Any]) -> Logs:
+        is_stopped = getattr(self._model, "stop_training", False)  # TensorFlow 1 resets it
+        size = None if validation.comes_in_batches else self._batch_size
+        logs = self._trainee.evaluate(validation.data, size, calls)
+        self._trainee.reset_metrics()
+        self._model.stop_training = getattr(self._model, "stop_training", False) or is_stopped
+        return {name: _plain(value) for name, value in logs.items()}
 
-def _parts(data: Any, positions: np.ndarray, at_once: int) -> Iterator[Any]:
-    """Yield a batch in parts of even size. An empty one has none, so it never meets the model."""
-    count = math.ceil(len(positions) / at_once)
-    for part in np.array_split(positions, count) if count else ():
-        yield take(data, part)
 
+class _Tally:
+    """An epoch's figures so far."""
 
-def _multiplier(epsilon: Optional[float], noise_multiplier: Optional[float], **run: Any) -> float:
-    if (epsilon is None) == (noise_multiplier is None):
-        raise InvalidArgumentError(
-            f"{'Neither' if epsilon is None else 'Each'} of epsilon and noise_multiplier is given. "
-            "Pass one: epsilon, for the noise to follow from it, or else noise_multiplier."
+    def __init__(self, names: List[str]) -> None:
+        self._logs: Logs = dict.fromkeys(names, math.nan)
+        self._norms: List[np.ndarray] = []
+        self._sums = np.zeros(4)
+
+    def add(self, report: StepReport, metrics: Logs) -> Logs:
+        finite = report.examples - report.not_finite
+        self._norms.append(report._finite[:, 1])
+        self._sums += [finite, finite and finite * report.loss, report.clipped, report.not_finite]
+        count, loss, clipped, not_finite = self._sums.tolist()
+        self._logs.update(
+            {name: _plain(each) for name, each in {**report._logs, **metrics}.items()}
         )
-    if epsilon is None:
-        return arguments.number("noise_multiplier", noise_multiplier, zero=True)
-    return compute_noise_multiplier(epsilon=epsilon, **run)
-
-
-def _checked_model(model: Any) -> training.Trainee:
-    if keras is None or not isinstance(model, keras.layers.Layer) or not hasattr(model, "fit"):
-        raise InvalidArgumentError(
-            f"model is a {type(model).__module__}.{type(model).__name__}. Pass a model of "
-            "tf.keras; for any other, use tso.private_optimizer."
+        self._logs.update(
+            loss=loss / count if count else math.nan,
+            clipped=clipped / (count + not_finite) if count else math.nan,
+            not_finite=not_finite,
         )
-    require_tensorflow_backend("tso.fit_private")
-    optimizer = getattr(model, "optimizer", None)
-    if not hasattr(optimizer, "apply_gradients") or is_private(optimizer):
-        raise InvalidArgumentError(
-            "The model has no plain optimizer of tf.keras. Call model.compile(optimizer, loss) "
-            "first; fit_private adds the clipping and the noise."
-        )
-    trainee = training.trainee_of(model)
-    by_hand = "Write the loop with tso.private_optimizer and tso.poisson_batches."
-    if trainee.overrides("train_step"):
-        raise UnsupportedGraphError(
-            f"{type(model).__name__} has its own train_step, which fit_private would pass over. "
-            f"Put the loss in compute_loss or add_loss. Or else: {by_hand}"
-        )
-    if trainee.is_distributed:
-        raise UnsupportedGraphError(f"fit_private runs under no distribution strategy. {by_hand}")
-    if not tf.executing_eagerly() and (KERAS_3 or is_eager_outside()):
-        raise InvalidArgumentError("Call fit_private where you would call fit: in eager mode.")
-    layers = [each for each in trainee.layers[::-1] if not isinstance(each, keras.metrics.Metric)]
-    stateful = [layer.name for layer in layers if getattr(layer, "stateful", False)]
-    if stateful:
-        raise UnsupportedGraphError(
-            f"The layer '{stateful[0]}' is stateful, so it hands one example's state to the "
-            "example in its place in the next batch. Make it with stateful=False."
-        )
-    return trainee
+        if finite:
+            self._logs["median_norm"] = report.median_norm
+        return self._logs
+
+    def whole(self) -> Logs:
+        """Until now, the median was that of the last step."""
+        norms = np.concatenate(self._norms)
+        return {**self._logs, "median_norm": float(np.median(norms)) if norms.size else math.nan}
 
 
-def _checked_callbacks(callbacks: Any) -> List[Any]:
-    given = [each for each in tf.nest.flatten(getattr(callbacks, "callbacks", callbacks)) if each]
-    for callback in given:
-        if not hasattr(callback, "set_model"):
-            raise InvalidArgumentError(f"callbacks holds {callback!r}. Pass Keras callbacks.")
-        if any("BackupAndRestore" in kind.__name__ for kind in type(callback).__mro__):
-            raise InvalidArgumentError(
-                "BackupAndRestore would resume from weights whose epsilon this call cannot count. "
-                "Use ModelCheckpoint, and give tso.compute_epsilon the steps of all your calls."
-            )
-    return given
-
-
-def _warn_of_monitors(callbacks: List[Any], names: List[str]) -> None:
-    for callback in callbacks:
-        if getattr(callback, "monitor", None) in names and getattr(
-            callback, "save_best_only", True
-        ):
-            callers.warn(
-                f"{type(callback).__name__} steers the run by '{callback.monitor}', which is "
-                "measured on the training data without noise, so epsilon does not cover its "
-                "choices. Monitor a metric of public validation data.",
-                SafetyWarning,
-            )
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "shape", None) == () else value

@@ -15,6 +15,7 @@ class Progress:
         if verbose not in ("auto", 0, 1, 2):
             raise InvalidArgumentError(f'verbose is {verbose!r}. Pass 0, 1, 2 or "auto".')
         self.verbose, self._epochs = 1 if verbose == "auto" else int(verbose), epochs
+        self.is_live = self.verbose == 1
         self._bar: Any = None
 
     def begin(self, epoch: int, steps: int) -> None:
@@ -23,7 +24,7 @@ class Progress:
             self._bar = keras.utils.Progbar(steps, verbose=self.verbose)
 
     def advance(self, done: int, logs: Dict[str, Any]) -> None:
-        if self.verbose == 1 and done < self._bar.target:  # the last line waits for validation
+        if self.is_live and done < self._bar.target:  # the last line waits for validation
             self._show(done, logs)
 
     def end(self, done: int, logs: Dict[str, Any]) -> None:

@@ -1,14 +1,12 @@
 """Poisson batches, which are the ones that the accountant's epsilon holds for."""
 
-import collections.abc
-from typing import Any, Iterator, Optional, Tuple
+from typing import Any, Iterator, Optional
 
 import numpy as np
 
 from tfsafeops._privacy import arguments
+from tfsafeops._privacy.examples import as_arrays, take
 from tfsafeops._privacy.keys import host_key
-from tfsafeops._tf import tf
-from tfsafeops.errors import InvalidArgumentError
 
 
 def poisson_batches(
@@ -60,58 +58,3 @@ class Sampler:
             runs.append(runs[-1][-1] + np.cumsum(np.minimum(gaps, self._count + 1)))
         positions = np.concatenate(runs)[1:]
         return positions[positions < self._count]
-
-
-def generator(seed: Optional[int], stream: int) -> np.random.RandomState:
-    """Return one of a seed's independent streams. With no seed, the system provides one."""
-    if seed is None:
-        return np.random.RandomState()
-    return np.random.RandomState([stream, *seed.to_bytes(seed.bit_length() // 8 + 1, "big")])
-
-
-def take(arrays: Any, positions: Any) -> Any:
-    return tf.nest.map_structure(lambda each: each if each is None else each[positions], arrays)
-
-
-def as_arrays(data: Any, name: str) -> Tuple[Any, int]:
-    """Return `data` as a nest of NumPy arrays and Nones, and its number of examples."""
-    arrays = _converted(data, name)
-    counts = [len(each) for each in tf.nest.flatten(arrays) if each is not None]
-    if len(set(counts)) != 1:
-        raise InvalidArgumentError(
-            f"The arrays in {name} have {counts or 'no'} entries along axis 0. Pass one entry for "
-            "each example in all of them."
-        )
-    return arrays, counts[0]
-
-
-def _converted(data: Any, name: str) -> Any:
-    if data is None:
-        return None
-    if isinstance(data, collections.abc.Mapping):
-        return {key: _converted(each, name) for key, each in data.items()}
-    if isinstance(data, (list, tuple)) and _is_a_nest(data):
-        parts = [_converted(each, name) for each in data]
-        return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
-    try:
-        array = np.asarray(data)
-    except (
-        ValueError,
-        TypeError,
-        NotImplementedError,
-    ):  # rows of many lengths, or a graph's tensor
-        array = np.empty([])
-    if not array.ndim or (array.dtype == object and array.size and np.ndim(array.flat[0])):
-        raise InvalidArgumentError(
-            f"{name} holds a {type(data).__name__}, which is no array of examples. A Poisson batch "
-            "is drawn from all examples at once, so pass NumPy arrays, padded to one length; "
-            "np.memmap serves for those that memory cannot hold."
-        )
-    return array
-
-
-def _is_a_nest(data: Any) -> bool:
-    """A list of numbers, or of lists of them, is one array, as it is to Keras."""
-    if isinstance(data, tuple):
-        return not all(map(np.isscalar, data))
-    return bool(data) and any(len(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(data[0]))

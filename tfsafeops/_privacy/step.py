@@ -1,121 +1,231 @@
-"""One step of DP-SGD on a Keras model, as two functions: add some examples, and update."""
+"""Running a private step, in a session or in functions: add each part of a batch, then update."""
 
+import math
 import weakref
-from typing import Any, Dict, List, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from tfsafeops._per_example import arguments as per_example_arguments
-from tfsafeops._privacy import noise
-from tfsafeops._privacy.sums import clipped_sums
-from tfsafeops._privacy.totals import Totals
-from tfsafeops._recurrence.compiled import compiled_in_graphs
-from tfsafeops._tf import optimizers, tf, training
-from tfsafeops._tf.autograph import without_autograph
-from tfsafeops.errors import InvalidArgumentError
+from tfsafeops._per_example.clipping import ClippingRule
+from tfsafeops._privacy import keys
+from tfsafeops._privacy.data import form_of, rows_of
+from tfsafeops._privacy.examples import leaves, take
+from tfsafeops._privacy.objectives import Objective
+from tfsafeops._privacy.replicas import Replicas
+from tfsafeops._privacy.step_ops import StepOps
+from tfsafeops._tf import callers, optimizers, tf, tracing
+from tfsafeops.errors import Error, FallbackWarning, InvalidArgumentError
 
-# Each model's last step, with what it was built for. It holds no reference to the model.
-_BUILT: "weakref.WeakKeyDictionary[Any, Tuple[Any, Step]]" = weakref.WeakKeyDictionary()
-
-
-def step_for(
-    trainee: training.Trainee, data: Any, dtypes: List[tf.DType], clip_norm: Any
-) -> "Step":
-    """Building takes seconds, so a step is kept until the next `compile`, as `fit`'s is."""
-    arrays = [each for each in tf.nest.flatten(data) if each is not None]
-    specs = [tf.TensorSpec([None, *each.shape[1:]], dtype) for each, dtype in zip(arrays, dtypes)]
-    structure = tf.nest.map_structure(lambda each: each is not None, data)
-
-    def purpose() -> Any:
-        weights = trainee.weights() if trainee.model.built else []
-        held = [trainee.compilation, trainee.model.optimizer, *weights]
-        return specs, structure, clip_norm, [_Same(each) for each in held]
-
-    with trainee.as_compiled():
-        if _BUILT.get(trainee.model, [None])[0] != purpose():
-            step = Step(trainee, structure, specs, clip_norm)
-            _BUILT[trainee.model] = purpose(), step
-    return _BUILT[trainee.model][1]
+_MISFITS = (TypeError, ValueError, tf.errors.InvalidArgumentError)
 
 
-class _Same:
-    def __init__(self, value: Any) -> None:
-        self._value = weakref.ref(value)
+class Context(NamedTuple):
+    """What a step needs of the trainer that runs it."""
 
-    def __eq__(self, other: Any) -> bool:
-        return self._value() is other._value()
+    objective: Objective
+    optimizer: Any
+    rule: ClippingRule
+    usual_rows: int  # the batch size to try, for a loss that needs to know it
+    seed: Optional[int]
+    session: Any = None
+    feed: Any = None
+
+
+class Program:
+    """Adds parts that fit `specs`. `run` takes the arrays and the `Controls` of each replica."""
+
+    def __init__(self, specs: List[tf.TensorSpec], run: Callable[..., Any], is_alone: bool) -> None:
+        self.specs, self.run, self.is_alone = specs, run, is_alone
+        self.rows = rows_in(specs)
+        self.rerun: Optional[Program] = None  # for a part on which one pass does not hold
+        self.has_run = False
+
+    def takes(self, part: tuple) -> bool:
+        pairs = zip(self.specs, form_of(part))
+        return all(_fits(spec, shape) for spec, (shape, _) in pairs)
 
 
 class Step:
-    def __init__(
-        self, trainee: training.Trainee, structure: Any, specs: List[tf.TensorSpec], clip_norm: Any
-    ) -> None:
-        self._dtypes = [spec.dtype.as_numpy_dtype for spec in specs]
-        self.metric_names: List[str] = []
-        self._holds_sums = False
-        self._totals: Any = None
+    def __init__(self, rule: ClippingRule, replicas: Replicas) -> None:
+        self._ops, self._replicas = StepOps(rule, replicas.count), replicas
+        self._programs: List[Program] = []
+        self._updates: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._holds_sums = self._has_warned = False
+        self.log_names: List[str] = []
 
-        @without_autograph
-        def forward(*arrays: tf.Tensor) -> Any:
-            given = iter(arrays)
-            data = tf.nest.map_structure(lambda has: next(given) if has else None, structure)
-            with compiled_in_graphs():
-                return trainee.forward(*data)
+    def prepare(self, context: Context, samples: List[tuple]) -> None:
+        for sample in samples:
+            self._program_for(context, sample, samples)
+        if context.optimizer not in self._updates:
+            with tracing.scope_of(self._replicas.strategy):
+                optimizers.build(context.optimizer, self._ops.variables)
+            self._updates[context.optimizer] = self._built_update(context)
 
-        @without_autograph
-        def add(*arrays: tf.Tensor) -> Any:
-            logs, updates, loss = forward(*arrays)
-            variables = _checked_weights(trainee, loss, clip_norm)
-            sums = clipped_sums(
-                loss, variables, clip_norm, arrays, trainee.metric_variables(), never_empty=True
-            )
-            self._totals = self._totals or Totals(sums)
-            self.metric_names = list(logs)
-            return logs, [*updates, optimizers.as_op(self._totals.add(sums))]
-
-        @without_autograph
-        def update(key: tf.Tensor, stddev: tf.Tensor, divisor: tf.Tensor) -> Any:
-            gradients = noise.noised(self._totals.drain(), key, stddev, divisor)
-            applied = optimizers.apply(trainee.model.optimizer, gradients, trainee.weights())
-            return {}, [optimizers.as_op(applied)]
-
-        @without_autograph
-        def discard() -> Any:
-            return {}, [optimizers.as_op(self._totals.drain())]
-
-        if trainee.makes_variables:  # such a function is traced twice, and this one is quick
-            training.traced(forward, specs)
-        number = tf.TensorSpec([], tf.float64)
-        self._add = training.traced(add, specs)
-        self._update = training.traced(update, [tf.TensorSpec([2], tf.int64), number, number])
-        self._discard = training.traced(discard, [])
-
-    def run(
-        self, parts: Any, key: np.ndarray, stddev: float, expected_size: float
-    ) -> Dict[str, Any]:
-        """Make one update from `parts` of a batch. Return the metrics, if there was a part."""
+    def begin(self, context: Context) -> None:
         if self._holds_sums:  # of a step that was interrupted, and whose examples may come again
-            self._discard()
-        self._holds_sums, logs = True, {}
-        for part in parts:
-            arrays = (each for each in tf.nest.flatten(part) if each is not None)
-            logs = self._add(*map(np.asarray, arrays, self._dtypes))
-        self._update(key, np.float64(stddev), np.float64(expected_size))
+            self._discard(context)
+        self._holds_sums = True
+
+    def add(
+        self, context: Context, part: tuple, fresh_keys: Iterator[Any]
+    ) -> Tuple[List[np.ndarray], Dict[str, Any]]:
+        """Add a part's clipped gradients. Return its examples' figures, and the last logs."""
+        program = self._program_for(context, part, [part])
+        figures, logs, void = self._run(context, program, part, fresh_keys)
+        for each in void:
+            if program.rerun is None:
+                with context.objective.building():
+                    program.rerun = self._built_rerun(context, program, each)
+            found = self._run(context, program.rerun, each, fresh_keys)[0]
+            figures += found
+            if all(np.isfinite(rows).all() for rows in found):
+                self._warn("a batch broke an assumption about its sizes, or overflowed float32.")
+        return figures, logs
+
+    def update(self, context: Context, key: np.ndarray, deviation: float, divisor: float) -> None:
+        self._updates[context.optimizer](context, [key, np.float64(deviation), np.float64(divisor)])
         self._holds_sums = False
-        return {name: _plain(logs[name]) for name in self.metric_names if name in logs}
+
+    def _program_for(self, context: Context, part: tuple, others: List[tuple]) -> Program:
+        for program in self._programs:
+            if program.takes(part):
+                return program
+        demanded = context.objective.specs(part)
+        for spec, (shape, _) in zip(demanded, form_of(part)):
+            if not _fits(spec, shape):
+                raise InvalidArgumentError(
+                    f"The loss takes {repr(spec.name) if spec.name else 'an input'} of shape "
+                    f"{spec.shape}, but an example in the data has the shape {shape}. Axis 0 must "
+                    "be the example; feed a time-major input through a tf.transpose."
+                )
+        seen = [[shape for shape, _ in form_of(each)] for each in others]
+        seen += [[spec.shape.as_list()[1:] for spec in each.specs] for each in self._relaxable()]
+        first_error = None
+        for specs in _candidates(demanded, part, seen, context.usual_rows):
+            try:
+                with context.objective.building():
+                    self._programs.append(self._built(context, part, specs))
+                return self._programs[-1]
+            except _MISFITS as error:  # as when the model computes with x.shape[0]
+                if isinstance(error, Error) or context.objective.placeholders:
+                    raise
+                first_error = first_error or error
+        raise first_error  # type: ignore[misc]
+
+    def _relaxable(self) -> List[Program]:
+        return [each for each in self._programs if all(s.shape.ndims for s in each.specs)]
+
+    def _run(
+        self, context: Context, program: Program, part: tuple, fresh_keys: Iterator[Any]
+    ) -> Tuple[List[np.ndarray], Dict[str, Any], List[tuple]]:
+        """Also return the pieces of `part` that were not added, since one pass did not hold."""
+        count, replicas = rows_of(part), self._replicas.count
+        size = 1 if program.is_alone else program.rows or math.ceil(count / replicas)
+        pieces = [take(part, slice(start, start + size)) for start in range(0, count, size)]
+        figures, logs, void = [], {}, []
+        for start in range(0, len(pieces), replicas):
+            some = pieces[start : start + replicas]
+            try:
+                results = self._run_once(context, program, some, fresh_keys)
+            except tf.errors.InvalidArgumentError as error:
+                rest = take(part, slice(start * size, None))
+                more = self._run_filled(context, program, rest, fresh_keys, error)
+                return figures + more[0], more[1], void + more[2]
+            program.has_run = True
+            for piece, result in zip(some, results):
+                logs = result.get("logs", {})
+                if result["holds"]:
+                    figures.append(result["figures"][: rows_of(piece)])
+                else:
+                    void.append(piece)
+        return figures, logs, void
+
+    def _run_filled(
+        self, context: Context, program: Program, part: tuple, fresh_keys: Any, error: Exception
+    ) -> Any:
+        """A graph may fix its batch size inside, as by `zero_state(32)`. Only a run shows that."""
+        is_sure = program.is_alone and program.has_run
+        if program.rows or is_sure or self._replicas.count > 1:
+            raise error
+        program.rows = context.usual_rows
+        try:
+            return self._run(context, program, part, fresh_keys)
+        except tf.errors.InvalidArgumentError:
+            program.rows = None
+            raise error from None
+
+    def _run_once(
+        self, context: Context, program: Program, pieces: List[tuple], fresh_keys: Iterator[Any]
+    ) -> List[Dict[str, Any]]:
+        given = []
+        for replica in range(self._replicas.count):
+            is_idle = replica >= len(pieces)
+            piece = take(pieces[0], slice(1)) if is_idle else pieces[replica]
+            count = rows_of(piece)
+            rows = np.arange(program.rows or count)
+            piece = piece if len(rows) == count else take(piece, rows % count)
+            weights = np.asarray(rows < (0 if is_idle else count), float)
+            arrays = map(_as_spec_says, leaves(piece), program.specs)
+            given.append([*arrays, weights, np.array(context.rule.bounds), next(fresh_keys)])
+        return program.run(context, given)
+
+    def _control_specs(self, context: Context) -> List[tf.TensorSpec]:
+        bounds = tf.TensorSpec([len(context.rule.bounds)], tf.float64)
+        return [tf.TensorSpec([None], tf.float64), bounds, keys.KEY_SPEC]
+
+    def _warn(self, cause: str) -> None:
+        if cause and not self._has_warned:
+            self._has_warned = True
+            callers.warn(
+                "Private training runs each example alone, forward and backward. That is exact and "
+                "private, but takes as long as a plain step for every example. One pass over the "
+                f"batch cannot be used, since {cause}",
+                FallbackWarning,
+            )
+
+    def _built(self, context: Context, part: tuple, specs: List[tf.TensorSpec]) -> Program:
+        raise NotImplementedError
+
+    def _built_rerun(self, context: Context, program: Program, part: tuple) -> Program:
+        raise NotImplementedError
+
+    def _built_update(self, context: Context) -> Callable[[Context, List[Any]], Any]:
+        raise NotImplementedError
+
+    def _discard(self, context: Context) -> None:
+        raise NotImplementedError
 
 
-def _checked_weights(trainee: training.Trainee, loss: Any, clip_norm: Any) -> List[Any]:
-    weights = trainee.weights()
-    if loss is None or not weights:
-        raise InvalidArgumentError(
-            "The model has no loss, or no trainable weights. Compile it with a loss, pass y, and "
-            "leave some layer trainable."
-        )
-    if isinstance(clip_norm, list):
-        per_example_arguments.check_number_of_bounds(clip_norm, len(weights))
-    return weights
+def _candidates(
+    demanded: List[tf.TensorSpec], part: tuple, seen: List[List[Any]], usual_rows: int
+) -> Iterator[List[tf.TensorSpec]]:
+    """Yield the specs to build for, from the most general to those that any model takes."""
+    exact = [list(shape) for shape, _ in form_of(part)]
+    alike = [shapes for shapes in seen if list(map(len, shapes)) == list(map(len, exact))]
+    loose = [
+        [
+            size if all(each[i][axis] == size for each in alike) else None
+            for axis, size in enumerate(shape)
+        ]
+        for i, shape in enumerate(exact)
+    ]
+    fixed = rows_in(demanded)
+    if all(spec.name for spec in demanded):  # they are placeholders
+        yield demanded
+        return
+    for rows in [fixed] if fixed else [None, usual_rows, 1]:
+        for shapes in [exact] if loose == exact else [loose, exact]:
+            yield [tf.TensorSpec([rows, *shape], s.dtype) for shape, s in zip(shapes, demanded)]
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if getattr(value, "shape", None) == () else value
+def _fits(spec: tf.TensorSpec, shape: Sequence[int]) -> bool:
+    return spec.shape.is_compatible_with([None, *shape])
+
+
+def rows_in(specs: Sequence[tf.TensorSpec]) -> Optional[int]:
+    sizes = [spec.shape.as_list()[0] for spec in specs if spec.shape.ndims]
+    return next(filter(None, sizes), None)
+
+
+def _as_spec_says(array: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
+    return np.asarray(array, spec.dtype.as_numpy_dtype)

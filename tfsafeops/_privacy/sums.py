@@ -93,23 +93,6 @@ def prove(
     return LossProof(plan, [*effects.kept_from(loss, inputs, metrics), *found, *filter(None, slow)])
 
 
-def clipped_sums(
-    loss: Any,
-    variables: Sequence[Any],
-    clip_norm: Any,
-    inputs: Sequence[tf.Tensor] = (),
-    metrics: Sequence[Any] = (),
-    never_empty: bool = False,
-) -> List[tf.Tensor]:
-    """Return a dense sum for each variable. Only `metrics` may be set from the `inputs`."""
-    proof = prove(loss, variables)
-    if proof.plan is None or proof.findings:
-        raise proof.error()
-    sums = proof.clipped_sums(clip_norm, never_empty=never_empty).sums
-    sums = [tf.cast(s, choice.target.dtype) for s, choice in zip(sums, proof.plan.choices)]
-    return sums if len(sums) == 1 else tf.tuple(sums)  # no update may overtake another's sum
-
-
 def _check_loss(loss: Any) -> None:
     if tensors.is_eager(loss):
         raise InvalidArgumentError(

@@ -3,38 +3,52 @@
 import contextlib
 import copy
 import sys
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 import numpy as np
 
 from tfsafeops._tf import tensors, tf
-from tfsafeops._tf.autograph import without_autograph
 from tfsafeops._tf.keras import KERAS_3, keras
-from tfsafeops._tf.variables import is_eager_outside
 from tfsafeops.errors import UnsupportedGraphError
 
 Logs = Dict[str, Any]
 _NODES = [f"_{way}bound_nodes{suffix}" for way in ("in", "out") for suffix in ("", "_value")]
 _LEFT_BY_A_CALL = [*_NODES, "_losses", "_updates", "_call_result"]
+_KERAS = ("keras", "tf_keras", "tensorflow", "tensorflow_core", "builtins")
+_TRANSFORMERS = "transformers.modeling_tf_utils.TFPreTrainedModel"
+_PIPELINE = "keras_hub.src.utils.pipeline_model.PipelineModel"
+_UNDERSTOOD = {"fit": (_TRANSFORMERS, _PIPELINE), "train_step": (_TRANSFORMERS,)}
+_SCALING = "scale_loss_for_distribution"
+
+
+def definers(instance: Any, method: str) -> List[str]:
+    """Return the full names of the classes, other than Keras' own, that define the method."""
+    names = [
+        f"{kind.__module__}.{kind.__name__}"
+        for kind in type(instance).__mro__
+        if method in vars(kind) and not is_keras_own(kind)
+    ]
+    return ["the instance"] * (method in getattr(instance, "__dict__", ())) + names
+
+
+def is_keras_own(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _KERAS
+
+
+@contextlib.contextmanager
+def shadowed(instance: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an object another attribute for a while, without Keras' tracking it."""
+    before = {key: each for key, each in vars(instance).items() if key == name}
+    vars(instance)[name] = value
+    try:
+        yield
+    finally:
+        del vars(instance)[name]
+        vars(instance).update(before)
 
 
 def trainee_of(model: Any) -> "Trainee":
     return _FedModel(model) if hasattr(model, "_training_endpoints") else Trainee(model)
-
-
-def traced(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Callable[..., Any]:
-    """Return a function of arrays. `function` takes tensors, and returns a dict and some ops."""
-    if is_eager_outside():
-        results_of = without_autograph(lambda *given: function(*given)[0])
-        concrete = tf.function(results_of, specs).get_concrete_function()
-        return lambda *arrays: {
-            name: tf.nest.map_structure(lambda each: each.numpy(), value)
-            for name, value in concrete(*map(tf.convert_to_tensor, arrays)).items()
-        }
-    inputs = [tf.placeholder(spec.dtype, spec.shape) for spec in specs]
-    results, updates = function(*inputs)
-    run = keras.backend.function(inputs, [tf.constant(0), results], updates)
-    return lambda *arrays: run(list(arrays))[1]
 
 
 class Trainee:
@@ -54,15 +68,47 @@ class Trainee:
         parts = [getattr(self.model, name, None) for name in ("_compile_loss", "_compile_metrics")]
         return not all(getattr(each, "built", True) for each in (self.model, *parts))
 
-    def overrides(self, method: str) -> bool:
-        return getattr(self.model, method).__module__.partition(".")[0] not in ("keras", "tf_keras")
+    def passed_over(self) -> Optional[str]:
+        """Return a method by which the model or its optimizer changes the steps of `fit`."""
+        return self._first_overridden(
+            ["fit", "train_step", "make_train_function"],
+            ["minimize", "compute_gradients", "_compute_gradients"],
+        )
+
+    def _first_overridden(self, of_model: List[str], of_optimizer: List[str]) -> Optional[str]:
+        optimizer = getattr(self.model, "optimizer", None)
+        for holder, methods in (self.model, of_model), (optimizer, of_optimizer):
+            for method in methods:
+                if not all(
+                    each in _UNDERSTOOD.get(method, ()) for each in definers(holder, method)
+                ):
+                    return f"{type(holder).__name__} has its own {method}"
+        return None
 
     @property
-    def is_distributed(self) -> bool:
-        names = ("_distribution_strategy", "_distribute_strategy")
-        strategies = [getattr(self.model, name, None) for name in names]
-        default = None if tf.distribute.has_strategy() else tf.distribute.get_strategy()
-        return default is None or any(each not in (None, default) for each in strategies)
+    def finds_own_targets(self) -> bool:
+        return bool(definers(self.model, "compute_loss") or definers(self.model, "train_step"))
+
+    @property
+    def preprocess(self) -> Optional[Callable[..., Any]]:
+        """What a KerasHub task's `fit` applies to `x`, `y` and `sample_weight`, if anything."""
+        if _PIPELINE not in definers(self.model, "fit"):
+            return None
+        is_stock = all(
+            each.startswith("keras_") for each in definers(self.model, "preprocess_samples")
+        )
+        is_idle = is_stock and getattr(self.model, "preprocessor", None) is None
+        return None if is_idle else self.model.preprocess_samples
+
+    @property
+    def batch_size(self) -> Optional[int]:
+        """That which the model's `Input` fixes."""
+        try:
+            inputs = tf.nest.flatten(self.model.inputs or [])
+        except (AttributeError, ValueError):
+            return None
+        shapes = [tf.TensorShape(each.shape) for each in inputs if each is not None]
+        return next(filter(None, (each.as_list()[0] for each in shapes if each.ndims)), None)
 
     @property
     def layers(self) -> List[Any]:
@@ -71,14 +117,20 @@ class Trainee:
     def weights(self) -> List[Any]:
         return list({id(each): each for each in self.model.trainable_weights}.values())
 
-    def metric_variables(self) -> List[Any]:
-        metrics = self.model.metrics
-        return [tensors.backing_variable(each) for metric in metrics for each in metric.variables]
+    def metrics(self) -> List[Any]:
+        """Keras 3's own list leaves out those of a model within the model."""
+        inner = [each for layer in self.layers for each in layer.metrics] if KERAS_3 else []
+        return list({id(each): each for each in [*self.model.metrics, *inner]}.values())
 
-    def standardized(self, data: Tuple[Any, Any, Any]) -> Tuple[Any, List[tf.DType]]:
-        """Return inputs, targets and weights as the model takes them, and each array's dtype."""
-        arrays = [each for each in tf.nest.flatten(data) if each is not None]
-        return data, [_dtype_for(each) for each in arrays]
+    def metric_variables(self) -> List[Any]:
+        return [tensors.backing_variable(each) for one in self.metrics() for each in one.variables]
+
+    def standardized(self, part: Tuple[Any, Any, Any]) -> Tuple[Any, Any, Any]:
+        """Return inputs, targets and weights as the model takes them."""
+        return part
+
+    def dtypes(self, part: Tuple[Any, Any, Any]) -> List[tf.DType]:
+        return [_dtype_for(each) for each in tf.nest.flatten(part) if each is not None]
 
     @contextlib.contextmanager
     def as_compiled(self) -> Iterator[None]:
@@ -93,47 +145,125 @@ class Trainee:
         finally:
             self.model._set_trainable_state(current)
 
-    def forward(self, x: Any, y: Any, weights: Any) -> Tuple[Logs, List[Any], Any]:
-        """Build the running metrics, the layers' own updates, and the training loss."""
+    def forward(self, x: Any, y: Any, weights: Any, with_metrics: bool) -> Tuple[Any, Logs, List]:
+        """Build the training loss, the running metrics, and the layers' own updates."""
+        with contextlib.ExitStack() as stack:
+            if tf.distribute.has_strategy():  # a result would wait for the other workers
+                for metric in self.metrics():
+                    stack.enter_context(shadowed(metric, "result", lambda: 0.0))
+            loss, logs = self._loss_and_logs(x, y, weights, with_metrics)
+        if not tf.distribute.has_strategy():
+            return loss, dict(logs), []
+        is_scaled = not KERAS_3 or hasattr(_module_of(keras.losses.Loss), _SCALING)
+        return (
+            loss * (tf.distribute.get_strategy().num_replicas_in_sync if is_scaled else 1),
+            {},
+            [],
+        )
+
+    def _loss_and_logs(self, x: Any, y: Any, weights: Any, with_metrics: bool) -> Tuple[Any, Logs]:
         model = self.model
-        if KERAS_3:
-            takes_phase = getattr(model, "_call_has_training_arg", True)
-            outputs = model(x, training=True) if takes_phase else model(x)
-            loss = model.compute_loss(x, y, outputs, weights)
-            model._loss_tracker.update_state(loss, sample_weight=tf.shape(tf.nest.flatten(x)[0])[0])
-        else:
-            outputs = model(x, training=True)
-            loss = model.compute_loss(x, y, outputs, weights)
-        return dict(model.compute_metrics(x, y, outputs, weights)), [], loss
+        if definers(
+            model, "train_step"
+        ):  # that of transformers, which finds the labels and the loss
+            losses: List[Any] = []
+            with shadowed(model.optimizer, "minimize", lambda loss, *_, **__: losses.append(loss)):
+                logs = model.train_step((x, y, weights))
+            return losses[0], logs
+        outputs = self._outputs(x, training=True)
+        loss = self._loss(x, y, outputs, weights)
+        return loss, model.compute_metrics(x, y, outputs, weights) if with_metrics else {}
+
+    def _outputs(self, x: Any, training: bool) -> Any:
+        takes_phase = getattr(self.model, "_call_has_training_arg", True)
+        return self.model(x, training=training) if takes_phase else self.model(x)
+
+    def _loss(self, x: Any, y: Any, outputs: Any, weights: Any) -> Any:
+        is_told = getattr(self.model, "_compute_loss_has_training_arg", False)
+        return self.model.compute_loss(
+            x, y, outputs, weights, **{"training": True} if is_told else {}
+        )
+
+    def divides_by_weights(self, x: Any, y: Any, weights: Any) -> bool:
+        """Say whether the loss is divided by the sum of the sample weights. Takes tensors."""
+        losses = tf.nest.flatten(self.model.loss)
+        if any(getattr(each, "reduction", None) == "mean_with_sample_weight" for each in losses):
+            return True
+        is_own = definers(self.model, "compute_loss") or any(
+            isinstance(each, keras.losses.Loss) and definers(each, "__call__") for each in losses
+        )
+        if not is_own or definers(self.model, "train_step") or tf.distribute.has_strategy():
+            return False
+        outputs = self._outputs(x, training=False)
+
+        def loss_at(weight: int) -> Any:
+            alike = tf.nest.map_structure(lambda each: tf.ones_like(each) * weight, weights)
+            return np.sum(self._loss(x, y, outputs, alike))
+
+        return bool(loss_at(0) != loss_at(1) == loss_at(2))
+
+    def distributed_logs(self) -> Logs:
+        """Return the metrics of all replicas. Every worker must make this call."""
+        if not tf.distribute.has_strategy():
+            return {}
+        return {name: np.asarray(each) for name, each in self.model.get_metrics_result().items()}
 
     def reset_metrics(self) -> None:
         self.model.reset_metrics()
+        for metric in self.metrics() if KERAS_3 else ():
+            metric.reset_state()
 
-    def callbacks(self, given: List[Any], names: Sequence[str], **params: Any) -> Any:
-        """Return Keras' list of `given` and a `History`, which is then `model.history`."""
-        self.model.history = keras.callbacks.History()
-        module = keras.callbacks if KERAS_3 else sys.modules[keras.callbacks.Callback.__module__]
-        found = module.CallbackList([*given, self.model.history])
-        found.set_model(self.model)
-        found.set_params({**params, "metrics": list(names)})
-        return found
+    def metric_state(self) -> List[Tuple[Any, Any]]:
+        """Return what `set_state` takes. It is that of this process, and waits for no other."""
+        local = tf.distribute.get_strategy().experimental_local_results
+        return [
+            (part, part.read_value()) for each in self.metric_variables() for part in local(each)
+        ]
+
+    def set_state(self, state: List[Tuple[Any, Any]]) -> None:
+        for variable, value in state:
+            variable.assign(value)
+
+    def learning_rate(self) -> Any:
+        rate = getattr(self.model.optimizer, "learning_rate", None)
+        rate = tensors.backing_variable(rate)
+        return self._value_of(rate) if tf.is_tensor(rate) else rate
+
+    def _value_of(self, variable: Any) -> Any:
+        return variable.numpy()
+
+    def session(self) -> Any:
+        return None
+
+    def restored_place(self, initial_epoch: int) -> Tuple[int, int]:
+        """Return the epoch, and the step in it, that `BackupAndRestore` has found."""
+        if KERAS_3:
+            epoch, self.model._initial_epoch = self.model._initial_epoch, None
+            return epoch or initial_epoch, 0
+        epoch, step = self.model._maybe_load_initial_counters_from_ckpt(-1, initial_epoch)
+        return int(epoch), int(step)
 
     def evaluate(self, data: Tuple[Any, Any, Any], batch_size: Optional[int], calls: Any) -> Logs:
         return self._evaluate(data, batch_size, calls, return_dict=True)
 
     def _evaluate(self, data: Any, batch_size: Optional[int], calls: Any, **options: Any) -> Any:
         x, y, weights = data
+        # Given a plain list, `evaluate` would replace the model's history.
+        listed = _module_of(
+            keras.callbacks.Callback if not KERAS_3 else keras.callbacks.CallbackList
+        ).CallbackList(calls)
+        listed.set_model(self.model)
+        listed.set_params({"metrics": [], "verbose": 0, "epochs": 1, "steps": None, "samples": 0})
         return self.model.evaluate(
-            x, y, batch_size, verbose=0, sample_weight=weights, callbacks=calls, **options
+            x, y, batch_size, verbose=0, sample_weight=weights, callbacks=listed, **options
         )
 
     def finish(self) -> None:
-        """Put the optimizer's moving averages in place, and forget the batches' metrics."""
+        """Put the optimizer's moving averages in place."""
         finalize = getattr(self.model.optimizer, "finalize_variable_values", None)
         if finalize is not None:
             with self.as_compiled():
                 finalize(self.weights())
-        self.reset_metrics()
 
 
 class _FedModel(Trainee):
@@ -146,21 +276,25 @@ class _FedModel(Trainee):
     def compilation(self) -> Any:
         return self.model._training_endpoints[0]
 
-    def overrides(self, method: str) -> bool:
-        return False  # its `fit` calls neither `train_step` nor `compute_loss`
+    finds_own_targets = False
 
-    def metric_variables(self) -> List[Any]:
-        metrics = [self._mean_loss(), *self.model._get_training_eval_metrics()]
-        return [each for metric in metrics for each in metric.variables]
+    def passed_over(self) -> Optional[str]:
+        """Its `fit` calls neither `train_step` nor `compute_loss`."""
+        return self._first_overridden(["fit"], ["get_gradients", "get_updates"])
 
-    def standardized(self, data: Tuple[Any, Any, Any]) -> Tuple[Any, List[tf.DType]]:
-        x, y, weights = self.model._standardize_user_data(*data)
-        dtypes = [each.dtype for each in self.model._feed_inputs] or map(_dtype_for, x)
+    def metrics(self) -> List[Any]:
+        return self.model._get_training_eval_metrics()
+
+    def standardized(self, part: Tuple[Any, Any, Any]) -> Tuple[Any, Any, Any]:
+        return tuple(self.model._standardize_user_data(*part))
+
+    def dtypes(self, part: Tuple[Any, Any, Any]) -> List[tf.DType]:
+        x, y, weights = part
+        dtypes = [each.dtype for each in self.model._feed_inputs] or super().dtypes((x, None, None))
         if isinstance(x, dict):
             by_name = dict(zip(self.model._feed_input_names, dtypes))
             dtypes = [by_name[name] for name in sorted(x)]
-        _, others = super().standardized((None, y, weights))
-        return (x, y, weights), [*dtypes, *others]
+        return [*dtypes, *super().dtypes((None, y, weights))]
 
     @contextlib.contextmanager
     def as_compiled(self) -> Iterator[None]:
@@ -178,16 +312,17 @@ class _FedModel(Trainee):
             for each, state in zip(holders, before):
                 vars(each).update(state)
 
-    def forward(self, x: Any, y: Any, weights: Any) -> Tuple[Logs, List[Any], Any]:
+    def forward(self, x: Any, y: Any, weights: Any, with_metrics: bool) -> Tuple[Any, Logs, List]:
         model, layers = self.model, self.layers
         for layer in layers:
             is_repeated = type(layer).__name__ == "AddLoss"  # it stands for `model.add_loss`
             kept = [each for each in layer._losses if not (is_repeated or _is_of_a_call(each))]
             vars(layer).update(_losses=kept, _updates=[])
         phase = {"training": True} if model._expects_training_arg else {}
-        outputs = tf.nest.flatten(
-            model(x[0] if isinstance(x, list) and len(x) == 1 else x, **phase)
-        )
+        # The `fit` of a network runs the layers as they were joined, whatever its `call` does.
+        is_passed_over = model._is_graph_network and definers(model, "call")
+        call = model._run_internal_graph if is_passed_over else model
+        outputs = tf.nest.flatten(call(x[0] if isinstance(x, list) and len(x) == 1 else x, **phase))
         masks = [getattr(each, "_keras_mask", None) for each in outputs]
         skipped = model._prepare_skip_target_masks()
         given = iter(zip(y, weights or [None] * len(y)))
@@ -204,11 +339,9 @@ class _FedModel(Trainee):
         model._handle_metrics(
             outputs, targets, skipped, weights, masks, return_weighted_and_unweighted_metrics=True
         )
-        size = tf.shape(tf.nest.flatten(x)[0])[0]
-        values = [self._mean_loss()(loss, sample_weight=tf.cast(size, tf.float32))]
-        values += [each._call_result for each in model._get_training_eval_metrics()]
+        values = [each._call_result for each in self.metrics()]
         updates = [each for layer in layers if layer.trainable for each in layer._updates]
-        return dict(zip(model.metrics_names, values)), updates, loss
+        return loss, dict(zip(model.metrics_names[1:], values)), updates
 
     def _check_inputs_of(self, loss: tf.Tensor) -> None:
         read = tensors.ancestors(loss)
@@ -232,22 +365,30 @@ class _FedModel(Trainee):
             endpoint.output_loss_metric(loss)
         return endpoint.loss_weight * _summed(loss)
 
-    def _mean_loss(self) -> Any:
-        """These models track no loss. It is kept where the next `compile` drops it."""
-        endpoint = self.compilation
-        if not hasattr(endpoint, "_mean_total_loss"):
-            with tf.init_scope():
-                endpoint._mean_total_loss = keras.metrics.Mean(name="loss")
-        return endpoint._mean_total_loss
+    def divides_by_weights(self, x: Any, y: Any, weights: Any) -> bool:
+        return False
 
-    def reset_metrics(self) -> None:
-        mean = self._mean_loss()
-        keras.backend.batch_set_value([(each, 0) for each in mean.variables])
-        super().reset_metrics()
+    def metric_state(self) -> List[Tuple[Any, Any]]:
+        variables = self.metric_variables()
+        return list(zip(variables, keras.backend.batch_get_value(variables)))
+
+    def set_state(self, state: List[Tuple[Any, Any]]) -> None:
+        keras.backend.batch_set_value(state)
+
+    def _value_of(self, variable: Any) -> Any:
+        return keras.backend.get_value(variable)
+
+    def session(self) -> Any:
+        """Asking for it initialises the variables that are new."""
+        return tf.keras.backend.get_session()
 
     def evaluate(self, data: Tuple[Any, Any, Any], batch_size: Optional[int], calls: Any) -> Logs:
         values = self._evaluate(data, batch_size, calls)
         return dict(zip(self.model.metrics_names, values if isinstance(values, list) else [values]))
+
+
+def _module_of(kind: type) -> Any:
+    return sys.modules[kind.__module__]
 
 
 def _summed(loss: Any) -> Any:

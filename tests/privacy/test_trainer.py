@@ -1,0 +1,299 @@
+"""`PrivateTrainer`: a step against the examples' own gradients, and the run around it."""
+
+import math
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow
+import tensorflow.compat.v1 as tf
+
+import tfsafeops as tso
+from tests.privacy import oracle
+from tests.privacy.oracle import B, W, X, Y, assert_close, assert_gaussian
+from tests.support import needs_tf2, session
+
+pytestmark = pytest.mark.filterwarnings("error::tfsafeops.FallbackWarning")
+SGD = tf.train.GradientDescentOptimizer
+
+
+def trainer(loss, data, optimizer=None, **options):
+    noise = {} if "epsilon" in options else {"noise_multiplier": 0}
+    usual = {"clip_norm": 1.5, "batch_size": 12, "epochs": 1, "delta": 1e-5}
+    return tso.PrivateTrainer(loss, optimizer or SGD(1.0), data, **{**usual, **noise, **options})
+
+
+class Linear:
+    """Its loss is the oracle's."""
+
+    def __init__(self):
+        self.weights = [tf.Variable(W), tf.Variable(B)]
+
+    def losses(self, x, y):
+        return (tf.reduce_sum(x * self.weights[0], 1) + self.weights[1] - y) ** 2 / 2
+
+    def mean(self, x, y):
+        return tf.reduce_mean(self.losses(x, y))
+
+    def fed(self, rows=None, features=lambda x: x, reduce=tf.reduce_mean):
+        x, y = tf.placeholder(tf.float32, [rows, 3]), tf.placeholder(tf.float32, [rows])
+        return reduce(self.losses(features(x), y)), {x: X, y: Y}
+
+    def after(self, made):
+        """Return the weights and the reports."""
+        if tf.executing_eagerly():
+            reports = list(made.run())
+            return [each.numpy() for each in self.weights], reports
+        with session() as opened:
+            reports = list(made.run(opened))
+            return opened.run(self.weights), reports
+
+
+def unknown(x):
+    return tf.reshape(tf.numpy_function(np.copy, [x], tf.float32), [-1, 3])
+
+
+@pytest.mark.parametrize(
+    "rows, reduce",
+    [(None, tf.reduce_mean), (5, tf.reduce_sum), (5, tf.identity), (1, tf.reduce_mean)],
+)
+def test_a_step_and_its_report(rows, reduce, graph):
+    model = Linear()
+    made = trainer(*model.fed(rows, reduce=reduce), examples_at_once=7)
+    with session() as opened:
+        graph.finalize()
+        (report,) = made.run(opened)
+        assert_close(opened.run(model.weights), oracle.after_a_step(1.5, 12))
+    errors = X @ W + B - Y
+    norms = np.abs(errors) * np.sqrt((X**2).sum(1) + 1)
+    assert (report.step, report.epoch, report.examples, report.not_finite) == (1, 0, 12, 0)
+    assert report.clipped == np.sum(norms > 1.5) and report.epsilon == math.inf
+    assert_close([report.loss, report.median_norm], [np.mean(errors**2) / 2, np.median(norms)])
+
+
+@pytest.mark.parametrize("rows", [None, 5])
+def test_what_is_not_proved_runs_alone(rows):
+    model = Linear()
+    with pytest.warns(tso.FallbackWarning, match="(?s)plain step for every example.*PyFunc"):
+        made = trainer(*model.fed(rows, unknown))
+    assert_close(model.after(made)[0], oracle.after_a_step(1.5, 12))
+
+
+@pytest.mark.parametrize("before", [lambda x: x, unknown])
+def test_a_batch_size_that_is_fixed_inside_the_graph(before):
+    model = Linear()
+    loss, data = model.fed(None, lambda x: tf.reshape(before(x), [5, 3]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tso.FallbackWarning)
+        made = trainer(loss, data, examples_at_once=5)
+    assert_close(model.after(made)[0], oracle.after_a_step(1.5, 12))
+
+
+@pytest.mark.parametrize("rows", [None, 5])
+def test_an_example_that_is_not_finite_counts_as_zero(rows):
+    model, spoilt = Linear(), np.where(np.arange(12)[:, None] == 3, np.nan, X)
+    loss, data = model.fed(rows, reduce=tf.reduce_sum)
+    data[next(iter(data))] = spoilt
+    with pytest.warns(tso.SafetyWarning, match="1 of 12 examples"):
+        found, (report,) = model.after(trainer(loss, data))
+    assert_close(found, oracle.after_a_step(1.5, 12, np.delete(X, 3, 0), np.delete(Y, 3)))
+    assert (report.examples, report.not_finite) == (12, 1) and math.isfinite(report.loss)
+
+
+def test_other_bounds_build_nothing_again(graph):
+    model, optimizer = Linear(), SGD(1.0)
+    loss, data = model.fed()
+    trainer(loss, data, optimizer)
+    count = len(graph.get_operations())
+    made = trainer(loss, data, optimizer, clip_norm=0.3)
+    assert len(graph.get_operations()) == count
+    assert_close(model.after(made)[0], oracle.after_a_step(0.3, 12))
+    made = trainer(loss, data, optimizer, clip_norm=[0.3, 0.1])
+    assert_close(model.after(made)[0], oracle.after_a_step([0.3, 0.1], 12))
+
+
+def test_automatic_clipping():
+    model = Linear()
+    rows = (X @ W + B - Y)[:, None] * np.c_[X, np.ones(12)]
+    step = (rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 0.01)).mean(0)
+    found, _ = model.after(trainer(*model.fed(), clip_norm="auto"))
+    assert_close(found, [W - step[:3], B - step[3]])
+
+
+def test_noise_public_values_the_global_step_and_unused_variables():
+    ids, rate = tf.placeholder(tf.int32, [None]), tf.placeholder(tf.float32, [])
+    table, unused = tf.Variable(tf.zeros([500, 20])), tf.Variable(1.0)
+    counter = tf.train.get_or_create_global_step()
+    loss = tf.reduce_mean(tf.gather(table, ids))
+    options = {"noise_multiplier": 2, "clip_norm": 0.25, "batch_size": 0.5, "epochs": 2}
+    made = trainer(loss, {ids: [0]}, SGD(rate), **options)
+    with session() as opened:
+        seen = [opened.run(table)] + [opened.run(table) for _ in made.run(opened, {rate: 3})]
+        assert opened.run([unused, counter]) == [1, 4]
+    steps = np.diff(seen, axis=0)[:, 1:].reshape([4, -1])
+    for each in steps:
+        assert_gaussian(each, 3 * 2 * 0.25 / 0.5)
+    assert np.abs(np.triu(np.corrcoef(steps), 1)).max() < 0.07
+
+
+def test_a_run_resumes_within_its_budget_and_a_spent_one_is_refused(tmp_path):
+    model, path, optimizer = Linear(), tmp_path / "ledger.json", SGD(0.1)
+    loss, data = model.fed()
+
+    def made(**options):
+        plan = {"epsilon": 2, "batch_size": 5, "epochs": 3, "ledger": tso.Ledger(path)}
+        return trainer(loss, data, optimizer, **{**plan, **options})
+
+    first = made()
+    with session() as opened:
+        for report in first.run(opened):
+            assert tso.Ledger(path).steps == report.step
+            with pytest.raises(tso.InvalidArgumentError, match="Another run"):
+                next(made().run(opened))
+            if report.step == 3:
+                break
+        with pytest.raises(tso.InvalidArgumentError, match="ledger is empty"):
+            made(initial_epoch=1, ledger=None)
+        second = made(initial_epoch=1)  # the third step is lost, and stays spent
+        assert (len(first), len(second)) == (7, 5)
+        assert second.noise_multiplier > first.noise_multiplier
+        reports = list(second.run(opened))
+        places = [(each.step, each.epoch, each.ends_epoch) for each in reports]
+        assert places == [(3, 1, 0), (4, 1, 1), (5, 2, 0), (6, 2, 0), (7, 2, 1)]
+        assert second.ledger.steps == 8 and reports[0].epsilon < 1.98 < reports[-1].epsilon <= 2
+        for again in (made, lambda: next(first.run(opened)), lambda: next(second.run(opened))):
+            with pytest.raises(tso.InvalidArgumentError, match="spent"):
+                again()
+
+
+def test_a_source_in_a_graph_and_a_function_in_a_graph():
+    model = Linear()
+    loss, data = model.fed()
+    source = type("Rows", (), {"__len__": lambda _: 12})
+    source.__getitem__ = lambda _, at: {key: values[at] for key, values in data.items()}
+    dataset = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(12)
+    for made in trainer(loss, source()), trainer(model.mean, dataset):
+        assert_close(model.after(made)[0], oracle.after_a_step(1.5, 12))
+
+
+def test_what_would_train_another_model_is_refused():
+    model = Linear()
+    with pytest.raises(tso.ExamplesMixError):
+        trainer(*model.fed(features=lambda x: x - tf.reduce_mean(x, 0)))
+    centre = tf.Variable(tf.zeros([3]), trainable=False, name="centre")
+
+    def remembering(x):
+        with tf.control_dependencies([centre.assign(x[0])]):
+            return tf.identity(x)
+
+    with pytest.raises(tso.UnsupportedGraphError, match="stores or sends"):
+        trainer(*model.fed(features=remembering))
+    loss, data = model.fed()
+    with pytest.raises(tso.InvalidArgumentError, match="setting of the optimizer"):
+        trainer(loss, data, SGD(1 / loss))
+
+
+def test_bad_arguments():
+    model = Linear()
+    loss, data = model.fed()
+    x, y = data
+    for arguments, options, text in [
+        ((loss, (X, Y)), {}, "dict from placeholders"),
+        ((loss, {x: X.T[:, :3], y: Y[:3], "z:0": Y[:3]}), {}, "no dense tensor"),
+        ((loss, {x: X[:, :2], y: Y}), {}, r"has the shape \(2,\)"),
+        ((loss, {**data, tf.placeholder(tf.float32, []): 1}), {}, "feed_dict"),
+        ((3.0, data), {}, "loss is a float"),
+        ((loss, data, "sgd"), {}, "plain optimizer"),
+        ((loss, data), {"ledger": "ledger.json"}, "tso.Ledger"),
+        ((loss, data), {"initial_epoch": 2}, "epochs is 1"),
+        ((loss, data), {"var_list": [tf.Variable(1.0)]}, "no gradient"),
+        ((loss, data), {"clip_norm": tf.constant(1.0)}, "clip_norm is a tensor"),
+    ]:
+        with pytest.raises(tso.InvalidArgumentError, match=text):
+            trainer(*arguments, **options)
+    made = trainer(loss, data)
+    with pytest.raises(tso.InvalidArgumentError, match="run.session."):
+        made.run()
+    with session() as opened:
+        with pytest.raises(tso.InvalidArgumentError, match="feeds from data"):
+            made.run(opened, {x: X})
+        with pytest.warns(tso.SafetyWarning, match="took no step"):
+            made.run(opened)
+
+
+def test_a_seed_repeats_a_run_and_the_graphs_seed_does_not():
+    model, optimizer = Linear(), SGD(1.0)
+    loss, data = model.fed(features=lambda x: tf.nn.dropout(x, rate=0.5, seed=1))
+    found = [model.after(trainer(loss, data, optimizer, seed=s))[0][0] for s in (None, None, 1, 1)]
+    assert not np.allclose(*found[:2]) and np.array_equal(*found[2:])
+
+
+@needs_tf2
+@pytest.mark.eager
+class TestEagerly:
+    @staticmethod
+    def step(model, loss, data=(X, Y), **options):
+        optimizer = tensorflow.keras.optimizers.SGD(1.0)
+        return model.after(trainer(loss, data, optimizer, var_list=model.weights, **options))
+
+    def test_python_control_flow_and_a_static_size_in_the_function(self):
+        model = Linear()
+
+        def loss(x, y):
+            if model.weights[1] > 9:
+                y = -y
+            return model.mean(tf.reshape(x, [x.shape[0], -1]), y)
+
+        found, _ = self.step(model, loss, examples_at_once=5)
+        assert_close(found, oracle.after_a_step(1.5, 12))
+
+    def test_the_function_for_an_example_alone_is_traced_when_it_is_needed(self):
+        model, calls = Linear(), []
+        data = np.vstack([X, X[:1] * np.inf]), np.append(Y, Y[0])
+
+        def loss(x, y):
+            calls.append(x)
+            return model.mean(x, y)
+
+        made = trainer(loss, data, var_list=model.weights, batch_size=13)
+        assert len(calls) == 1
+        with pytest.warns(tso.SafetyWarning, match="not finite"):
+            assert_close(model.after(made)[0], oracle.after_a_step(1.5, 13))
+        assert len(calls) == 2
+
+    def test_a_trace_is_kept_until_a_setting_changes(self):
+        model, calls = Linear(), []
+        model.scale = 1.0
+
+        def loss(x, y):
+            calls.append(None)
+            return model.scale * model.mean(x, y)
+
+        self.step(model, loss, clip_norm=1e-9)
+        self.step(model, loss, clip_norm=2e-9)
+        assert len(calls) == 1
+        model.scale = 0.0
+        assert_close(self.step(model, loss)[0], [W, B])
+
+    def test_no_example_is_padded_for_another(self):
+        model = Linear()
+        rows = [np.tile(x, [1 + (at == 4) + 2 * (at % 2), 1]).tolist() for at, x in enumerate(X)]
+
+        def loss(x, y):
+            return model.mean(tf.cast(tf.reduce_mean(x, 1), tf.float32), y)
+
+        assert_close(self.step(model, loss, (rows, Y))[0], oracle.after_a_step(1.5, 12))
+
+    def test_a_table_alone_and_a_missing_var_list(self):
+        table = tf.Variable(tf.zeros([4, 1]))
+
+        def loss(ids):
+            return tf.reduce_sum(tf.gather(table, tf.numpy_function(np.copy, [ids], tf.int64)))
+
+        with pytest.raises(tso.InvalidArgumentError, match="var_list"):
+            trainer(loss, np.array([[0, 0], [0, 2]]), batch_size=2)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", tso.FallbackWarning)
+            made = trainer(loss, np.array([[0, 0], [0, 2]]), batch_size=2, var_list=[table])
+        list(made.run())
+        assert_close([table.numpy()], [[-1.25, 0, -0.5, 0]])

@@ -1,0 +1,166 @@
+"""The ops of a private step. Some add clipped gradients up, and others update from the sums."""
+
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+
+from tfsafeops._analysis import effects, findings
+from tfsafeops._analysis.findings import Kind
+from tfsafeops._backprop.gradients import gradients
+from tfsafeops._per_example.clipping import Clipped, ClippingRule, clip_gradient
+from tfsafeops._per_example.plan import Method
+from tfsafeops._privacy.calls import is_trainable
+from tfsafeops._privacy.examples import leaves
+from tfsafeops._privacy.mechanism import Mechanism
+from tfsafeops._privacy.objectives import ForwardPass, Objective
+from tfsafeops._privacy.rekeying import rekeyed
+from tfsafeops._privacy.sums import LossProof, prove
+from tfsafeops._tf import optimizers, tf
+from tfsafeops.errors import InvalidArgumentError, UnsupportedGraphError
+
+
+class Controls(NamedTuple):
+    """What a run that adds a part is given besides the examples."""
+
+    weights: Any  # 1 for an example, and 0 for a copy that fills the batch
+    bounds: Any
+    key: Any  # of the model's own randomness
+
+
+class Addition(NamedTuple):
+    """`results` has "figures", with a row (loss, norm, is clipped) for each example, and "holds".
+
+    Unless that is true, `op` has added nothing.
+    """
+
+    results: Dict[str, Any]
+    op: tf.Operation
+    rows: Optional[int] = None  # a batch size that the loss turned out to fix
+
+
+class StepOps:
+    """Holds the variables and the sums, and no reference to the loss or the model."""
+
+    def __init__(self, rule: ClippingRule, replicas: int) -> None:
+        self._rule, self._replicas = rule, replicas
+        self.variables: List[Any] = []
+        self._is_trainable: List[bool] = []
+        self._is_used: List[bool] = []
+        self._mechanisms: List[Mechanism] = []
+
+    def forward(
+        self, objective: Objective, inputs: tuple, key: Any, seed: Optional[int], with_metrics: bool
+    ) -> ForwardPass:
+        found = objective.forward(inputs, with_metrics)
+        listed = list({id(each): each for each in objective.variables()}.values())
+        self._is_trainable = list(map(is_trainable, listed))
+        self._rule.of_variables(self._is_trainable)
+        self.variables = self.variables or list(filter(is_trainable, listed))
+        if not self.variables:
+            raise InvalidArgumentError(
+                "There are no variables to train. Build the model first, leave some layer "
+                "trainable, or pass the variables as var_list."
+            )
+        if not isinstance(found.loss, tf.Tensor):
+            raise InvalidArgumentError(
+                f"The loss is a {type(found.loss).__name__}. Return one floating-point tensor: a "
+                "scalar, or a vector with an entry for each example."
+            )
+        return found._replace(loss=rekeyed(found.loss, key, seed))
+
+    def proof(self, objective: Objective, forward: ForwardPass, inputs: tuple) -> LossProof:
+        """Refuse only what would train another model than its author meant."""
+        arrays, metrics = leaves(inputs), objective.metric_variables()
+        if objective.graph is not None and (forward.logs or forward.updates):
+            beside = tf.group(*forward.logs.values(), *forward.updates)
+            writes = effects.kept_from(beside, arrays, metrics)
+        else:
+            writes = []
+        proof = prove(forward.loss, self.variables, arrays, metrics)
+        # Batch norm does both, and the advice on comparing is the one that helps.
+        refusals = sorted(proof.refusals + writes, key=lambda each: each.kind is Kind.WRITES)
+        if refusals:
+            raise LossProof(None, refusals).error()
+        return proof
+
+    def in_one_pass(self, proof: LossProof, controls: Controls, replica: int) -> Addition:
+        clipped = proof.clipped_sums(
+            self._fed(controls), weights=controls.weights, caller_reruns=True, never_empty=True
+        )
+        assert proof.plan is not None and proof.losses is not None
+        is_used = [each.method is not Method.UNCONNECTED for each in proof.plan.choices]
+        added = self._added(clipped, proof.losses, is_used, replica, clipped.holds)
+        return added._replace(rows=proof.losses.shape.as_list()[0])
+
+    def alone(
+        self, loss: tf.Tensor, proof: Optional[LossProof], controls: Controls, replica: int
+    ) -> Addition:
+        """The batch holds one example, and copies of it if its size is fixed."""
+        losses = None if proof is None else proof.losses
+        if losses is not None and (losses.shape.num_elements() or 1) > 1:
+            loss = tf.reshape(losses, [-1])[0]
+        elif loss.shape.num_elements() != 1:
+            loss = tf.reduce_sum(loss) / tf.cast(tf.size(controls.weights), loss.dtype)
+        found = gradients(loss, self.variables)
+        clipped = clip_gradient(found, self._fed(controls))
+        is_counted = controls.weights[0] > 0 if self._replicas > 1 else None
+        return self._added(clipped, loss, [each is not None for each in found], replica, is_counted)
+
+    def update(
+        self, optimizer: Any, key: tf.Tensor, deviation: tf.Tensor, divisor: tf.Tensor, replica: int
+    ) -> tf.Operation:
+        noised = self._mechanisms[replica].release(key, deviation, divisor, held=True)
+        options = {}
+        if (
+            isinstance(optimizer, tf.train.Optimizer)
+            and not tf.get_default_graph().building_function
+        ):
+            options["global_step"] = tf.train.get_global_step()
+        used = self._used(self.variables)
+        return optimizers.as_op(optimizers.apply(optimizer, noised, used, **options))
+
+    def discard(self, replica: int) -> tf.Operation:
+        return self._mechanisms[replica].discard()
+
+    def _fed(self, controls: Controls) -> ClippingRule:
+        rule = self._rule.with_bounds(tf.unstack(controls.bounds, len(self._rule.bounds)))
+        return rule.of_variables(self._is_trainable)
+
+    def _added(
+        self, clipped: Clipped, losses: Any, is_used: List[bool], replica: int, condition: Any
+    ) -> Addition:
+        self._note_use(is_used)
+
+        def add() -> tf.Operation:
+            return self._mechanisms[replica].add(self._used(clipped.sums))
+
+        columns = losses, clipped.norms, clipped.is_clipped
+        figures = tf.stack([tf.reshape(tf.cast(each, tf.float64), [-1]) for each in columns], 1)
+        is_certain = condition is None or tf.get_static_value(condition)
+        op = add() if is_certain else tf.group(tf.cond(condition, add, tf.no_op))
+        return Addition({"figures": figures, "holds": clipped.holds}, op)
+
+    def _note_use(self, is_used: List[bool]) -> None:
+        """A variable without a gradient is left as it is, as by any optimizer."""
+        if not any(is_used):
+            raise InvalidArgumentError(
+                "The loss has no gradient by any of the variables. Pass those that it is computed "
+                "from as var_list."
+            )
+        if not self._is_used:
+            self._is_used = is_used
+            self._mechanisms = [
+                Mechanism(self._used(self.variables)) for _ in range(self._replicas)
+            ]
+        for variable, now, before in zip(self.variables, is_used, self._is_used):
+            if now and not before:
+                raise UnsupportedGraphError(
+                    f"The loss reads '{variable.name}' only for examples of some shapes, so "
+                    "whether it is trained would tell of them. Use it for all examples."
+                )
+
+    def _used(self, values: Sequence[Any]) -> List[Any]:
+        return [each for each, is_used in zip(values, self._is_used) if is_used]
+
+
+def cause_of(proof: LossProof) -> str:
+    """Return "", or why each example has to run alone."""
+    return findings.described(proof.findings) if proof.findings else ""

@@ -1,0 +1,51 @@
+"""What a `tf.data.Dataset` is made of, and its elements in eager mode and in a graph."""
+
+import re
+from typing import Any, Iterator, List
+
+from tfsafeops._tf import internal, tf
+
+Dataset = internal("data.ops.dataset_ops:DatasetV2")
+INFINITE, UNKNOWN = -1, -2
+
+
+def stages(dataset: Any) -> Iterator[List[str]]:
+    """Yield each chain of transformations from the last to a source, such as ["Batch", "Range"]."""
+    name = re.sub("^_|Dataset(V.)?(Adapter)?$", "", type(dataset).__name__)
+    is_adapter = type(dataset).__name__ == "DatasetV1Adapter"
+    inputs = [dataset._dataset] if is_adapter else dataset._inputs()
+    for chain in (each for before in inputs for each in stages(before)) if inputs else [[]]:
+        yield chain if is_adapter else [name, *chain]
+
+
+class Elements:
+    """Reads a data set as NumPy arrays. In a graph it builds its ops at once."""
+
+    def __init__(self, dataset: Any, measured: Any) -> None:
+        """`cardinality` is that of `measured`."""
+        self._dataset, self._session = dataset, None
+        cardinality = tf.data.experimental.cardinality(measured)
+        if tf.executing_eagerly():
+            self.cardinality = int(cardinality)
+            return
+        iterator = tf.data.make_initializable_iterator(dataset)
+        self._start, self._next = iterator.initializer, iterator.get_next()
+        self._session = tf.Session(config=tf.ConfigProto(device_count={"GPU": 0}))
+        self._session.run(tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
+        self.cardinality = int(self._session.run(cardinality))
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._session is None:
+            for element in self._dataset:
+                yield tf.nest.map_structure(lambda each: each.numpy(), element)
+            return
+        self._session.run(self._start)
+        try:
+            while True:
+                yield self._session.run(self._next)
+        except tf.errors.OutOfRangeError:
+            return
+
+
+def ragged_rank(spec: Any) -> int:
+    return spec._ragged_rank
