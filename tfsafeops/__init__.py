@@ -54,6 +54,7 @@ __all__ = [
     "per_example_losses",
     "poisson_batches",
     "private_optimizer",
+    "recompute_grad",
     "restore_checkpoint",
     "safe_optimizer",
     "scan",

@@ -8,6 +8,7 @@ from tfsafeops._audit.api import audit as audit
 from tfsafeops._backprop.functional import map_fn as map_fn
 from tfsafeops._backprop.functional import scan as scan
 from tfsafeops._backprop.gradients import gradients as gradients
+from tfsafeops._backprop.recompute_grad import recompute_grad as recompute_grad
 from tfsafeops._cells.cloning import clone_cell as clone_cell
 from tfsafeops._cells.dropout_wrapper import RecurrentDropoutWrapper as RecurrentDropoutWrapper
 from tfsafeops._cells.stacking import multi_rnn_cell as multi_rnn_cell

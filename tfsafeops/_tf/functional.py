@@ -13,6 +13,7 @@ stock_scan = internal("ops.functional_ops:scan")
 _MAP_FN_IS_RECENT = "fn_output_signature" in inspect.signature(_MAP_FN).parameters
 _FuncGraph = internal("framework.func_graph:FuncGraph")
 _EagerTensor = internal("framework.ops:EagerTensor")
+make_decorator = internal("util.tf_decorator:make_decorator")  # Keras reads its signature
 Variable = internal("ops.variables:Variable")
 
 
