@@ -6,31 +6,28 @@ be filed apart from the rest of its pass, and silently lost. And an array of gra
 one of its own, so that is filed with the forward array, under both sources.
 """
 
-import re
 from typing import ContextManager
 
 from tfsafeops._graph.walk import origin
-from tfsafeops._tf import tf
+from tfsafeops._tf import contexts, tf
 from tfsafeops._tf.op_hooks import Create, NewOp, intercept
 
 _ARRAY_GRADIENTS = ("TensorArrayGradV3", "TensorArrayGradWithShape")
-_UP_TO_LAST_PASS = re.compile(r"(.*/)?gradients[^/]*")
 
 
 def safe_array_sources(graph: tf.Graph) -> ContextManager[None]:
-    """Take the source from the scope of the array's own op, whatever the gradient is called."""
+    """Take the pass's own scope for the source, whatever the ops in it are called."""
     return intercept(graph, _create_with_own_source)
 
 
 def _create_with_own_source(create: Create, graph: tf.Graph, new: NewOp) -> tf.Operation:
-    if new.op_type not in _ARRAY_GRADIENTS:
+    forward = contexts.being_differentiated(graph) if new.op_type in _ARRAY_GRADIENTS else None
+    source = forward and graph.get_name_scope().rpartition(f"/{forward.name}_grad")[0]
+    if not source:
         return create(new)
-    attrs = dict(new.attrs or {})
-    own = _UP_TO_LAST_PASS.match(graph.get_name_scope())
     first = origin(new.inputs[0]).op
-    if own and first.type in _ARRAY_GRADIENTS:
-        attrs["source"] = tf.AttrValue(s=first.get_attr("source") + b"@" + own.group().encode())
+    if first.type in _ARRAY_GRADIENTS:
+        source = f"{first.get_attr('source').decode()}@{source}"
         new = new._replace(inputs=[first.inputs[0], *new.inputs[1:]])
-    elif own and attrs["source"].s.decode().startswith(f"{own.group()}/"):
-        attrs["source"] = tf.AttrValue(s=own.group().encode())
+    attrs = {**(new.attrs or {}), "source": tf.AttrValue(s=source.encode())}
     return create(new._replace(attrs=attrs))

@@ -119,7 +119,7 @@ class _FirstRun:
         return [entry for entry in self._entries if id(entry) not in unwanted]
 
     def escaped(self, results: Tensors) -> List[Any]:
-        """Return the tensors other than `results` that something still holds, with their origins."""
+        """Return the other tensors that something still holds, each with its origins."""
         returned = set(map(id_of, results))
         return [(t, self._origins[at]) for at, t in list(self._alive.items()) if at not in returned]
 

@@ -1,4 +1,4 @@
-"""A backward pass that computes a block's values again, so that the forward pass need not keep them.
+"""A backward pass that computes a block's values again, so that they need not be kept.
 
 Autodiff walks the block's own ops, as it would without recomputation. Only the values that their
 gradients read are replaced, by copies that wait for the block's gradient. Whatever might come out
@@ -78,7 +78,7 @@ def _create_with_copies(create: Create, graph: tf.Graph, new: NewOp) -> tf.Opera
     blocks = _this_thread.blocks
     if blocks and new.op_type not in _READ_SHAPES:
         graphs = [graph, *(each.graph for each in new.inputs if not tensors.is_eager(each))]
-        found = (blocks.get(recomputed.being_differentiated(each)) for each in graphs)
+        found = (blocks.get(contexts.being_differentiated(each)) for each in graphs)
         block = next((each for each in found if each is not None and each.is_open(graph)), None)
         if block is not None:
             new = new._replace(inputs=[block.value_of(each) for each in new.inputs])

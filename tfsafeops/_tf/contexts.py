@@ -4,7 +4,7 @@ A context stands for one loop or for one branch of a cond. None is the top level
 """
 
 import contextlib
-from typing import Any, Callable, Iterator, List, Tuple, Union
+from typing import Any, Callable, Iterator, List, Optional, Tuple, Union
 
 from tfsafeops._tf import internal, tf
 
@@ -25,6 +25,11 @@ def context_of(item: Union[tf.Tensor, tf.Operation]) -> Context:
 
 def current_context(graph: tf.Graph) -> Context:
     return graph._get_control_flow_context()
+
+
+def being_differentiated(graph: tf.Graph) -> Optional[tf.Operation]:
+    """Return the op whose gradient function is running, in a pass that started in `graph`."""
+    return graph._default_original_op
 
 
 def reset(graph: tf.Graph, context: Context) -> None:

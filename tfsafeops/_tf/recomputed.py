@@ -70,11 +70,6 @@ def _closure(function: Any) -> Dict[str, Any]:
     return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
 
 
-def being_differentiated(graph: tf.Graph) -> Optional[tf.Operation]:
-    """Return the op whose gradient function is running, in a pass that started in `graph`."""
-    return private(graph, "_default_original_op")
-
-
 def age(op: tf.Operation) -> int:
     """Return what `graph.version` was just after `op` was added."""
     return private(op, "_id")
