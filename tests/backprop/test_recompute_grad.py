@@ -74,8 +74,9 @@ def test_an_update_happens_once_and_is_not_read_back(gradients):
                 h = tf.identity(h)
         return h
 
-    (found,) = gradients(tso.recompute_grad(function)(x), x)
-    with tf.control_dependencies([found]):
+    y = tso.recompute_grad(function)(x)
+    (found,) = gradients(y, x)
+    with tf.control_dependencies([y, found]):
         counts = [each.read_value() for each in counters]
     found, expected, counts = run([found, tf.gradients(tf.tanh(tf.tanh(x)), x)[0], counts])
     close(found, expected)

@@ -171,6 +171,7 @@ def _repeatable_ops(end: tf.Operation, count: int) -> Set[tf.Operation]:
         if recomputed.age(op) >= first
         and contexts.context_of(op) is contexts.context_of(end)
         and _is_pure(op)
+        and not op.control_inputs  # or what it waits for might never run
         and not any(_may_change(each, first) for each in op.inputs)
     }
 
