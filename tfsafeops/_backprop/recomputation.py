@@ -22,6 +22,7 @@ _READ_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})  # which is best d
 
 class _ThisThread(threading.local):
     blocks: Optional[Dict[tf.Operation, "_Block"]] = None  # by forward op, during a backward pass
+    keeps_values = False
 
 
 _this_thread = _ThisThread()
@@ -40,6 +41,36 @@ def recomputing(graph: tf.Graph) -> Iterator[None]:
         _this_thread.blocks = outer
 
 
+@contextlib.contextmanager
+def keeping_values() -> Iterator[None]:
+    """Recompute nothing, for a caller that holds on to the forward values in any case."""
+    before, _this_thread.keeps_values = _this_thread.keeps_values, True
+    try:
+        yield
+    finally:
+        _this_thread.keeps_values = before
+
+
+def one_block_at_a_time(results: List[Any]) -> List[Any]:
+    """Return the pass's `results`, and let each second run wait until the last one's are used up.
+
+    An executor is otherwise free to put off the gradients of the weights, and to hold their inputs.
+    """
+    blocks = sorted(
+        set((_this_thread.blocks or {}).values()), key=lambda b: recomputed.age(b.start.op)
+    )
+    parts = tf.nest.flatten(results, expand_composites=True) if blocks else []
+    needed = reachable((t.op for t in parts if t is not None), lambda op: (t.op for t in op.inputs))
+    latest: Dict[Any, _Block] = {}
+    for block in blocks:
+        readers = latest[block.place].readers if block.place in latest else []
+        limit = recomputed.age(block.start.op)  # a newer op might depend on it
+        awaited = [op for op in readers if op in needed and recomputed.age(op) < limit]
+        loops.add_control_inputs(block.start.op, awaited)
+        latest[block.place] = block
+    return results
+
+
 def _stock_gradient(stock: Callable[..., Any], end: Any, *given: Any) -> Any:
     is_ours = end is not None and _this_thread.blocks is not None
     return (block_gradient if is_ours else stock)(end, *given)
@@ -54,8 +85,9 @@ def block_gradient(end: Optional[tf.Operation], *given: Any) -> List[Any]:
     passed = [None if each is None else tf.convert_to_tensor(each) for each in given[:count]]
     sources = [_differentiated_for(each) for each in end.inputs[count:]]
     wanted = [at for at, each in enumerate(passed) if each is not None]
-    if wanted and _this_thread.blocks is not None:
-        passed = _Block(end, passed, _this_thread.blocks).gradients
+    if _this_thread.blocks is not None:
+        if wanted and not _this_thread.keeps_values:
+            passed = _Block(end, passed, _this_thread.blocks).gradients
     # A tape that records this pass could not follow one within it, and a v1 loop allows none.
     elif wanted and sources and not fixed_gradients.is_taping() and not contexts.loop_of(end):
         # Another's pass offers no place to end the interception, so the block gets one of its own.
@@ -64,7 +96,7 @@ def block_gradient(end: Optional[tf.Operation], *given: Any) -> List[Any]:
             found = autodiff.stock_gradients(
                 list(ys), sources, list(weights), stop_gradients=sources, src_graph=end.graph
             )
-        return [None] * count + found
+        return [None] * count + (tf.tuple(found) if any(g is not None for g in found) else found)
     return passed + [None] * len(sources)
 
 
@@ -81,7 +113,7 @@ def _create_with_copies(create: Create, graph: tf.Graph, new: NewOp) -> tf.Opera
         found = (blocks.get(contexts.being_differentiated(each)) for each in graphs)
         block = next((each for each in found if each is not None and each.is_open(graph)), None)
         if block is not None:
-            new = new._replace(inputs=[block.value_of(each) for each in new.inputs])
+            return block.create(create, new)
     return create(new)
 
 
@@ -97,14 +129,24 @@ class _Block:
         outer = blocks.get(end)
         self._outer = outer if outer is not None and outer.is_open(self._graph) else None
         blocks.update(dict.fromkeys(self._ops, self))
+        # Blocks in one place run under the same conditions, and compete for the same memory.
+        self.place = self._graph, self._context, contexts.context_of(end), end.device
+        self.readers: List[tf.Operation] = []  # of the copies
         self._copies: Dict[tf.Operation, Sequence[tf.Tensor]] = {}
-        self._start = tf.identity(next(each for each in given if each is not None), name="start")
+        self.start = tf.identity(next(each for each in given if each is not None), name="start")
         # These wait for the second run, so that no optimizer changes a variable before it ends.
         self.gradients = [None if each is None else tf.identity(each) for each in given]
 
     def is_open(self, graph: tf.Graph) -> bool:
         """Whether new ops go where this block's gradient is."""
         return graph is self._graph and contexts.current_context(graph) is self._context
+
+    def create(self, create: Create, new: NewOp) -> tf.Operation:
+        inputs = [self.value_of(each) for each in new.inputs]
+        op = create(new._replace(inputs=inputs))
+        if op.graph is self._graph and any(a is not b for a, b in zip(inputs, new.inputs)):
+            self.readers += [op] if op.type not in _NEVER_COPIED else []
+        return op
 
     def value_of(self, tensor: tf.Tensor) -> tf.Tensor:
         if not self._is_copied(tensor):
@@ -130,10 +172,10 @@ class _Block:
 
     def _copy(self, op: tf.Operation) -> Sequence[tf.Tensor]:
         inputs = [self.value_of(each) for each in op.inputs]
-        with tf.control_dependencies([self._start]):
+        with tf.control_dependencies([self.start]):
             for at, each in enumerate(op.inputs):
                 if not self._is_copied(each) and _is_large(each):
-                    inputs[at] = recomputed.not_before(inputs[at], self._start)
+                    inputs[at] = recomputed.not_before(inputs[at], self.start)
             if recomputed.result_count(op):  # it ends a block within this one
                 copy = tf.identity_n(inputs)[0].op
             else:
