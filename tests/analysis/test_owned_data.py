@@ -183,6 +183,15 @@ def opaque(rows):
     return tf.reshape(tf.py_func(lambda each: np.tanh(each), [rows], tf.float32), [-1, 3])
 
 
+def sum_of_growing_array(s):
+    def step(time, array):
+        return time + 1, array.write(time, s.first)
+
+    start = 0, tf.TensorArray(tf.float32, 0, dynamic_size=True)
+    _, array = tf.while_loop(lambda time, _: time < tf.shape(s.x)[0], step, start)
+    return tf.reduce_sum(array.stack(), 0)
+
+
 COMPARING = {
     "batch norm": lambda s: normalised(s.first),
     "batch norm over tokens": lambda s: normalised(tf.reshape(s.hidden, [-1, 3])),
@@ -205,6 +214,7 @@ ONLY_UNPROVED = {
         Kind.MIXES,
         lambda s: 2 * (s.first + tf.reduce_mean(tf.square(s.hidden))),
     ),
+    "an array with an element for each example": (Kind.BATCH_SIZE, sum_of_growing_array),
     "a row for each position": (
         Kind.POSITION,
         lambda s: s.first * tf.placeholder(tf.float32, [None, 3]),

@@ -122,7 +122,8 @@ def padding(reader: Node, source: Node, is_masked: bool = False) -> GraphFinding
         template = "{} may depend on a size of {}, whose rank is unknown"
         return found(Kind.PADDING, template, reader, source, remedy="Give it a shape.")
     remedy = (
-        "Its mask is not proved to hide that, so give all batches one static length."
+        "A mask hides that only if it is made of the very lengths that set this size. Otherwise "
+        "give all batches one static length."
         if is_masked
         else "Multiply by tf.sequence_mask(lengths) before you sum over steps, or give all batches "
         "one static length."

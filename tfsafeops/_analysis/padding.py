@@ -34,29 +34,29 @@ class PaddedPart(NamedTuple):
     other: Optional[Node] = None
 
 
-# A tail runs along an axis, along the steps of a loop, or along the elements of an array.
+# A padded part runs along an axis, along the steps of a loop, or along the elements of an array.
 Direction = Hashable
 _ELEMENTS = "elements"
 
 
 class Padding:
-    """Finds the tails of all tensors. A gradient can pass only through those `on_path`."""
+    """Finds the padded parts of all tensors. A gradient can pass only through those `on_path`."""
 
     def __init__(self, trace: Trace, on_path: Set[Node]) -> None:
         self._batch, self._states, self._on_path = trace.batch, trace.states, on_path
         self._end_flags = trace.graph.end_flags
         self._unexamined: Optional[ForwardGraph] = trace.graph  # most models never ask
-        self._tails: Dict[Node, Dict[Direction, PaddedPart]] = {}
+        self._parts: Dict[Node, Dict[Direction, PaddedPart]] = {}
 
     def _find_all(self, graph: ForwardGraph) -> None:
         self._unexamined = None
         results = [node for node in graph.nodes if loops.variable_of(node)]
 
         def visit(node: Node) -> List[Node]:
-            found = {**self._find(node), **self._tails.get(node, {})}
-            if found == self._tails.get(node, {}):
+            found = {**self._find(node), **self._parts.get(node, {})}
+            if found == self._parts.get(node, {}):
                 return []
-            self._tails[node] = found
+            self._parts[node] = found
             # A loop's result depends on its body, which is not among its inputs.
             return [*(reader for reader, _ in graph.reads_of(node)), *results]
 
@@ -65,29 +65,29 @@ class Padding:
     def along(self, node: Node, direction: Direction) -> PaddedPart:
         if self._unexamined is not None:
             self._find_all(self._unexamined)
-        found = self._tails.get(node, {}).get(direction)
+        found = self._parts.get(node, {}).get(direction)
         if found is not None:
             return found
         if is_zero(plain(node, Trait.IDENTITY)):
             return PaddedPart(Holds.ZERO)
         return PaddedPart(Holds.SAME, other=plain(node))
 
-    def has_no_gradient(self, node: Node, tail: PaddedPart) -> bool:
-        return tail.holds is not Holds.SAME or (tail.other or node) not in self._on_path
+    def has_no_gradient(self, node: Node, part: PaddedPart) -> bool:
+        return part.holds is not Holds.SAME or (part.other or node) not in self._on_path
 
     def reshaped_axis(self, node: Node, axis: int) -> Optional[int]:
         """Return where a reshape puts its operand's `axis`, if that stays in one piece."""
         before, after = map(self._sizes_for_one, (node.inputs[0], node))
 
         def place(sizes: Any, at: int) -> List[Size]:
-            return [product(part) for part in (sizes[at : at + 1], sizes[at + 1 :])]
+            return [product(some) for some in (sizes[at : at + 1], sizes[at + 1 :])]
 
         return next(
             (at for at in range(len(after)) if place(after, at) == place(before, axis)), None
         )
 
     def after_loop(self, result: Node) -> Optional[PaddedPart]:
-        """Return the tail from which on further steps no longer change a loop's `result`."""
+        """Return the part from which on further steps no longer change a loop's `result`."""
         variable = loops.variable_of(result)
         if variable is None:
             return None
@@ -127,14 +127,14 @@ class Padding:
             return {}
         found = _past_the_last_entry(node)
         for index in node.signature.inputs:
-            for direction, tail in self._tails.get(node.inputs[index], {}).items():
-                target = self._carried(node, index, direction, tail)
-                result = None if target is None else self._combined(node, target, tail)
+            for direction, part in self._parts.get(node.inputs[index], {}).items():
+                target = self._carried(node, index, direction, part)
+                result = None if target is None else self._combined(node, target, part)
                 if result is not None:
                     found[target] = result
         return found
 
-    def _carried(self, node: Node, index: int, direction: Direction, tail: PaddedPart) -> Direction:
+    def _carried(self, node: Node, index: int, direction: Direction, part: PaddedPart) -> Direction:
         """Return the direction of the output that continues that of an input, or None."""
         assert node.signature is not None
         labels, output = node.signature.inputs[index], node.signature.output[: node.rank]
@@ -156,7 +156,7 @@ class Padding:
         if label is None or label not in output:
             return None
         if label in node.signature.across:
-            own = all(lengths_in(each) is tail.lengths for each in node.inputs[1:])
+            own = all(lengths_in(each) is part.lengths for each in node.inputs[1:])
             if not (own and record_of(node).lengths.from_start(node, index, direction)):
                 return None
         return output.index(label)
@@ -164,7 +164,7 @@ class Padding:
     def _combined(
         self, node: Node, direction: Direction, cause: PaddedPart
     ) -> Optional[PaddedPart]:
-        """Return the output's tail, given that an input has the tail `cause`."""
+        """Return the output's part, given that an input has the part `cause`."""
         assert node.signature is not None
         record, indices = record_of(node), list(node.signature.inputs)
         if len(indices) == 1 and has(node, Trait.JOIN | Trait.KEEPS_ORDER | Trait.ARRAY):
@@ -173,25 +173,25 @@ class Padding:
             return cause
         if is_a(node, ONE_HOT) and cause.holds is Holds.NEGATIVE and is_zero(node.inputs[3]):
             return PaddedPart(Holds.ZERO, cause.lengths)
-        tails = [self._of_operand(node, index, direction) for index in indices]
+        parts = [self._of_operand(node, index, direction) for index in indices]
         if record.lengths.masks is not None:
             position, is_true = record.lengths.masks
-            limit = tails[1 - position]
-            if tails[position].holds is Holds.COUNT and limit.other and limit.lengths is None:
+            limit = parts[1 - position]
+            if parts[position].holds is Holds.COUNT and limit.other and limit.lengths is None:
                 return PaddedPart(Holds.TRUE if is_true else Holds.ZERO, lengths_in(limit.other))
             return None
-        if has(node, Trait.SELECTS) and tails[0].holds in (Holds.TRUE, Holds.ZERO):
-            chosen = tails[1 if tails[0].holds is Holds.TRUE else 2]
-            if chosen.lengths in (None, tails[0].lengths) and chosen.holds is not Holds.COUNT:
-                return chosen._replace(lengths=tails[0].lengths)
-        tails = [t if t.lengths in (None, cause.lengths) else PaddedPart(Holds.SAME) for t in tails]
+        if has(node, Trait.SELECTS) and parts[0].holds in (Holds.TRUE, Holds.ZERO):
+            chosen = parts[1 if parts[0].holds is Holds.TRUE else 2]
+            if chosen.lengths in (None, parts[0].lengths) and chosen.holds is not Holds.COUNT:
+                return chosen._replace(lengths=parts[0].lengths)
+        parts = [t if t.lengths in (None, cause.lengths) else PaddedPart(Holds.SAME) for t in parts]
         if cause.lengths is None:
             return None
         if record.lengths.keeps_zero and record.lengths.keeps_zero(
-            [t.holds is Holds.ZERO for t in tails]
+            [t.holds is Holds.ZERO for t in parts]
         ):
             return PaddedPart(Holds.ZERO, cause.lengths)
-        pairs = zip((node.inputs[index] for index in indices), tails)
+        pairs = zip((node.inputs[index] for index in indices), parts)
         is_fixed = all(self.has_no_gradient(*pair) for pair in pairs)
         return PaddedPart(Holds.NO_GRADIENT, cause.lengths) if is_fixed else None
 
@@ -214,8 +214,8 @@ def _past_the_last_entry(node: Node) -> Dict[Direction, PaddedPart]:
     background = record_of(node).tracing.background(node)
     if not isinstance(background, numbers.Real) or float(background) > 0:
         return {}
-    tail = PaddedPart(Holds.ZERO if background == 0 else Holds.NEGATIVE, node)
-    return {axis: tail for axis in range(node.rank or 0) if node.label_of(axis) is None}
+    part = PaddedPart(Holds.ZERO if background == 0 else Holds.NEGATIVE, node)
+    return {axis: part for axis in range(node.rank or 0) if node.label_of(axis) is None}
 
 
 def lengths_in(node: Node) -> Node:

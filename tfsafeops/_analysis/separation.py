@@ -7,7 +7,6 @@ through that example's own rows.
 from typing import Dict, Iterator, List, Optional, Set
 
 from tfsafeops._analysis import findings, items, lengths
-from tfsafeops._analysis.exposure import SizeReaders
 from tfsafeops._analysis.findings import GraphFinding, Kind
 from tfsafeops._analysis.padding import Padding
 from tfsafeops._analysis.picking import (
@@ -20,6 +19,7 @@ from tfsafeops._analysis.picking import (
     placing_of,
 )
 from tfsafeops._analysis.size_origins import SizeOrigins
+from tfsafeops._analysis.size_readers import SizeReaders
 from tfsafeops._analysis.sources import brings_data, fed_sizes, is_source, may_hold_batch
 from tfsafeops._analysis.trace import ReadAs, Shared, Start, State, Trace, Unproved
 from tfsafeops._analysis.view import ForwardGraph, ancestors_of
@@ -37,7 +37,7 @@ from tfsafeops._ops.sources import CONSTANT, IDENTITY, RANGE
 from tfsafeops._tf import contexts
 
 
-class Values(Trace):
+class ValueTrace(Trace):
     """Follows every edge that carries values, with or without a gradient."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Values(Trace):
         return is_cut and is_stored and len(self.graph.readers(whole)) == 1
 
 
-class Separation(Values):
+class Separation(ValueTrace):
     """The states of all the loss's ancestors. A gradient passes only through those `on_path`.
 
     With no `findings`, an example's gradient is the same in every batch.
@@ -132,14 +132,14 @@ class Separation(Values):
         super().__init__(graph, go_on=go_on)
         # Sizes come second, since only the layouts tell which of them are the batch's.
         origins = SizeOrigins(self, Padding(self, on_path), self.note)
-        exposure = SizeReaders(self, on_path, origins)
+        readers = SizeReaders(self, on_path, origins)
         examined: Set[Node] = set()
         deciding = []
         while len(examined) < len(self.states):
             for node in [node for node in self.states if node not in examined]:
                 examined.add(node)
                 if node not in self._counters and node not in self._longest:
-                    exposure.examine(node)
+                    readers.examine(node)
             while origins.deciding:
                 node, reader = origins.deciding.pop()
                 self.assign(node, Shared(ReadAs.SIZE, reader, reader))

@@ -100,7 +100,7 @@ class SizeOrigins:
                 limits += ended.limits
             else:
                 self.deciding.append((test, reading.reader))
-        return [(limit, reading) for limit in limits]
+        return [(limit, reading._replace(past_examples=False)) for limit in limits]
 
     def _behind_size(self, size: Size, reading: SizeReading) -> List[_Step]:
         if getattr(size, "coefficient", 1) < 1:
@@ -131,9 +131,11 @@ class SizeOrigins:
         ):
             return []  # it has room for every entry that it places
         if brings_data(node):
-            if axis == 0 and node not in self._states and not reading.past_examples:
-                self._note(findings.batch_size(reading.reader))  # only its shape is read
-            elif self._graph.inputs is None and not _ends_in_time(reading) and node.dims != ():
+            is_owned = self._graph.inputs is not None  # so only axis 0 is private
+            is_count = not axis if is_owned else axis == 0 and node not in self._states
+            if is_count and not reading.past_examples:
+                self._note(findings.batch_size(reading.reader))
+            elif not is_owned and not _ends_in_time(reading) and node.dims != ():
                 self._note(findings.padding(reading.reader, node, bool(reading.masked_by)))
             return []
         shape = record_of(node).lengths.rows_from(node) if axis == 0 and node.signature else None

@@ -12,6 +12,7 @@ from tfsafeops._ops.control_flow import CAPTURE, ENTER, JOIN, MERGE, NEXT_ITERAT
 from tfsafeops._ops.ctc import DENSE_CTC
 from tfsafeops._ops.record import RECORDS, UNKNOWN, is_a, strange_attribute
 from tfsafeops._ops.rows import INPUT
+from tfsafeops._ops.sources import IDENTITY
 from tfsafeops._ops.vouched import FUSED
 from tfsafeops._tf import bodies, contexts, op_gradients, randomness, tensors, tf
 
@@ -188,7 +189,7 @@ class ForwardGraph:
 
 
 def _handed_on(tensor: tf.Tensor) -> tf.Tensor:
-    while tensor.op.type == "Identity" and op_gradients.gradient_override(tensor.op) is None:
+    while tensor.op.type == IDENTITY.types[0] and op_gradients.gradient_override(tensor.op) is None:
         tensor = tensor.op.inputs[0]
     return tensor
 

@@ -4,7 +4,7 @@ from typing import Dict, Iterator, List, Optional, Union
 
 from tfsafeops._analysis import findings
 from tfsafeops._analysis.findings import GraphFinding
-from tfsafeops._analysis.separation import Values
+from tfsafeops._analysis.separation import ValueTrace
 from tfsafeops._analysis.sources import brings_data, is_source
 from tfsafeops._analysis.trace import Shared, Start, State, Unproved, mixing
 from tfsafeops._analysis.view import ForwardGraph, ancestors_of
@@ -132,7 +132,7 @@ class ExampleLocator:
         return None
 
 
-class _Attempt(Values):
+class _Attempt(ValueTrace):
     """A trace that stops where an earlier one has found the same layout."""
 
     def __init__(self, graph: ForwardGraph, start: Start, known: Dict[Node, Layout]) -> None:
@@ -158,7 +158,7 @@ def _dense_among(graph: ForwardGraph, fed: List[Node]) -> List[Node]:
     pooled = [node for node in reversed(graph.nodes) if has(node, Trait.POOLS) and node.dims]
     for node in pooled:
         if node not in states:
-            states.update(Values(graph, Start(node, Layout(0), dims(node)[0])).states)
+            states.update(ValueTrace(graph, Start(node, Layout(0), dims(node)[0])).states)
     settings = [
         node.inputs[at]
         for node in pooled

@@ -95,16 +95,12 @@ class SizeReaders:
                 continue
             reading = SizeReading(node, past_examples=holds_examples)
             if (index, axis) in record.lengths.stops_at:
-                self._show(
-                    size,
-                    SizeReading(
-                        node, lengths_in(node.inputs[record.lengths.stops_at[index, axis]])
-                    ),
-                )
+                lengths = node.inputs[record.lengths.stops_at[index, axis]]
+                self._show(size, SizeReading(node, lengths_in(lengths)))
             elif label is not None and not is_kept and has(node, Trait.SUMS):
                 if not _is_fixed_by_a_factor(node, label):
                     self._show_sum(
-                        size, reading, self._tails_along(node, label), record.lengths.keeps_zero
+                        size, reading, self._parts_along(node, label), record.lengths.keeps_zero
                     )
             else:
                 self._show(size, reading)
@@ -118,7 +114,7 @@ class SizeReaders:
         masked_by = None if last is None else last.lengths or ANY_FED
         self._show(LoopSteps(result), SizeReading(result, masked_by))
 
-    def _tails_along(self, node: Node, label: Hashable) -> Dict[Node, PaddedPart]:
+    def _parts_along(self, node: Node, label: Hashable) -> Dict[Node, PaddedPart]:
         assert node.signature is not None
         return {
             node.inputs[index]: self._padding.along(
@@ -128,14 +124,14 @@ class SizeReaders:
         }
 
     def _show_sum(
-        self, size: Size, reading: SizeReading, tails: Dict[Node, PaddedPart], keeps_zero: Any
+        self, size: Size, reading: SizeReading, parts: Dict[Node, PaddedPart], keeps_zero: Any
     ) -> None:
         """The reader sums the products of these operands along an axis of `size`."""
-        masks = [tail.lengths for tail in tails.values() if tail.holds is Holds.ZERO]
-        if keeps_zero([tail.holds is Holds.ZERO for tail in tails.values()]):
+        masks = [part.lengths for part in parts.values() if part.holds is Holds.ZERO]
+        if keeps_zero([part.holds is Holds.ZERO for part in parts.values()]):
             return self._show(size, reading._replace(masked_by=masks[0]))
-        lengths = {tail.lengths for tail in tails.values()} - {None}
-        is_fixed = all(self._padding.has_no_gradient(*pair) for pair in tails.items())
+        lengths = {part.lengths for part in parts.values()} - {None}
+        is_fixed = all(self._padding.has_no_gradient(*pair) for pair in parts.items())
         is_fixed &= record_of(reading.reader).tracing.places is None  # or padding adds items
         # Terms without a gradient shift the sum, which is harmless if the loss is linear in it.
         if not (is_fixed and len(lengths) < 2 and self._reaches_loss_linearly(reading.reader)):
