@@ -145,7 +145,7 @@ OUTLIVED = {
 
 
 @needs_contrib
-@pytest.mark.parametrize("name", OUTLIVED)
+@pytest.mark.parametrize("name", quick_only(["no mask", "another mask"], OUTLIVED))
 def test_a_decoder_whose_steps_the_others_decide_is_not_proved(name):
     s = Sentences()
     losses = OUTLIVED[name](s)
