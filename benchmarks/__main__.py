@@ -19,10 +19,11 @@ _UNDER_XLA = ("per-example", "lstm")
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    option, sections, models = parser.add_argument, list(tables.SECTIONS), list(sizes.MODELS["cpu"])
+    option, sections = parser.add_argument, list(tables.SECTIONS)
+    models = [*sizes.MODELS["cpu"], *sizes.ARCHITECTURES["cpu"]]
     option("--device", choices=["cpu", "gpu", "second-cpu"], default="cpu")
     option("--json", metavar="FILE", type=Path, help="write the results there")
-    option("--sections", nargs="+", choices=sections)
+    option("--sections", nargs="+", choices=sections, help="default: all but architectures")
     option("--models", nargs="+", choices=models, default=models)
     option("--peers", metavar="PYTHON", help="a Python with benchmarks/peers/requirements.txt")
     option("--xla", action="store_true", help="compile each candidate; needs TensorFlow 2")
@@ -61,7 +62,7 @@ def _measure(options: argparse.Namespace, frameworks: Any) -> Dict[str, Any]:
         about["hardware"] = f"{_gpu_name()}; {about['hardware']}"
     results = {"machine": about, "device": options.device, "sizes": setting.sizes, "tables": []}
     print(tables.heading(results), end="\n\n", flush=True)
-    for section in options.sections or (_UNDER_XLA if options.xla else tables.SECTIONS):
+    for section in options.sections or (_UNDER_XLA if options.xla else tables.USUAL_SECTIONS):
         module = importlib.import_module(f"benchmarks.sections.{section.replace('-', '_')}")
         start = time.monotonic()
         for table in module.tables(setting):

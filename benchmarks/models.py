@@ -93,7 +93,7 @@ def _dense(weights: Variables, name: str, x: tf.Tensor) -> tf.Tensor:
 
 
 def _mlp(weights: Variables, x: tf.Tensor) -> tf.Tensor:
-    for name in ("first", "second"):
+    for name in [key[: -len(".bias")] for key in weights if key.endswith(".bias")][:-1]:
         x = tf.nn.relu(_dense(weights, name, x))
     return _dense(weights, "output", x)
 
@@ -152,6 +152,7 @@ def _transformer(weights: Variables, ids: tf.Tensor) -> tf.Tensor:
 
 _LOGITS: Dict[str, Callable[..., tf.Tensor]] = {
     "mlp": _mlp,
+    "deep_mlp": _mlp,
     "cnn": cnn_logits,
     "lstm": _lstm,
     "unrolled_lstm": _unrolled_lstm,

@@ -32,9 +32,12 @@ LARGE_BATCH = "tso.fit_private, 8 times the batch"
 LARGE_BATCH_IN_PARTS = "tso.fit_private, 8 times the batch, in parts"
 OPACUS_EPOCH = "Opacus, an epoch"
 
+PLAIN_STEP = "a step of Model.fit"
+NOISE = "drawing the noise alone"
+PRIVATE_STEP = "a step of tso.fit_private"
+OPACUS_STEP, OPACUS_GHOST_STEP = OPACUS_STEPS = "a step of Opacus", "the same, ghost clipping"
+
 STOCK = "stock"
 SAFE = "tso"
 
-BASE = "as given"
-MORE_EXAMPLES = "ten times the batch"
-MORE_STEPS = "ten times the steps"
+ONE_LONG_EXAMPLE = "one_long_example"

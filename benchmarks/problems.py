@@ -64,6 +64,22 @@ def mlp(batch: int, width: int) -> Problem:
     return Problem(weights, draw.floats(batch, 784), draw.ids(CLASSES, batch))
 
 
+def deep_mlp(batch: int, width: int, layers: int) -> Problem:
+    draw, weights = _Draws(), {}
+    for name in [*map(str, range(layers - 1)), "output"]:
+        weights.update(draw.layer(name, width, CLASSES if name == "output" else width))
+    return Problem(weights, draw.floats(batch, width), draw.ids(CLASSES, batch))
+
+
+def architecture_batch(
+    batch: int, steps: int = 0, pixels: int = 0, layers: int = 0
+) -> List[np.ndarray]:
+    """Token ids or images, and their classes."""
+    draw = _Draws()
+    inputs = draw.ids(30000, batch, steps) if steps else draw.floats(batch, pixels, pixels, 3)
+    return [inputs, draw.ids(CLASSES, batch)]
+
+
 def cnn_weights(seed: int = 0) -> Weights:
     draw = _Draws(seed)
     return {
@@ -135,6 +151,6 @@ def swap_middle_gates(array: np.ndarray) -> np.ndarray:
 
 PROBLEMS = {
     problem.__name__: problem
-    for problem in (mlp, cnn, lstm, language_model, transformer, lstm_layer)
+    for problem in (mlp, deep_mlp, cnn, lstm, language_model, transformer, lstm_layer)
 }
 PROBLEMS["unrolled_lstm"] = lstm

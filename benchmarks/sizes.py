@@ -45,6 +45,7 @@ RESEARCH = {
             [256, 10, 256, 10000],
             [64, 32, 32, 0],
             *[[32, 35, 200, 10000]] * 2,
+            [256, 20000, 64, 10000],
         ],
         "gpu": [
             [256, 100, 256, 30000],
@@ -52,17 +53,29 @@ RESEARCH = {
             [4096, 10, 512, 100000],
             [256, 64, 64, 0],
             *[[128, 70, 512, 10000]] * 2,
+            [1024, 200000, 256, 100000],
         ],
-        "tiny": [[3, 4, 2, 9]] * 6,
+        "tiny": [[3, 4, 2, 9]] * 7,
     }.items()
 }
-GROWTH = {
-    "cpu": _named("batch steps units", 16, 16, 128),
-    "gpu": _named("batch steps units", 128, 32, 256),
-    "tiny": _named("batch steps units", 2, 2, 4),
+
+
+def _architectures(text: List[int], layers: List[int], images: List[List[int]]) -> Dict[str, Size]:
+    texts = {
+        name: _named("batch steps layers", *text, n) for name, n in zip(("gpt2", "bert"), layers)
+    }
+    pairs = zip(("mobilenet_v2", "resnet50", "convnext"), images)
+    return {**texts, **{name: _named("batch pixels", *size) for name, size in pairs}}
+
+
+ARCHITECTURES = {  # six layers of GPT-2 are distilgpt2
+    "cpu": _architectures([8, 16], [6, 12], [[32, 64], [16, 64], [16, 64]]),
+    "gpu": _architectures([32, 128], [12, 12], [[64, 224]] * 3),
+    "tiny": _architectures([2, 4], [1, 1], [[2, 32]] * 3),
 }
 # Building takes the same time at any width, so only the depth is real.
 _DEEP = {
+    "deep_mlp": _named("batch width layers", 4, 64, 150),
     "transformer": _named("batch steps width layers words", 4, 8, 16, 6, 30),
     "unrolled_lstm": _named("batch steps units", 4, 200, 16),
 }

@@ -10,14 +10,15 @@ from benchmarks.targets import TARGETS, Results, Target, ratios
 
 SECTIONS = {
     "per-example": "Per-example work",
+    "architectures": "A private step of real architectures",
     "research": "Sparse, sampled and structured models",
     "lstm": "The LSTM and GRU layers",
     "eager": "Eager calls",
     "private": "An epoch of private training",
-    "growth": "Growth",
     "drop-in": "Ordinary use",
     "building": "Building the graph",
 }
+USUAL_SECTIONS = [name for name in SECTIONS if name != "architectures"]  # that one takes minutes
 
 
 def heading(results: Results) -> str:

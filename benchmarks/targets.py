@@ -19,6 +19,7 @@ class Target(NamedTuple):
     combine: Callable[[Iterable[float]], float] = sum  # the denominators
     section: str = ""
     cases: Sequence[str] = ()  # all of the section, if empty
+    but: Sequence[str] = ()
     at_least: bool = False
     figure: str = "seconds"
 
@@ -80,21 +81,22 @@ def _lstm_targets() -> List[Target]:
 
 
 def _other_targets() -> List[Target]:
-    grown = functools.partial(Target, denominators=[names.BASE], section="growth")
     safe = functools.partial(Target, denominators=[names.STOCK], section="drop-in")
     built = functools.partial(Target, denominators=[names.PLAIN], section="building")
+    sparse = functools.partial(
+        Target, numerator=names.CLIPPED, denominators=[names.PLAIN], section="research"
+    )
+    uneven = [names.ONE_LONG_EXAMPLE]
     loops = ["map_fn", "scan"]
     return [
-        Target("Clipped sum / plain step", names.CLIPPED, [names.PLAIN], 1.5, section="research"),
+        sparse("Clipped sum / plain step", limit=1.5, but=uneven),
+        sparse("The same, one long example", limit=3, cases=uneven),
+        sparse("Its peak memory", limit=3, cases=uneven, figure="peak_bytes"),
         Target("Eager / `tf.function`", names.EAGER, [names.IN_FUNCTION], 1.3, section="eager"),
-        # Linear growth gives 10. The margin is for the caches that the larger case overflows.
-        grown("Time at ten times the batch", names.MORE_EXAMPLES, limit=12),
-        grown("Time at ten times the steps", names.MORE_STEPS, limit=12),
-        grown("Memory at ten times the batch", names.MORE_EXAMPLES, limit=12, figure="peak_bytes"),
-        grown("Memory at ten times the steps", names.MORE_STEPS, limit=12, figure="peak_bytes"),
         safe("`gradients` / stock", names.SAFE, limit=1.05, cases=["lstm", "cnn", "transformer"]),
         safe("`map_fn`, `scan` / stock", names.SAFE, limit=1.1, cases=loops),
         built("`gradients` / stock", names.GRADIENTS, limit=1.5),
+        built("`clipped_gradient_sum` / stock", names.CLIPPED, limit=4),
         built("`per_example_gradients` / stock", names.PER_EXAMPLE, limit=3),
     ]
 
@@ -118,16 +120,33 @@ def _private_targets() -> List[Target]:
     ]
 
 
-TARGETS = [*_per_example_targets(), *_lstm_targets(), *_private_targets(), *_other_targets()]
+def _architecture_targets() -> List[Target]:
+    of = functools.partial(Target, section="architectures")
+    ours, plain = names.PRIVATE_STEP, [names.PLAIN_STEP]
+    return [
+        of("Private step / (plain step + noise)", ours, [*plain, names.NOISE], 1.25),
+        of("Private step / the fastest of Opacus", ours, names.OPACUS_STEPS, 0.7, min),
+        of("Time to the end of the first step / plain", ours, plain, 2.5, figure="build_seconds"),
+        of("Peak memory / plain", ours, plain, 1.2, cases=["gpt2"], figure="peak_bytes"),
+        of("Building `clipped_gradient_sum` / stock", names.CLIPPED, [names.PLAIN], 4),
+    ]
+
+
+TARGETS = [
+    *_per_example_targets(),
+    *_architecture_targets(),
+    *_lstm_targets(),
+    *_private_targets(),
+    *_other_targets(),
+]
 
 
 def ratios(target: Target, results: Results) -> Dict[str, float]:
     """By case. NaN where one of our own rows failed. A peer that failed proves nothing."""
     found = {}
     for table in results["tables"]:
-        if table["section"] != target.section or table["case"] not in (
-            target.cases or [table["case"]]
-        ):
+        is_meant = table["case"] in (target.cases or [table["case"]])
+        if table["section"] != target.section or not is_meant or table["case"] in target.but:
             continue
         figures = {
             row["name"]: np.nan if "failure" in row else np.median(row[target.figure])

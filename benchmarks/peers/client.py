@@ -12,7 +12,7 @@ from benchmarks.sizes import Size
 
 class Frameworks:
     def __init__(self, python: str, on_gpu: bool, kind: str = "peers") -> None:
-        """`kind` is "peers" for PyTorch and JAX, or "keras"."""
+        """`kind` is "peers" for PyTorch and JAX, "keras" or "architectures"."""
         self._process = subprocess.Popen(
             [python, "-m", "benchmarks.peers.worker", "gpu" if on_gpu else "cpu", kind],
             stdin=subprocess.PIPE,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import re
@@ -9,11 +10,11 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Dict, Optional
+from typing import Any, Callable, Dict, Optional, Tuple
 
 import numpy as np
 
-from benchmarks import problems
+from benchmarks import problems, sizes
 from benchmarks.comparison import Row, describe
 from benchmarks.startup import start_tensorflow
 
@@ -24,6 +25,7 @@ def _resident_bytes(field: str) -> int:
 
 def _reset_peak() -> Optional[int]:
     """Hand free memory back, restart the process's peak, and return it. Only Linux can."""
+    gc.collect()
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
@@ -41,12 +43,17 @@ def _wait_until_idle() -> None:
 
 
 class Worker:
-    """A peer has `run`, which waits for its result, and `values`, which samples that result."""
+    """A peer has `run`, which waits for its result, and `values`, which samples that result.
+
+    A real architecture has `first_seconds` in place of `values`, and its `run` times itself. Its
+    peak memory includes all that it holds between runs, such as its weights.
+    """
 
     def __init__(self, device: str) -> None:
         self._device = device
         self._makers: Dict[str, Callable[..., Any]] = {}
         self._peers: Dict[str, Any] = {}
+        self._held_bytes: Dict[str, int] = {}
 
     def start_keras(self) -> Dict[str, str]:
         if self._device == "cpu":
@@ -55,6 +62,14 @@ class Worker:
         from benchmarks import fits
 
         self._makers = fits.PEERS
+        return {}
+
+    def start_architectures(self) -> Dict[str, str]:
+        self.start_keras()
+        from benchmarks import architectures
+
+        architectures.warm_up()
+        self._makers = architectures.PEERS
         return {}
 
     def start_peers(self) -> Dict[str, str]:
@@ -66,6 +81,8 @@ class Worker:
         return {**with_torch.VERSIONS, **with_jax.VERSIONS}
 
     def build(self, name: str, case: str, size: Dict[str, int]) -> float:
+        if case in sizes.ARCHITECTURES["cpu"]:
+            return self._build_architecture(name, case, size)
         problem = problems.PROBLEMS[case](**size)
         start = time.perf_counter()
         peer = self._peers[name] = self._makers[name](case, problem, self._device)
@@ -73,24 +90,38 @@ class Worker:
         peer.run()  # loads the kernels' code, which would count as memory
         return seconds
 
+    def _build_architecture(self, name: str, case: str, size: Dict[str, int]) -> float:
+        if name not in self._makers:  # only now, since `transformers` takes seconds to import
+            from benchmarks.peers import torch_architectures
+
+            self._makers.update(torch_architectures.PEERS)
+        before = _reset_peak() or 0
+        peer = self._peers[name] = self._makers[name](case, size, self._device)
+        self._held_bytes[name] = (_reset_peak() or 0) - before
+        return peer.first_seconds
+
     def first_run(self, name: str) -> Row:
         before = _reset_peak() if self._device == "cpu" else None
-        start = time.perf_counter()
-        result = self._peers[name].run()
-        row: Row = {"seconds": time.perf_counter() - start}
+        seconds, result = self._timed(name)
+        row: Row = {"seconds": seconds}
         if before is not None:
-            row["peak_bytes"] = _resident_bytes("VmHWM") - before
-        return {**row, "values": [np.asarray(v).tolist() for v in self._peers[name].values(result)]}
+            row["peak_bytes"] = _resident_bytes("VmHWM") - before + self._held_bytes.get(name, 0)
+        values = [] if name in self._held_bytes else self._peers[name].values(result)
+        return {**row, "values": [np.asarray(each).tolist() for each in values]}
 
     def run(self, name: str) -> float:
-        start = time.perf_counter()
-        self._peers[name].run()
-        seconds = time.perf_counter() - start
+        seconds, _ = self._timed(name)
         _wait_until_idle()
         return seconds
 
+    def _timed(self, name: str) -> Tuple[float, Any]:
+        start = time.perf_counter()
+        result = self._peers[name].run()
+        return result if name in self._held_bytes else time.perf_counter() - start, result
+
     def close(self, name: str) -> None:
         del self._peers[name]
+        self._held_bytes.pop(name, None)
 
 
 def main() -> None:

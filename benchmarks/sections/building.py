@@ -22,9 +22,11 @@ def tables(setting: Setting) -> Iterator[Table]:
     shallow = {case: sizes.MODELS["tiny"][case] for case in ("lstm", "cnn")}
     for case, size in {**shallow, **sizes.DEEP[setting.sizes]}.items():
         backwards = {names.PLAIN: tf.gradients}
-        if case != "unrolled_lstm":
+        if case in ("deep_mlp", "transformer"):
+            backwards[names.CLIPPED] = functools.partial(tso.clipped_gradient_sum, clip_norm=1.0)
+        if case not in ("deep_mlp", "unrolled_lstm"):
             backwards[names.GRADIENTS] = tso.gradients
-        if case not in shallow:
+        if case in ("transformer", "unrolled_lstm"):
             one_pass = functools.partial(tso.per_example_gradients, method="one_pass")
             backwards[names.PER_EXAMPLE] = one_pass
         forward = functools.partial(_forward, case, size)

@@ -42,17 +42,17 @@ class _Parts:
             self.weights.append(self._stage.adopt(variable, self._floats(variable.shape, 0.1)))
 
     def floats(self, *shape: int) -> tf.Tensor:
-        return self._fed(self._floats(shape, 1))
+        return self.fed(self._floats(shape, 1))
 
     def ids(self, low: int, limit: int, *shape: int) -> tf.Tensor:
-        return self._fed(self._random.randint(low, limit, shape, np.int64))
+        return self.fed(self._random.randint(low, limit, shape, np.int64))
 
     def words(self, limit: int, *shape: int) -> tf.Tensor:
         """Half of the places are padding."""
         ids = self._random.randint(0, limit, shape, np.int64)
-        return self._fed(np.where(self._random.rand(*shape) < 0.5, ids, -1))
+        return self.fed(np.where(self._random.rand(*shape) < 0.5, ids, -1))
 
-    def _fed(self, array: np.ndarray) -> tf.Tensor:
+    def fed(self, array: np.ndarray) -> tf.Tensor:
         return tf.convert_to_tensor(self._stage.hold(array))
 
     def dense(self, x: tf.Tensor, width: int) -> tf.Tensor:
@@ -115,6 +115,15 @@ def gradient_penalty(parts: _Parts, batch: int, steps: int, width: int, words: i
     return critic(fake) - critic(real) + 10 * tf.square(slopes - 1)
 
 
+def one_long_example(parts: _Parts, batch: int, steps: int, width: int, words: int) -> tf.Tensor:
+    """Documents of up to 20 words and one of `steps`, with a dense layer on each word."""
+    lengths = np.append(np.arange(batch - 1) % 20 + 1, steps)
+    owners = parts.fed(np.repeat(np.arange(batch), lengths))
+    vectors = tf.gather(parts.weight(words, width), parts.ids(0, words, lengths.sum()))
+    pooled = tf.unsorted_segment_sum(tf.tanh(parts.dense(vectors, width)), owners, batch)
+    return tf.nn.softplus(parts.dense(tf.tanh(pooled), 1) * parts.floats(batch, 1))
+
+
 def _recurrent(
     kind: str, parts: _Parts, batch: int, steps: int, width: int, words: int
 ) -> tf.Tensor:
@@ -131,6 +140,7 @@ MODELS: Dict[str, Callable[..., tf.Tensor]] = {
         model.__name__: model for model in (crf, sampled_softmax, feature_columns, gradient_penalty)
     },
     **{f"keras_{kind.lower()}": functools.partial(_recurrent, kind) for kind in ("LSTM", "GRU")},
+    names.ONE_LONG_EXAMPLE: one_long_example,
 }
 
 

@@ -19,7 +19,7 @@ def test_the_suite_runs_agrees_and_makes_its_page(tmp_path):
     result = python("-m", "benchmarks", *options)
     assert result.returncode == 0, result.stdout + result.stderr
     found = json.loads(path.read_text())["tables"]
-    assert {table["section"] for table in found} == set(tables.SECTIONS)
+    assert {table["section"] for table in found} == set(tables.USUAL_SECTIONS)
     assert all("seconds" in row for row in found[0]["rows"]), "every peer can run an MLP"
     assert "disagrees" not in result.stdout and "failed" not in result.stdout
 
