@@ -9,6 +9,7 @@ from tfsafeops._analysis.inlining import Copy
 from tfsafeops._analysis.trace import Shared, State
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
+from tfsafeops._backprop.recomputation import keeping_values
 from tfsafeops._forms.examples import Examples
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Body, Node
@@ -127,7 +128,7 @@ class BackwardPass:
         ys, replacements = self._graph.root.tensor, self._replacements(None, collect)
         for op, copy in self._graph.copies.items():
             replacements[op] = functools.partial(_through_copy, copy)
-        with op_gradients.replaced_gradients(replacements):
+        with op_gradients.replaced_gradients(replacements), keeping_values():
             found = gradients(ys, [node.tensor for node in self._targets], self._ones)
         late = [
             never_fails(held, forward, backward, contexts.context_of(ys))
