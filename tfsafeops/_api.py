@@ -13,6 +13,8 @@ from tfsafeops._cells.cloning import clone_cell as clone_cell
 from tfsafeops._cells.dropout_wrapper import RecurrentDropoutWrapper as RecurrentDropoutWrapper
 from tfsafeops._cells.stacking import multi_rnn_cell as multi_rnn_cell
 from tfsafeops._checkpoints.restore import restore_checkpoint as restore_checkpoint
+from tfsafeops._layers.dynamic import bidirectional_dynamic_rnn as bidirectional_dynamic_rnn
+from tfsafeops._layers.dynamic import dynamic_rnn as dynamic_rnn
 from tfsafeops._layers.layer import GRU as GRU
 from tfsafeops._layers.layer import LSTM as LSTM
 from tfsafeops._layers.layer import custom_objects as custom_objects

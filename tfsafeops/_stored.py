@@ -4,11 +4,14 @@ So the classes may move, but this module and these names may not.
 """
 
 from tfsafeops._audit.api import Finding
-from tfsafeops._cells.dropout_wrapper import Dropout, _Settings
+from tfsafeops._cells.dropout_wrapper import Dropout, DropoutArguments
 from tfsafeops._checkpoints.restore import Restored
+from tfsafeops._layers.variants import VariantGRUCell, VariantLSTMCell
 from tfsafeops._per_example.explanation import Blocker, Entry, Explanation
 
-CLASSES = (Blocker, Dropout, Entry, Explanation, Finding, Restored, _Settings)
+CLASSES = (Blocker, Dropout, Entry, Explanation, Finding, Restored)
+CLASSES += (DropoutArguments, VariantGRUCell, VariantLSTMCell)
+_Settings = DropoutArguments  # its name up to 0.2.0
 
 for _class in CLASSES:
     _class.__module__ = __name__

@@ -237,9 +237,10 @@ def test_a_new_tape_starts_a_new_sequence():
 
 
 @needs_tf2
-def test_eager_layers_that_share_a_wrapper_have_masks_of_their_own():
+@pytest.mark.parametrize("sequences", [2, 20])
+def test_eager_layers_that_share_a_wrapper_have_masks_of_their_own(sequences):
     cell = Wrapper(probe(), 0.5, training=True)
-    states, outputs = [[tf.zeros([BATCH, WIDTH])]] * 2, []
+    states, outputs = [[tf.zeros([BATCH, WIDTH])]] * sequences, []
     for _ in range(STEPS):
         steps = [cell(tf.ones([BATCH, WIDTH]), state) for state in states]
         states = [state for _, state in steps]
@@ -259,7 +260,7 @@ def test_eager_layers_that_share_a_wrapper_have_masks_of_their_own():
 def test_an_eager_gru_equals_one_with_scaled_recurrent_weights(make, monkeypatch):
     mask = np.float32([2, 0] * 4)
     monkeypatch.setattr(
-        "tfsafeops._cells.masked_cells.keyed_mask", lambda *_: tf.constant(np.stack([mask] * 2))
+        "tfsafeops._cells.sequence_keys.keyed_mask", lambda *_: tf.constant(np.stack([mask] * 2))
     )
 
     def outputs_and_gradient(layer):

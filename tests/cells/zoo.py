@@ -21,6 +21,12 @@ def contrib():
     return tensorflow.contrib.rnn
 
 
+def layer_norm_lstm(*args, **options):
+    from tensorflow.contrib.rnn.python.ops.rnn_cell import LayerNormLSTMCell
+
+    return LayerNormLSTMCell(*args, **options, layer_norm=True)
+
+
 def sequences(batch=2, steps=3, depth=UNITS):
     values = np.random.RandomState(0).randn(batch, steps, depth)
     return tf.constant(values, tf.float32)

@@ -273,6 +273,22 @@ def test_every_way_to_name_a_checkpoint(save, tmp_path_factory):
         np.testing.assert_array_equal(restored(moved / name, w)[0], expected)
 
 
+def test_a_folder_whose_name_looks_like_a_pattern(save, tmp_path_factory):
+    def build():
+        return tf.convert_to_tensor(weight("w", 4, partitioner=tf.fixed_size_partitioner(2)))
+
+    path, expected = save(build)
+    moved = tmp_path_factory.mktemp("elsewhere") / "run[1]"
+    shutil.move(str(pathlib.Path(path).parent), str(moved))
+    np.testing.assert_array_equal(restored(moved, build())[0], expected)
+
+
+def test_a_weight_that_the_cell_lacks_is_not_left_out_in_silence(save):
+    path, _ = save(lambda: one_step(rnn_cell.LSTMCell(UNITS, use_peepholes=True)))
+    with pytest.raises(tso.CheckpointError, match="w_f_diag.*cell lacks"):
+        restored(path, one_step(rnn_cell.LSTMCell(UNITS)))
+
+
 def cut(suffix):
     def damage(path):
         file = pathlib.Path(path + suffix)

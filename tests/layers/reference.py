@@ -1,5 +1,7 @@
 """The oracles and inputs that the layer's tests share."""
 
+import contextlib
+
 import numpy as np
 import tensorflow
 import tensorflow.compat.v1 as tf
@@ -7,6 +9,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.support import KERAS_3, TF1, session
 from tfsafeops._recurrence.compiled import FORWARD_OP
+from tfsafeops._tf.tensors import backing_variable
 
 keras = tensorflow.keras
 BATCH, STEPS, FEATURES, UNITS = 4, 5, 3, 2
@@ -70,9 +73,24 @@ def quick_session():
     return session(config)
 
 
+@contextlib.contextmanager
+def randomised_session():
+    """Biases and gains start as constants, which would hide a wrong order of the gates."""
+    with quick_session() as opened:
+        for at, each in enumerate(tf.trainable_variables()):
+            value = normal(*each.shape.as_list(), seed=at, dtype=each.dtype.base_dtype.name) / 2
+            opened.run(each.initializer, {each.initializer.inputs[1]: value})
+        yield opened
+
+
+def evaluate(fetches, feed=None):
+    with randomised_session() as opened:
+        return opened.run(fetches, feed)
+
+
 def load(opened, layer, values):
-    feed = {w.initializer.inputs[1]: value for w, value in zip(layer.weights, values)}
-    opened.run([w.initializer for w in layer.weights], feed)
+    assignments = [backing_variable(weight).initializer for weight in layer.weights]
+    opened.run(assignments, {each.inputs[1]: value for each, value in zip(assignments, values)})
 
 
 def uses_kernel(tensors):
@@ -109,7 +127,7 @@ def _products(value, mask, kernel, gates):
     return np.einsum("bgm,mgn->gbn", reads, kernel.reshape(len(kernel), gates, -1))
 
 
-def numpy_layer(kind, x, kernel, recurrent_kernel, bias, masks):
+def numpy_layer(kind, x, kernel, recurrent_kernel, bias, masks, gate=_gate):
     """The output sequence under the installed Keras' default activations."""
     gates, units = 4 if kind == "lstm" else 3, len(recurrent_kernel)
     on_x, on_h = masks.get("input", 1), masks.get("recurrent", 1)
@@ -122,10 +140,10 @@ def numpy_layer(kind, x, kernel, recurrent_kernel, bias, masks):
         of_h = _products(h, on_h, recurrent_kernel, gates) + recurrent_bias
         if kind == "lstm":
             i, f, g, o = of_x + of_h
-            c = _gate(f) * c + _gate(i) * np.tanh(g)
-            h = _gate(o) * np.tanh(c)
+            c = gate(f) * c + gate(i) * np.tanh(g)
+            h = gate(o) * np.tanh(c)
         else:
-            z, r, _ = _gate(of_x + of_h)
+            z, r, _ = gate(of_x + of_h)
             reset = _products(r * h, on_h, recurrent_kernel, gates) if kind == "gru" else r * of_h
             h = z * h + (1 - z) * np.tanh(of_x[2] + reset[2])
         outputs.append(h)

@@ -1,11 +1,13 @@
 """Bad input gets an error that names the argument."""
 
+import json
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
-from tests.layers.reference import fed, quick_session
+from tests.layers.reference import fed, keras, quick_session
 from tests.support import needs_keras_2
 
 
@@ -23,6 +25,11 @@ from tests.support import needs_keras_2
         ("units", 2.5),
         ("implementation", 3),
         ("seed", 0.5),
+        ("projection", 0),
+        ("projection_clip", 1.0),
+        ("cell_clip", -1.0),
+        ("peepholes", "yes"),
+        ("zoneout", 1.0),
     ],
 )
 def test_at_construction(name, value):
@@ -60,6 +67,27 @@ def test_unrolling_an_unknown_length():
 def test_a_state_of_another_batch():
     with pytest.raises(tso.InvalidArgumentError, match=r"Pass \[h\], each with a row"):
         tso.gru_layer(2)(tf.zeros([4, 5, 3]), initial_state=tf.zeros([1, 2]))
+
+
+def test_a_state_of_another_width_is_refused_while_the_model_is_built():
+    x, state = keras.Input([5, 3]), keras.Input([4])
+    with pytest.raises(tso.InvalidArgumentError, match=r"\[None, 2\] and \[None, 4\]"):
+        tso.lstm_layer(4, projection=2)(x, initial_state=[state, state])
+
+
+def test_a_gru_has_no_projection():
+    with pytest.raises(tso.InvalidArgumentError, match="GRU has no projection"):
+        tso.gru_layer(2, projection=1)
+
+
+@pytest.mark.parametrize("scalar", [np.array, lambda value: np.array(value)[()]])
+def test_numpy_scalars_are_numbers(scalar):
+    given = {"dropout": 0.5, "zoneout": 0.25, "seed": 3, "projection": 2, "layer_norm": True}
+    given.update(units=4, return_sequences=True, compiled=False, cell_clip=2.0)
+    layer = tso.lstm_layer(**{name: scalar(value) for name, value in given.items()})
+    config = layer.get_config()
+    assert json.dumps({name: config[name] for name in given}) == json.dumps(given)
+    assert layer.draw_masks(scalar(2), scalar(3))["input"].shape[-1] == 3
 
 
 def test_drawing_masks():

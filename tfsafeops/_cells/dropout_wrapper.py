@@ -9,7 +9,7 @@ from tfsafeops._cells.holdings import check_is_cell
 from tfsafeops._cells.masked_cells import Flags, masked
 from tfsafeops._cells.masks import checked_rate, checked_seed, checked_training, draw_key
 from tfsafeops._cells.sequence_keys import Draw
-from tfsafeops._cells.treatments import Step
+from tfsafeops._cells.treatments import OutputAndState
 from tfsafeops._cells.wrapper_config import FOLLOW_KERAS
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf import tf
@@ -52,12 +52,12 @@ class RecurrentDropoutWrapper(TransparentWrapper):
         seed: Optional[int] = None,
     ) -> None:
         check_is_cell(cell)
-        settings = _Settings(rate, input_rate, training, seed)
+        settings = DropoutArguments(rate, input_rate, training, seed)
         masked(cell, settings.draw, Flags())  # refuses an unknown cell now, not in the loop
         super().__init__(cell)
         self._settings = settings
 
-    def _step(self, inputs: Any, state: Any, scope: Any, keras_training: Any) -> Step:
+    def _step(self, inputs: Any, state: Any, scope: Any, keras_training: Any) -> OutputAndState:
         if self not in _MASKED_CELLS:
             flags = Flags()
             _MASKED_CELLS[self] = masked(self.cell, self._settings.draw, flags), flags
@@ -81,13 +81,17 @@ class RecurrentDropoutWrapper(TransparentWrapper):
         return cls(**wrapper_config.to_arguments(config, custom_objects))
 
 
+def arguments_of(wrapper: RecurrentDropoutWrapper) -> "DropoutArguments":
+    return wrapper._settings
+
+
 class Dropout(NamedTuple):
     rate: Any
     input_rate: Any
     training: Any
 
 
-class _Settings:
+class DropoutArguments:
     """The checked arguments. A variable stays one, so that each run reads its current value."""
 
     __slots__ = ("_values", "seed")
@@ -102,7 +106,7 @@ class _Settings:
         )
         self.seed = checked_seed(seed)
 
-    def __deepcopy__(self, memo: Dict[int, Any]) -> "_Settings":
+    def __deepcopy__(self, memo: Dict[int, Any]) -> "DropoutArguments":
         return self  # a copy of the wrapper obeys the same flag
 
     def arguments(self) -> Dict[str, Any]:

@@ -5,7 +5,8 @@ The end of a `GradientTape` ends the sequences that it recorded, as the end of a
 """
 
 import threading
-from typing import Any, Callable, List, NamedTuple, Optional
+import weakref
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from tfsafeops._cells.sequence_keys import Draw
 from tfsafeops._tf import tf
 from tfsafeops._tf.cells import is_on_a_tape
 
-MAX_OPEN_SEQUENCES = 16  # that one cell takes in turn, as tied layers and directions do
+# Sequences that one cell takes in turn, as tied layers and directions do. Any more are known only
+# by the very tensor that their last step returned.
+MAX_OPEN_SEQUENCES = 16
 
 
 class _LastStep(NamedTuple):
@@ -37,6 +40,7 @@ class EagerSequences(threading.local):
     def __init__(self, start: Callable[[], Draw]) -> None:
         self._start = start
         self._open: List[_LastStep] = []  # the latest first
+        self._waiting: Dict[int, Tuple[Draw, bool]] = {}  # by the id of a state that is still alive
 
     def draw_for(self, state: Any) -> Draw:
         """Return the draw of the step that gave `state`, or a new one if a sequence starts here."""
@@ -47,6 +51,9 @@ class EagerSequences(threading.local):
         for step in self._open:
             if step.new_state is part:
                 return step.draw
+        draw, was_on_a_tape = self._waiting.get(id(part), (None, False))
+        if draw is not None and (not was_on_a_tape or is_on_a_tape(part)):
+            return draw
         for step in self._open:
             if step.leads_to(part):
                 return step.draw
@@ -56,4 +63,8 @@ class EagerSequences(threading.local):
         others = [step for step in self._open if step.draw is not draw]
         old = tf.nest.flatten(state)[0] if len(others) < len(self._open) else None
         new = tf.nest.flatten(new_state)[0]
-        self._open = [_LastStep(draw, old, new, is_on_a_tape(new)), *others][:MAX_OPEN_SEQUENCES]
+        self._open = [_LastStep(draw, old, new, is_on_a_tape(new)), *others]
+        if len(self._open) > MAX_OPEN_SEQUENCES:
+            oldest = self._open.pop()
+            self._waiting[id(oldest.new_state)] = oldest.draw, oldest.was_on_a_tape
+            weakref.finalize(oldest.new_state, self._waiting.pop, id(oldest.new_state), None)

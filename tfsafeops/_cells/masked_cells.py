@@ -5,9 +5,8 @@ from typing import Any, Callable, Dict, List, Tuple
 
 from tfsafeops._cells import treatments
 from tfsafeops._cells.eager_sequences import EagerSequences
-from tfsafeops._cells.masks import keyed_mask
 from tfsafeops._cells.sequence_keys import Draw, GraphSequences
-from tfsafeops._cells.treatments import Step, Treatment
+from tfsafeops._cells.treatments import OutputAndState, Treatment
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf import nesting, tf, wrappers
 from tfsafeops._tf.keras import keras
@@ -70,7 +69,7 @@ class _MaskedKerasStack:
         self._layers = layers
         self.state_size = tuple(layer.state_size for layer in layers)
 
-    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> Step:
+    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> OutputAndState:
         parts = iter(tf.nest.flatten(state))
         new_states = []
         for layer in self._layers:
@@ -93,7 +92,7 @@ class _MaskedCell:
         self.state_size = cell.state_size
         self.output_size = cell.output_size
 
-    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> Step:
+    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> OutputAndState:
         dropping, training = self._flags.dropping, self._flags.keras_training
         has_own_dropout = wrappers.has_own_dropout(self._cell)
         if dropping is False and not has_own_dropout:
@@ -107,29 +106,22 @@ class _MaskedCell:
             self._cell.reset_dropout_mask()
             self._cell.reset_recurrent_dropout_mask()
 
-        def drop(tensor: tf.Tensor, rate: Any, offset: int) -> tf.Tensor:
-            if dropping is False or (isinstance(rate, float) and rate == 0):
+        def drop(tensor: tf.Tensor, of_inputs: bool = False) -> tf.Tensor:
+            mask = draw.mask(of_inputs, tf.shape(tensor), tensor.dtype, dropping)
+            if mask is None:
                 return tf.identity(tensor)
-            key = draw.key + offset if offset else draw.key
-            mask = keyed_mask(tf.shape(tensor), rate, tensor.dtype, key, dropping)
             mask.set_shape(tensor.shape)
             return tensor * mask
 
         inputs, spoil = _without_nan(tf.convert_to_tensor(inputs))
         output, new_state = spoil(
-            self._treatment.step(
-                drop(inputs, draw.input_rate, 1),
-                state,
-                lambda tensor: drop(tensor, draw.rate, 0),
-                scope,
-                training,
-            )
+            self._treatment.step(drop(inputs, of_inputs=True), state, drop, scope, training)
         )
         sequences.record(draw, state, new_state)
         return output, new_state
 
 
-def _without_nan(inputs: tf.Tensor) -> Tuple[tf.Tensor, Callable[[Step], Step]]:
+def _without_nan(inputs: tf.Tensor) -> Tuple[tf.Tensor, Callable[[OutputAndState], OutputAndState]]:
     """Zero the rows that hold NaN, and return a function that makes their results NaN again.
 
     `dynamic_rnn` drops the results of padded steps, but its backward pass still multiplies their
@@ -138,7 +130,7 @@ def _without_nan(inputs: tf.Tensor) -> Tuple[tf.Tensor, Callable[[Step], Step]]:
     rank = tf.rank(inputs) if inputs.shape.ndims is None else inputs.shape.ndims
     rows = tf.reduce_any(tf.math.is_nan(inputs), tf.range(1, rank))
 
-    def spoil(step: Step) -> Step:
+    def spoil(step: OutputAndState) -> OutputAndState:
         distinct = {id(tensor): tensor for tensor in tf.nest.flatten(step)}
         spoilt = {at: _fill_rows(rows, float("nan"), tensor) for at, tensor in distinct.items()}
         return tf.nest.map_structure(lambda tensor: spoilt[id(tensor)], step)

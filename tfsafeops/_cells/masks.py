@@ -1,10 +1,11 @@
 """Dropout masks: checking rates and seeds, and drawing independent, repeatable masks."""
 
 import collections
+import contextlib
 import hashlib
 import numbers
 import weakref
-from typing import Any, Callable, Counter, MutableMapping, Optional
+from typing import Any, Callable, Counter, Iterator, MutableMapping, Optional
 
 import numpy as np
 
@@ -15,8 +16,14 @@ from tfsafeops.errors import InvalidArgumentError
 _DRAWS: MutableMapping[Any, Counter[Optional[int]]] = weakref.WeakKeyDictionary()
 
 
+def plain(value: Any) -> Any:
+    """Return a scalar of NumPy's, or an array with no axes, as Python's own. Leave all else."""
+    return value.item() if isinstance(value, (np.generic, np.ndarray)) and not value.ndim else value
+
+
 def checked_rate(name: str, rate: Any) -> float:
     """Return `rate`, the value of the argument `name`, as a float in [0, 1)."""
+    rate = plain(rate)
     if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
         raise InvalidArgumentError(
             f"{name}={rate!r} is not a number in [0, 1). Pass the fraction of units to drop, "
@@ -26,6 +33,7 @@ def checked_rate(name: str, rate: Any) -> float:
 
 
 def checked_seed(seed: Any) -> Optional[int]:
+    seed = plain(seed)
     if seed is None:
         return None
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
@@ -35,11 +43,12 @@ def checked_seed(seed: Any) -> Optional[int]:
 
 def checked_training(training: Any) -> Any:
     """Return `training` as a Python bool if it is one (or 0 or 1), else as a scalar bool tensor."""
+    training = plain(training)
     if tf.is_tensor(training):
         flag = tf.convert_to_tensor(training)
         if flag.shape.is_compatible_with([]) and (flag.dtype.is_bool or flag.dtype.is_integer):
             return tf.cast(tf.reshape(flag, []) if flag.shape.rank is None else flag, tf.bool)
-    elif isinstance(training, (numbers.Integral, np.bool_)) and training in (0, 1):
+    elif isinstance(training, numbers.Integral) and training in (0, 1):
         return bool(training)
     raise InvalidArgumentError(
         f"training={training!r} is not a flag. Pass True, False or a scalar boolean tensor."
@@ -98,6 +107,17 @@ def next_stream(seed: Optional[int]) -> int:
     draws[seed] += 1
     digest = hashlib.sha256(f"{seed} {draws[seed]}".encode()).digest()
     return int.from_bytes(digest[:7], "little")
+
+
+@contextlib.contextmanager
+def streams_given_back() -> Iterator[None]:
+    """What is drawn inside takes no stream from the masks that are drawn later."""
+    scope = seeding_scope()
+    before = collections.Counter(_DRAWS.get(scope, {}))
+    try:
+        yield
+    finally:
+        _DRAWS[scope] = before
 
 
 def _uniform(shape: Any, dtype: tf.DType, seed: Optional[int]) -> tf.Tensor:

@@ -6,6 +6,7 @@ steps of a sequence are recognised by where their state comes from.
 
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Tuple
 
+from tfsafeops._cells.masks import keyed_mask
 from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import nesting, tf
 from tfsafeops.errors import UnsupportedGraphError
@@ -17,6 +18,13 @@ class Draw(NamedTuple):
     key: tf.Tensor
     rate: Any
     input_rate: Any
+
+    def mask(self, of_inputs: bool, shape: Any, dtype: tf.DType, dropping: Any) -> Any:
+        """Return the mask of the inputs or of the state, or None if nothing is ever dropped."""
+        rate = self.input_rate if of_inputs else self.rate
+        if dropping is False or (isinstance(rate, float) and rate == 0):
+            return None
+        return keyed_mask(shape, rate, dtype, self.key + 1 if of_inputs else self.key, dropping)
 
 
 class GraphSequences:

@@ -9,6 +9,7 @@ from typing import Any, Callable, List, MutableMapping, Optional
 from tfsafeops._cells.cloning import unbuilt_copy
 from tfsafeops._cells.deep_copies import copyable
 from tfsafeops._cells.holdings import holdings, is_cell, repeated_cells
+from tfsafeops._cells.masks import plain
 from tfsafeops._tf import callers
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf.keras import require_keras
@@ -40,6 +41,7 @@ def multi_rnn_cell(
         share_weights: Tie the layers on purpose: one cell serves all, and a list keeps its repeats.
     """
     require_keras("tso.multi_rnn_cell")
+    num_layers = plain(num_layers)
     _check_num_layers(num_layers)
     layers = _listed(cells, num_layers, share_weights)
     tied = {position for group in repeated_cells(layers) for position in group}

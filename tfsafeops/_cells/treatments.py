@@ -3,10 +3,10 @@
 import itertools
 from typing import Any, Callable, Dict, List, NoReturn, Tuple
 
-from tfsafeops._tf import tf, wrappers
+from tfsafeops._tf import stock_cells, tf, wrappers
 from tfsafeops.errors import InvalidArgumentError
 
-Step = Tuple[Any, Any]
+OutputAndState = Tuple[Any, Any]
 Drop = Callable[[tf.Tensor], tf.Tensor]
 
 
@@ -14,19 +14,25 @@ class Treatment:
     def __init__(self, cell: Any) -> None:
         self.cell = cell
 
-    def step(self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any) -> Step:
+    def step(
+        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
+    ) -> OutputAndState:
         raise NotImplementedError
 
 
 class WholeState(Treatment):
-    def step(self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any) -> Step:
+    def step(
+        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
+    ) -> OutputAndState:
         return wrappers.step(self.cell, inputs, tf.nest.map_structure(drop, state), scope, training)
 
 
 class TensorFlowLSTM(Treatment):
     hidden_position = 1
 
-    def step(self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any) -> Step:
+    def step(
+        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
+    ) -> OutputAndState:
         cell = self.cell
         if tf.is_tensor(state):  # state_is_tuple=False joins c and h
             c, h = tf.split(state, [cell.state_size - cell.output_size, cell.output_size], 1)
@@ -47,8 +53,10 @@ class GatedCarry(Treatment):
         super().__init__(cell)
         self._traced: Dict[tf.DType, Any] = {}
 
-    def step(self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any) -> Step:
-        def advance(inputs: tf.Tensor, h: tf.Tensor) -> Step:
+    def step(
+        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
+    ) -> OutputAndState:
+        def advance(inputs: tf.Tensor, h: tf.Tensor) -> OutputAndState:
             return wrappers.step(self.cell, inputs, h, scope, training)
 
         [h] = tf.nest.flatten(state)
@@ -69,7 +77,9 @@ class GatedCarry(Treatment):
             )
         return self._traced[h.dtype]
 
-    def _redone(self, advance: Callable[..., Step], inputs: Any, h: Any, dropped: Any) -> tf.Tensor:
+    def _redone(
+        self, advance: Callable[..., OutputAndState], inputs: Any, h: Any, dropped: Any
+    ) -> tf.Tensor:
         output, _ = advance(inputs, dropped)
         for carry, rest in _operands(output, "Add", "AddV2"):
             for gate, carried in _operands(carry, "Mul"):
@@ -88,7 +98,9 @@ def _operands(tensor: tf.Tensor, *op_types: str) -> List[Tuple[tf.Tensor, ...]]:
 class _OwnGRU(Treatment):
     """Forms the new state itself. The cell takes a step of its own only to make its weights."""
 
-    def step(self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any) -> Step:
+    def step(
+        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
+    ) -> OutputAndState:
         [h] = tf.nest.flatten(state)
         dropped = drop(h)
         if not self.cell.built:
@@ -109,9 +121,9 @@ class BlockGRU(_OwnGRU):
         def affine(recurrent: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
             return tf.nn.bias_add(tf.matmul(tf.concat([inputs, recurrent], 1), kernel), bias)
 
-        weights = wrappers.block_gru_weights(self.cell)
+        weights = stock_cells.gru_of(self.cell)
         reset, update = tf.split(tf.sigmoid(affine(dropped, *weights[:2])), 2, 1)
-        return update, tf.tanh(affine(reset * dropped, *weights[2:]))
+        return update, tf.tanh(affine(reset * dropped, *weights[2:4]))
 
 
 class KerasGRU(_OwnGRU):

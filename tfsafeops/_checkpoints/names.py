@@ -53,14 +53,14 @@ class _Layer(NamedTuple):
     positions: Tuple[int, ...]
 
 
-def _modern(name: str) -> str:
+def modern(name: str) -> str:
     for old, new in _RENAMINGS:
         name = old.sub(new, name)
     return name
 
 
 def _unwrapped(name: str) -> str:
-    return _SCOPE_AROUND_A_CELL.sub("", _modern(name))
+    return _SCOPE_AROUND_A_CELL.sub("", modern(name))
 
 
 def _by_layer(names: Iterable[str]) -> Dict[_Layer, Dict[str, str]]:
@@ -82,11 +82,11 @@ def same_or_renamed(wanted: Iterable[str], saved: Iterable[str]) -> Dict[str, st
     """Return the saved name of each of `wanted` that has one."""
     wanted, saved = set(wanted), set(saved)
     sources = {name: name for name in wanted & saved}
-    for spelling in (_modern, _unwrapped):
+    for spelling in (modern, _unwrapped):
         unclaimed = _grouped(saved - set(sources.values()), spelling)
         for spelled, names in _grouped(wanted - sources.keys(), spelling).items():
             # A model may hold one cell in several wrappers, where the checkpoint has only one.
-            if len(unclaimed[spelled]) == 1 and (len(names) == 1 or spelling is _modern):
+            if len(unclaimed[spelled]) == 1 and (len(names) == 1 or spelling is modern):
                 sources.update(dict.fromkeys(names, unclaimed[spelled][0]))
     return sources
 
@@ -100,8 +100,8 @@ def _grouped(names: Set[str], spelling: Callable[[str], str]) -> Dict[str, List[
 
 def closest(name: str, saved: Iterable[str], count: int = 3) -> List[str]:
     """Return the saved names that are most like `name`, whichever version spelled them."""
-    spellings = _grouped(set(saved), _modern)
-    found = difflib.get_close_matches(_modern(name), list(spellings), count, cutoff=0)
+    spellings = _grouped(set(saved), modern)
+    found = difflib.get_close_matches(modern(name), list(spellings), count, cutoff=0)
     return [each for spelled in found for each in sorted(spellings[spelled])][:count]
 
 

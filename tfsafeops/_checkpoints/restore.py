@@ -1,10 +1,12 @@
-"""Restoring checkpoints whose cells were tied, had other names, or were cuDNN's."""
+"""Restoring checkpoints whose cells were tied, had other names, or had another form."""
 
+import contextlib
 from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Set, Tuple
 
 import numpy as np
 
-from tfsafeops._checkpoints.cudnn import Conversion, Partitions, conversions
+from tfsafeops._checkpoints.cell_weights import find_cells
+from tfsafeops._checkpoints.conversion import Conversion, Partitions, conversions, has_a_stock_name
 from tfsafeops._checkpoints.files import CheckpointFile
 from tfsafeops._checkpoints.names import closest, same_or_renamed, tied_sources, unused_layers
 from tfsafeops._tf import saving, tf
@@ -24,8 +26,10 @@ class Restored(NamedTuple):
 def restore_checkpoint(
     session: tf.Session, path: Any, *, var_list: Any = None, untie: bool = False
 ) -> Restored:
-    """Restore variables as `Saver.restore` does, also from old names, tied stacks and cuDNN layers.
+    """Restore variables as `Saver.restore` does, and also where the model has changed its form.
 
+    It reads old names, tied stacks and cuDNN's layers, a cell's weights into a Keras layer, and a
+    layer's into a cell.
     Every variable's value is read and checked before any is assigned.
 
     Args:
@@ -43,22 +47,22 @@ def restore_checkpoint(
         raise InvalidArgumentError(
             f"session={session!r} is not a session. Call restore_checkpoint(session, path)."
         )
-    checkpoint = CheckpointFile(path)
-    with graph.as_default():
+    with contextlib.ExitStack() as cleanup, graph.as_default():
+        checkpoint = CheckpointFile(path, cleanup)
         variables, others = _targets(graph, var_list)
-        cudnn = conversions(graph, variables, checkpoint, claimed=set(_spec_names(others)))
-        variables = {name: parts for name, parts in variables.items() if name not in cudnn.by_name}
-        sources = _sources(variables, checkpoint, untie, cudnn.used)
-        used = {*sources.values(), *cudnn.used, *_spec_names(others)}
+        cells = conversions(graph, variables, checkpoint, set(_spec_names(others)), untie)
+        variables = {name: parts for name, parts in variables.items() if name not in cells.by_name}
+        sources = _sources(variables, checkpoint, untie, cells.used)
+        used = {*sources.values(), *cells.used, *_spec_names(others)}
         missing = [name for name in _spec_names(others) if name not in checkpoint.shapes]
         _check_present(dict.fromkeys(missing), checkpoint, used)
         if not isinstance(var_list, dict):
-            _check_layers_are_used(checkpoint, {*sources.values(), *cudnn.paired})
-        values = _read(variables, sources, checkpoint) + _converted(cudnn.by_name, checkpoint)
+            _check_layers_are_used(checkpoint, {*sources.values(), *cells.paired})
+        values = _read(variables, sources, checkpoint) + _converted(cells.by_name, checkpoint)
         if others:
-            tf.train.Saver(others).restore(session, checkpoint.prefix)
+            tf.train.Saver(others).restore(session, checkpoint.literal_prefix)
         _assign(session, values)
-    sources.update({name: conversion.source for name, conversion in cudnn.by_name.items()})
+    sources.update({name: conversion.source for name, conversion in cells.by_name.items()})
     return Restored(
         mapped={name: source for name, source in sorted(sources.items()) if name != source},
         unused=sorted(checkpoint.shapes.keys() - used),
@@ -155,7 +159,16 @@ def _check_present(missing: Mapping[str, Any], checkpoint: CheckpointFile, used:
 def _check_layers_are_used(checkpoint: CheckpointFile, used: Set[str]) -> None:
     # A layer that var_list merely leaves out still has variables in the graph.
     in_graph = same_or_renamed(saving.by_saved_name(tf.global_variables()), checkpoint.shapes)
-    layers = unused_layers(checkpoint.shapes, {*used, *in_graph.values()})
+    used = {*used, *in_graph.values()}
+    for cell in find_cells(checkpoint.shapes, has_a_stock_name):
+        if 0 < len(used.intersection(cell.names)) < len(cell.names):
+            raise CheckpointError(
+                f"The checkpoint {checkpoint.prefix} has {_listing(set(cell.names) - used)}, which "
+                "the model's cell lacks, so it would compute something else. Build the cell with "
+                "the options that it was saved with. To leave these weights out on purpose, pass "
+                "var_list={saved name: variable}."
+            )
+    layers = unused_layers(checkpoint.shapes, used)
     if layers:
         raise CheckpointError(
             f"The checkpoint {checkpoint.prefix} has weights for {_listing(layers)}, which the "

@@ -1,6 +1,5 @@
 """What the LSTM and GRU layers add to Keras' own, on Keras 2 and on Keras 3."""
 
-import copy
 import inspect
 import numbers
 from typing import Any, Dict, List, Mapping, Optional, Sequence
@@ -10,18 +9,16 @@ from tfsafeops._cells.masks import (
     checked_seed,
     checked_training,
     draw_mask,
-    keyed_mask,
-    next_stream,
+    plain,
 )
-from tfsafeops._layers import checks
-from tfsafeops._recurrence.activations import keras_2_hard_sigmoid, simplest
-from tfsafeops._recurrence.equations import Cell
-from tfsafeops._recurrence.fused import CUDNN
-from tfsafeops._recurrence.operands import Operands, Settings
-from tfsafeops._recurrence.sequence import Plan, choose_engine, run_sequence
-from tfsafeops._tf import tf, xla
+from tfsafeops._layers import checks, notes, old_files, variants
+from tfsafeops._recurrence.activations import simplest
+from tfsafeops._recurrence.equations import Equations
+from tfsafeops._recurrence.operands import Extras, Operands, RecurrenceSpec
+from tfsafeops._recurrence.sequence import run_recurrence
+from tfsafeops._tf import hdf5, tf
 from tfsafeops._tf.autograph import without_autograph
-from tfsafeops._tf.keras import KERAS_3, keras, require_tensorflow_backend, sequence_and_state
+from tfsafeops._tf.keras import KERAS_3, keras, require_tensorflow_backend
 from tfsafeops._tf.tensors import is_eager
 from tfsafeops.errors import InvalidArgumentError
 
@@ -29,10 +26,16 @@ Masks = Optional[Mapping[str, Any]]
 _Stock: Any = object  # a layer names Keras' class after its base from here
 
 
-class _Recurrent(_Stock):
-    weight_dropout = 0.0  # for old pickles
+class Recurrent(_Stock):
+    _variants: Sequence[str]  # those of `variants.DEFAULTS` that the class takes
+
+    # These defaults also serve old pickles.
+    weight_dropout = zoneout = 0.0
     compiled: Optional[bool] = None
-    _implementation_was_given = False
+    projection: Optional[int] = None
+    peepholes = layer_norm = _implementation_was_given = False
+    cell_clip: Optional[float] = None
+    projection_clip: Optional[float] = None
 
     def __init__(
         self,
@@ -44,14 +47,24 @@ class _Recurrent(_Stock):
         **kwargs: Any,
     ) -> None:
         require_tensorflow_backend(f"tso.{type(self).__name__}")
-        units = tf.dimension_value(units)
+        units, args = checks.checked_size("units", units), tuple(map(plain, args))
+        kwargs = {name: plain(value) for name, value in kwargs.items()}
+        variant = variants.chosen({k: kwargs.pop(k) for k in self._variants if k in kwargs})
+        for name in kwargs.keys() & variants.DEFAULTS.keys():
+            raise InvalidArgumentError(f"A GRU has no {name}. Use tso.lstm_layer, or leave it out.")
         if KERAS_3 and seed is not None:
             kwargs["seed"] = checked_seed(seed)
         signature = inspect.signature(super().__init__)
         given = {"seed": seed, **signature.bind(units, *args, **kwargs).arguments, **kwargs}
-        checks.check_construction(units, given.get("implementation", 1))
+        checks.check_implementation(given.get("implementation", 1))
         rates = [checked_rate(k, given.get(k, 0.0)) for k in ("dropout", "recurrent_dropout")]
-        super().__init__(int(units), *args, **kwargs)
+        super().__init__(units, *args, variant=variant, **kwargs)
+        for name, value in variant.items():
+            setattr(self, name, value)
+        if (
+            self.projection
+        ):  # Keras 2 has noted `units` for both parts, unless it is left to `build`
+            self.state_spec = None
         self.seed: Optional[int] = checked_seed(given["seed"])
         self.weight_dropout = checked_rate("weight_dropout", weight_dropout)
         self.compiled = checks.checked_compiled(compiled)
@@ -59,19 +72,33 @@ class _Recurrent(_Stock):
         # Keras turns an explicit 2 into 1 under recurrent dropout. 0 is an old name for 1.
         self.cell.implementation = int(given.get("implementation", self.cell.implementation)) or 1
         self._implementation_was_given = "implementation" in given
+        hdf5.convert_on_loading(Recurrent, old_files.fitted_weights)
 
-    def _equations(self) -> Cell:
+    def _equations(self) -> Equations:
         raise NotImplementedError
+
+    def _state_widths(self) -> Dict[str, int]:
+        return dict(zip(self._equations().state_names, (self.projection or self.units, self.units)))
+
+    def _is_random(self) -> bool:
+        return bool(self.dropout or self.recurrent_dropout or self.weight_dropout or self.zoneout)
 
     def get_config(self) -> Dict[str, Any]:
         config = {**super().get_config(), "seed": self.seed}
-        if self.weight_dropout:
-            config["weight_dropout"] = self.weight_dropout
-        if self.compiled is not None:
-            config["compiled"] = self.compiled
+        for name, default in {"weight_dropout": 0.0, "compiled": None, **variants.DEFAULTS}.items():
+            if getattr(self, name) != default:
+                config[name] = getattr(self, name)
         if self._implementation_was_given:  # Keras 3 forgets it
             config["implementation"] = self.cell.implementation
         return config
+
+    @classmethod
+    def from_config(cls, config: Dict[str, Any]) -> Any:
+        return super().from_config(old_files.for_this_keras(config))
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """As in Keras. It also takes the weights of a `CuDNNLSTM` or a `CuDNNGRU`."""
+        super().set_weights(old_files.fitted_weights(self, weights))
 
     @without_autograph
     def draw_masks(self, batch_size: Any, input_dim: Optional[int] = None) -> Dict[str, tf.Tensor]:
@@ -82,7 +109,7 @@ class _Recurrent(_Stock):
         It has "weight", in the recurrent kernel's shape, if `weight_dropout` is set. `input_dim`
         is needed only before the layer is built.
         """
-        batch_size, input_dim = tf.dimension_value(batch_size), tf.dimension_value(input_dim)
+        batch_size, input_dim = (tf.dimension_value(plain(n)) for n in (batch_size, input_dim))
         if not tf.is_tensor(batch_size) and not (
             isinstance(batch_size, numbers.Integral) and int(batch_size) >= 0
         ):
@@ -102,12 +129,12 @@ class _Recurrent(_Stock):
     def _draw(
         self, batch_size: Any, input_dim: Optional[int], dtype: tf.DType, training: Any
     ) -> Dict[str, tf.Tensor]:
-        gates = self._equations().gates
+        gates, width = self._equations().gates, self._state_widths()["h"]
         copies = gates if self.cell.implementation == 1 else 1
         kinds = {
             "input": (self.dropout, [batch_size, copies, input_dim]),
-            "recurrent": (self.recurrent_dropout, [batch_size, copies, self.units]),
-            "weight": (self.weight_dropout, [self.units, gates * self.units]),
+            "recurrent": (self.recurrent_dropout, [batch_size, copies, width]),
+            "weight": (self.weight_dropout, [width, gates * self.units]),
         }
         return {
             kind: self._draw_one(shape, rate, dtype, training)
@@ -122,35 +149,75 @@ class _Recurrent(_Stock):
         self, sequence: tf.Tensor, mask: Any, training: Any, state: Sequence[Any], masks: Masks
     ) -> List[tf.Tensor]:
         """Return the output and the last state."""
-        cell, time_major = self._equations(), bool(getattr(self, "time_major", False))
-        input_dim = int(self.cell.kernel.shape[0])
+        equations, time_major = self._equations(), bool(getattr(self, "time_major", False))
+        cell, dtype, widths = self.cell, sequence.dtype, self._state_widths()
+        input_dim = int(cell.kernel.shape[0])
         checks.check_sequence(self.name, sequence, input_dim, self.unroll, time_major)
         batch = sequence.shape.as_list()[int(time_major)]
-        if masks is None and (self.dropout or self.recurrent_dropout or self.weight_dropout):
+        if self.zoneout or (masks is None and self._is_random()):
+            training = checked_training(training)
+        if masks is None and self._is_random():
             batch_size = batch if tf.executing_eagerly() else tf.shape(sequence)[int(time_major)]
-            masks = self._draw(batch_size, input_dim, sequence.dtype, checked_training(training))
+            masks = self._draw(batch_size, input_dim, dtype, training)
+        recurrent_shape = [widths["h"], equations.gates * self.units]
         masks = checks.checked_masks(
-            masks, cell.gates, batch, input_dim, self.units, sequence.dtype
+            masks, equations.gates, batch, input_dim, recurrent_shape, dtype
         )
 
         kernel, recurrent_kernel, bias, *state = (
-            None if each is None else _as(sequence.dtype, each)
-            for each in (self.cell.kernel, self.cell.recurrent_kernel, self.cell.bias, *state)
+            None if each is None else cast_to(dtype, each)
+            for each in (cell.kernel, cell.recurrent_kernel, cell.bias, *state)
         )
-        checks.check_state(self.name, state, cell.state_names, batch, self.units)
+        checks.check_state(self.name, [each.shape for each in state], widths, batch)
         if "weight" in masks:
             recurrent_kernel = recurrent_kernel * masks["weight"]
         recurrent_bias = None
-        if cell.has_recurrent_bias and bias is not None:
+        if equations.has_recurrent_bias and bias is not None:
             bias, recurrent_bias = tf.unstack(bias)
-        present = None if mask is None else checks.checked_padding(mask, sequence)
-        weights = (kernel, recurrent_kernel, bias, recurrent_bias)
         operands = Operands(
-            sequence, state, *weights, masks.get("input"), masks.get("recurrent"), present
+            *(sequence, state, kernel, recurrent_kernel, bias, recurrent_bias),
+            input_masks=masks.get("input"),
+            recurrent_masks=masks.get("recurrent"),
+            present=None if mask is None else checks.checked_padding(mask, sequence),
+            extras=self._extras(sequence, time_major, training),
         )
-        activation, gate = simplest(self.activation), simplest(self.recurrent_activation)
-        settings = Settings(cell, activation, gate, bool(self.return_sequences), time_major)
-        return list(run_sequence(self._plan(operands, settings), operands))
+        activations = simplest(self.activation), simplest(self.recurrent_activation)
+        if not tf.executing_eagerly():
+            names = map(notes.name_of, activations)
+            behaviour = notes.Behaviour(*names, 0.0, self.cell_clip, self.projection_clip)
+            notes.leave(cell.kernel, behaviour)
+        use_cudnn = getattr(self, "use_cudnn", "auto")
+        results = run_recurrence(
+            operands,
+            RecurrenceSpec(equations, *activations, bool(self.return_sequences), time_major),
+            go_backwards=self.go_backwards,
+            zero_output_for_mask=self.zero_output_for_mask,
+            unroll=self.unroll,
+            compiled=self.compiled,
+            use_cudnn=None if use_cudnn == "auto" else bool(use_cudnn),
+        )
+        return list(results)
+
+    def _extras(self, sequence: tf.Tensor, time_major: bool, training: Any) -> Extras:
+        cell, dtype = self.cell, sequence.dtype
+        extras = {"cell_clip": self.cell_clip, "projection_clip": self.projection_clip}
+        if self.projection:
+            extras["projection"] = cast_to(dtype, cell.projection_kernel)
+        if self.peepholes:
+            extras["peepholes"] = tf.reshape(cast_to(dtype, cell.peephole_kernel), [-1])
+        if self.layer_norm:
+            extras.update(gains=cast_to(dtype, cell.gamma), shifts=cast_to(dtype, cell.beta))
+        for name, width in self._state_widths().items() if self.zoneout else ():
+            shape = [*steps_and_batch(sequence, time_major), width]
+            if training is False:
+                kept = tf.fill(shape, tf.constant(self.zoneout, dtype))
+            else:  # where `training` is false, the mask has no zeros
+                mask = self._draw_one(shape, self.zoneout, dtype, training)
+                kept = tf.cast(tf.equal(mask, 0), dtype)
+                if training is not True:
+                    kept += self.zoneout * tf.cast(tf.logical_not(training), dtype)
+            extras[f"{name}_zoneout"] = kept
+        return Extras(**extras)
 
     def _quick_zeros(self, sequence: tf.Tensor) -> Optional[List[tf.Tensor]]:
         """Return an eager call's state of zeros, which takes Keras a millisecond to make."""
@@ -158,146 +225,16 @@ class _Recurrent(_Stock):
         if not (tf.executing_eagerly() and is_stock and sequence.shape.rank == 3) or self.stateful:
             return None
         batch = int(sequence.shape[int(getattr(self, "time_major", False))])
-        zeros = tf.zeros([batch, self.units], sequence.dtype)
-        return [zeros] * len(self._equations().state_names)
-
-    def _plan(self, operands: Operands, settings: Settings) -> Plan:
-        use_cudnn = getattr(self, "use_cudnn", "auto")
-        engine = None
-        if not self.unroll:
-            engine = choose_engine(operands, settings, bool(use_cudnn), self.compiled)
-        if use_cudnn is True and engine is not CUDNN:
-            raise InvalidArgumentError(
-                f"Layer '{self.name}' has use_cudnn=True, but cuDNN cannot run it: that needs a "
-                "GPU, the default activations, a bias, reset_after=True for a GRU, and no "
-                'recurrent dropout, unroll, XLA or export. Pass use_cudnn="auto".'
-            )
-        return Plan(settings, self.go_backwards, self.zero_output_for_mask, self.unroll, engine)
+        return [tf.zeros([batch, width], sequence.dtype) for width in self._state_widths().values()]
 
 
-class _Keras2Recurrent(_Recurrent):
-    @without_autograph
-    def call(
-        self,
-        inputs: Any,
-        mask: Any = None,
-        training: Any = None,
-        initial_state: Any = None,
-        dropout_masks: Masks = None,
-    ) -> Any:
-        """Run the layer. `dropout_masks`, as from `draw_masks`, apply whatever `training` is."""
-        mask = tf.nest.flatten(mask)[0] if isinstance(inputs, list) else _first_mask(mask)
-        sequence, *rest = inputs if isinstance(inputs, list) else [inputs]
-        lengths = None
-        if isinstance(sequence, tf.RaggedTensor):
-            self._check_ragged_call(mask)
-            lengths = sequence.row_lengths()
-            sequence, mask = sequence.to_tensor(), tf.sequence_mask(lengths)
-        sequence = tf.convert_to_tensor(sequence)
-        state = self._quick_zeros(sequence) if initial_state is None and not rest else None
-        if state is None:
-            given = [sequence, *rest] if rest else sequence
-            sequence, state = sequence_and_state(self, given, initial_state)
-        if training is None and (self.dropout or self.recurrent_dropout or self.weight_dropout):
-            training = keras.backend.learning_phase()
-        output, *state = self._run(sequence, mask, training, state, dropout_masks)
-
-        if self.stateful:
-            pairs = zip(self.states, state)
-            self.add_update([tf.assign(old, tf.cast(new, old.dtype)) for old, new in pairs])
-        if lengths is not None and self.return_sequences:
-            padding = tf.shape(output, out_type=lengths.dtype)[1] - lengths
-            kept = ~tf.sequence_mask(padding, tf.shape(output)[1]) if self.go_backwards else mask
-            output = tf.ragged.boolean_mask(output, kept)
-        return [output, *state] if self.return_state else output
-
-    def build_from_config(self, config: Dict[str, Any]) -> None:
-        # JSON has made a list of the shape, which Keras 2.15 takes for a list of inputs.
-        shape = config.get("input_shape")
-        if isinstance(shape, list) and not any(map(tf.nest.is_nested, shape)):
-            config = {**config, "input_shape": tf.TensorShape(shape)}
-        super().build_from_config(config)
-
-    def _check_ragged_call(self, mask: Any) -> None:
-        if mask is not None or self.unroll or self.time_major:
-            raise InvalidArgumentError(
-                f"Layer '{self.name}' cannot take ragged inputs with a mask, unroll=True or "
-                "time_major=True. Pad the inputs, and pass a mask."
-            )
+def steps_and_batch(sequence: tf.Tensor, time_major: bool) -> List[Any]:
+    """Return both sizes, each as a number where it is known."""
+    known = sequence.shape.as_list()
+    axes = (0, 1) if time_major else (1, 0)
+    return [tf.shape(sequence)[axis] if known[axis] is None else known[axis] for axis in axes]
 
 
-class _Keras3Recurrent(_Recurrent):
-    @without_autograph
-    def call(
-        self,
-        sequences: Any,
-        initial_state: Any = None,
-        mask: Any = None,
-        training: Any = False,
-        dropout_masks: Masks = None,
-        sequences_mask: Any = None,
-    ) -> Any:
-        """Run the layer. `dropout_masks`, as from `draw_masks`, apply whatever `training` is.
-
-        Keras passes the padding as `sequences_mask` if a call has several tensors. Its own layers
-        lack that argument, and so, beside an `initial_state`, see only an explicit `mask`.
-        """
-        mask = _first_mask(sequences_mask if mask is None and initial_state is None else mask)
-        sequences = _as(tf.as_dtype(self.compute_dtype), sequences)
-        if initial_state is None and self.stateful:
-            initial_state = self.states
-        elif initial_state is None:
-            initial_state = self._quick_zeros(sequences) or self.get_initial_state(
-                keras.ops.shape(sequences)[0]
-            )
-        state = list(initial_state) if isinstance(initial_state, (list, tuple)) else [initial_state]
-        training = False if training is None else training
-        output, *state = self._run(sequences, mask, training, state, dropout_masks)
-
-        if self.stateful:
-            for old, new in zip(self.states, state):
-                old.assign(tf.cast(new, old.dtype))
-        return (output, *state) if self.return_state else output
-
-    def _draw_one(self, shape: Any, rate: float, dtype: tf.DType, training: Any) -> tf.Tensor:
-        if not xla.is_compiling():
-            return super()._draw_one(shape, rate, dtype, training)
-        # XLA ignores the seeds of random ops.
-        stream = next_stream(self.seed) % 2**31
-        key = tf.cast(self.cell.seed_generator.next(), tf.int32) + [stream, 0]
-        return keyed_mask(shape, rate, dtype, key, training)
-
-    @classmethod
-    def from_config(cls, config: Dict[str, Any]) -> Any:
-        if "time_major" not in config:
-            return super().from_config(config)
-        # Keras 2 wrote this config.
-        config = copy.deepcopy(config)
-        if config.pop("time_major"):
-            raise InvalidArgumentError(
-                f"Layer '{config.get('name')}' was saved with time_major=True, which Keras 3 does "
-                "not have. Install tf-keras, and load it with TF_USE_LEGACY_KERAS=1."
-            )
-        if len(config.get("input_shape") or ()) == 3:  # Keras 3's loader leaves the batch in
-            config["input_shape"] = config["input_shape"][1:]
-        for name in ("kernel_initializer", "recurrent_initializer", "bias_initializer"):
-            if isinstance(config.get(name), dict):
-                config[name]["config"].pop("dtype", None)
-        for name in ("activation", "recurrent_activation"):
-            if config.get(name) == "hard_sigmoid":
-                config[name] = keras_2_hard_sigmoid
-        return super().from_config(config)
-
-
-def _as(dtype: tf.DType, value: Any) -> tf.Tensor:
+def cast_to(dtype: tf.DType, value: Any) -> tf.Tensor:
     tensor = value if is_eager(value) else tf.convert_to_tensor(value)
     return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
-
-
-def _first_mask(mask: Any) -> Any:
-    """Keras passes a list of masks when it passed the states as inputs."""
-    is_list_of_masks = isinstance(mask, list) and (mask[0] is None or tf.is_tensor(mask[0]))
-    return mask[0] if is_list_of_masks else mask
-
-
-Recurrent: Any = _Keras3Recurrent if KERAS_3 else _Keras2Recurrent

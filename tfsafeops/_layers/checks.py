@@ -3,17 +3,27 @@
 import numbers
 from typing import Any, Dict, Mapping, Optional, Sequence
 
-import numpy as np
-
+from tfsafeops._cells.masks import plain
 from tfsafeops._tf import tf
 from tfsafeops.errors import InvalidArgumentError
 
 
-def check_construction(units: Any, implementation: Any) -> None:
-    if isinstance(units, bool) or not isinstance(units, numbers.Integral) or units < 1:
+def checked_size(name: str, size: Any) -> int:
+    size = tf.dimension_value(plain(size))
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
         raise InvalidArgumentError(
-            f"units={units!r} is not a positive integer. Pass the size of the layer's output."
+            f"{name}={size!r} is not a positive integer. Pass the size of the layer's output."
         )
+    return int(size)
+
+
+def checked_flag(name: str, flag: Any) -> bool:
+    if not isinstance(flag, int) or flag not in (0, 1):
+        raise InvalidArgumentError(f"{name}={flag!r} is not a flag. Pass True or False.")
+    return bool(flag)
+
+
+def check_implementation(implementation: Any) -> None:
     if implementation not in (0, 1, 2):
         raise InvalidArgumentError(
             f"implementation={implementation!r} is unknown. Pass 1 for a dropout mask per gate, or "
@@ -22,12 +32,13 @@ def check_construction(units: Any, implementation: Any) -> None:
 
 
 def checked_compiled(compiled: Any) -> Optional[bool]:
-    if compiled is not None and not isinstance(compiled, (bool, np.bool_)):
+    compiled = plain(compiled)
+    if compiled is not None and not isinstance(compiled, bool):
         raise InvalidArgumentError(
             f"compiled={compiled!r} is unknown. Pass True to use the compiled kernel, False not "
-            "to, or None to use it in eager calls only."
+            "to, or None to use it wherever no graph that could be exported would hold it."
         )
-    return None if compiled is None else bool(compiled)
+    return compiled
 
 
 def check_sequence(
@@ -51,18 +62,23 @@ def check_sequence(
         )
 
 
+def fit(shapes: Sequence[Any], batch: Optional[int], widths: Sequence[int]) -> bool:
+    """Whether `shapes` can be those of a state whose parts have these widths."""
+    return len(shapes) == len(widths) and all(
+        tf.TensorShape(shape).is_compatible_with([batch, n]) for shape, n in zip(shapes, widths)
+    )
+
+
 def check_state(
-    layer: str, state: Sequence[tf.Tensor], names: Sequence[str], batch: Optional[int], units: int
+    layer: str, shapes: Sequence[Any], widths: Mapping[str, int], batch: Optional[int]
 ) -> None:
-    shapes = [each.shape for each in state]
-    if len(shapes) != len(names) or not all(s.is_compatible_with([batch, units]) for s in shapes):
+    """Check what is known of a state's shapes. The recurrence checks the rest in each run."""
+    if not fit(shapes, batch, list(widths.values())):
         raise InvalidArgumentError(
-            f"Layer '{layer}' got a state of the shapes {', '.join(map(str, shapes))}. Pass "
-            f"[{', '.join(names)}], each with a row for each sequence: [{batch}, {units}]."
+            f"Layer '{layer}' got an initial_state of the shapes {', '.join(map(str, shapes))}. "
+            f"Pass [{', '.join(widths)}], each with a row for each sequence: "
+            f"{' and '.join(str([batch, width]) for width in widths.values())}."
         )
-    for each, shape in zip(state, shapes):
-        if not shape.is_fully_defined():
-            each.set_shape([None, units])
 
 
 def checked_padding(mask: Any, inputs: tf.Tensor) -> tf.Tensor:
@@ -79,7 +95,12 @@ def checked_padding(mask: Any, inputs: tf.Tensor) -> tf.Tensor:
 
 
 def checked_masks(
-    masks: Any, gates: int, batch: Optional[int], input_dim: int, units: int, dtype: tf.DType
+    masks: Any,
+    gates: int,
+    batch: Optional[int],
+    input_dim: int,
+    recurrent_shape: Sequence[int],
+    dtype: tf.DType,
 ) -> Dict[str, tf.Tensor]:
     masks = {} if masks is None else masks
     if not isinstance(masks, Mapping) or not set(masks) <= {"input", "recurrent", "weight"}:
@@ -88,11 +109,11 @@ def checked_masks(
             "of them. Pass what layer.draw_masks(batch_size) returns."
         )
     given = {k: tf.cast(tf.convert_to_tensor(v), dtype) for k, v in masks.items() if v is not None}
-    for kind, size in (("input", input_dim), ("recurrent", units)):
+    for kind, size in (("input", input_dim), ("recurrent", recurrent_shape[0])):
         if kind in given:
             given[kind] = _checked_rows(kind, given[kind], gates, batch, size)
     if "weight" in given:
-        given["weight"] = _checked_weight_mask(given["weight"], [units, gates * units])
+        given["weight"] = _checked_weight_mask(given["weight"], recurrent_shape)
     return given
 
 

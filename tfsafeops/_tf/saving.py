@@ -3,6 +3,7 @@
 from typing import Any, Dict, List
 
 import numpy as np
+from tensorflow.core.protobuf import saved_model_pb2
 
 from tfsafeops._tf import internal, tf
 
@@ -45,6 +46,12 @@ def slice_spec(variable: tf.Variable) -> str:
     """Return the text by which `RestoreV2` knows a partition, or "" for a whole variable."""
     info = getattr(variable, "_save_slice_info", None)
     return "" if info is None else info.spec
+
+
+def parse_meta_graph(content: bytes, is_saved_model: bool) -> tf.MetaGraphDef:
+    if is_saved_model:
+        return saved_model_pb2.SavedModel.FromString(content).meta_graphs[0]
+    return tf.MetaGraphDef.FromString(content)
 
 
 def keys_by_name(path: str, keys: List[str]) -> Dict[str, str]:

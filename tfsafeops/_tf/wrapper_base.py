@@ -52,12 +52,12 @@ class _Keras2Wrapper(_Wrapper, RNNCell):
     def __call__(self, inputs: Any, state: Any, scope: Any = None, **options: Any) -> Any:
         if options:
             return _Keras2Wrapper.call(self, inputs, state, **options)
-        return self._step(inputs, state, scope, _call_context().training)
+        return self._step(inputs, state, scope, keras_training())
 
     @without_autograph  # TensorFlow 1.15 saves the annotations, which only works for strings
     def call(self, inputs: "Any", state: "Any", training: "Any" = None) -> "Any":
         """The method through which Keras' layers step a cell."""
-        training = _call_context().training if training is None else training
+        training = keras_training() if training is None else training
         training = keras.backend.learning_phase() if training is None else training
         return self._step(inputs, state, None, training)
 
@@ -77,6 +77,11 @@ class _Keras2Wrapper(_Wrapper, RNNCell):
 
     def _track_trackable(self, trackable: Any, name: str, overwrite: bool = False) -> Any:
         return trackable
+
+
+def keras_training() -> Any:
+    """Return the `training` of the Keras 2 layer that is being called, or None outside one."""
+    return _call_context().training
 
 
 def _call_context() -> Any:

@@ -27,11 +27,6 @@ def has_own_dropout(cell: Any) -> bool:
     return hasattr(cell, "reset_dropout_mask") and bool(cell.dropout or cell.recurrent_dropout)
 
 
-def block_gru_weights(cell: Any) -> Tuple[Any, Any, Any, Any]:
-    """Return the kernel and bias of a `GRUBlockCell`'s gates, and those of its candidate."""
-    return cell._gate_kernel, cell._gate_bias, cell._candidate_kernel, cell._candidate_bias
-
-
 def with_inner_cells(cell: Any, replace: Callable[[Any], Any]) -> Optional[Any]:
     """Copy a stock stack or wrapper that has no weights of its own, with each cell replaced."""
     if not KERAS_USABLE:
@@ -62,6 +57,11 @@ def stock_stack(cells: Sequence[Any], state_is_tuple: bool, tied_on_purpose: boo
 def _marked_call(stack: Any, inputs: Any, state: Any) -> Any:
     with tf.get_default_graph()._attr_scope({SHARED_MARK: tf.AttrValue(b=True)}):
         return type(stack).call(stack, inputs, state)
+
+
+def is_marked_call(method: Any) -> bool:
+    """Whether `method` is the stock step of a stack that is tied on purpose."""
+    return getattr(method, "__func__", None) is _marked_call
 
 
 def _keras_core(cell: Any) -> Optional[Any]:
