@@ -12,7 +12,7 @@ import tfsafeops as tso
 from tests.cli.launch import python
 from tests.privacy.oracle import assert_gaussian
 from tests.privacy.test_optimizer import assert_independent, embedded, private
-from tests.support import needs_tf2, run
+from tests.support import needs_kernel, needs_tf2, run
 from tfsafeops._privacy import gaussian, keys
 
 
@@ -23,10 +23,37 @@ def drawn(size, key, dtype=tf.float32):
 
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float64], ids=["float32", "float64"])
 def test_drawing_the_rare_radii_again_keeps_the_distribution(monkeypatch, dtype):
-    monkeypatch.setattr(gaussian, "_RARE", 0.5)  # so that most are drawn again, some 20 times
+    monkeypatch.setattr(gaussian, "_RARE_BITS", 1)  # so that half are drawn again, up to 17 times
     noise = run(drawn(200_001, keys.host_key(0), dtype))
     assert_gaussian(noise, 1)
     assert np.sum(np.abs(noise) > 3) == pytest.approx(200_001 * 2 * stats.norm.sf(3), rel=0.15)
+
+
+@pytest.mark.eager
+@needs_tf2
+@needs_kernel
+@pytest.mark.parametrize("rare_bits", [1, 26])
+def test_the_kernels_noise(monkeypatch, rare_bits):
+    monkeypatch.setattr(gaussian, "_RARE_BITS", rare_bits)
+
+    @tf.function(autograph=False)
+    def draw(key):
+        sums = [tf.ones([1_000_003]), tf.ones([100, 100]), tf.ones([])]
+        return gaussian.with_compiled_noise(
+            sums, key, *tf.unstack(tf.constant([2, 0.5], tf.float64))
+        )
+
+    key = tf.constant(keys.host_key(0))
+    assert "TfsafeopsNoiseV1" in {
+        op.type for op in draw.get_concrete_function(key).graph.get_operations()
+    }
+    long, table, _ = (each.numpy() - 0.5 for each in draw(key))
+    assert_gaussian(long, 1)
+    assert np.sum(np.abs(long) > 3.5) == pytest.approx(long.size * 2 * stats.norm.sf(3.5), rel=0.2)
+    others = [draw(key + np.eye(3, dtype=np.int64)[word])[1] for word in range(3)]
+    shifted = [long[shift:][:10_000] for shift in (0, 1, 8, 16, 128, 2**16)]
+    assert_independent(table, *others, *shifted)
+    assert_independent(*map(np.square, shifted))
 
 
 def test_the_tail_has_no_end(monkeypatch):

@@ -4,10 +4,12 @@ import math
 from typing import Any, Iterator, List, Sequence, Tuple
 
 from tfsafeops._privacy.keys import stream
-from tfsafeops._tf import tf
+from tfsafeops._recurrence import compiled
+from tfsafeops._tf import devices, native, tf, variables, xla
 from tfsafeops._tf.randomness import random_words
 
-_RARE = 26 * math.log(2)  # past this, 31 random bits are too coarse for an exponential number
+_RARE_BITS = 26  # an exponential number that is rarer is too coarse, if made of 31 random bits
+_OP = "TfsafeopsNoiseV1"
 _GROUP = 2**23  # entries that are drawn together: few ops for many variables, and little memory
 
 
@@ -30,6 +32,27 @@ def with_noise(
     return noised
 
 
+def with_compiled_noise(
+    sums: Sequence[tf.Tensor], key: tf.Tensor, deviation: tf.Tensor, factor: tf.Tensor
+) -> List[tf.Tensor]:
+    """Do as `with_noise` does, in the compiled kernel if it can. The graph must not be exported."""
+    is_local = variables.is_eager_outside() and not (tf.executing_eagerly() or xla.is_compiling())
+    is_single = all(each.dtype == tf.float32 for each in sums)
+    if (
+        not (is_local and is_single and devices.is_local_cpu())
+        or devices.building_for_gpu()
+        or compiled.failure()
+    ):
+        return with_noise(sums, key, deviation, factor)
+
+    def noised(number: int, total: tf.Tensor) -> tf.Tensor:
+        inputs = [tf.reshape(total, [-1]), key, deviation, factor]
+        (flat,) = native.create(_OP, inputs, 1, {"stream": number, "rare_bits": _RARE_BITS})
+        return tf.reshape(flat, total.shape)
+
+    return [noised(*each) for each in enumerate(sums)]
+
+
 def _groups(sums: Sequence[tf.Tensor]) -> Iterator[List[tf.Tensor]]:
     group: List[tf.Tensor] = []
     size = 0
@@ -45,7 +68,7 @@ def _groups(sums: Sequence[tf.Tensor]) -> Iterator[List[tf.Tensor]]:
 
 def _normal_pairs(count: int, key: tf.Tensor, deviation: tf.Tensor) -> tf.Tensor:
     """Box and Muller's method: a uniform angle, and a radius whose square is exponential."""
-    dtype = deviation.dtype
+    dtype, rare = deviation.dtype, _RARE_BITS * math.log(2)
     integers = tf.int64 if dtype == tf.float64 else tf.int32
 
     def signed_uniform(draw: Any) -> tf.Tensor:
@@ -58,10 +81,10 @@ def _normal_pairs(count: int, key: tf.Tensor, deviation: tf.Tensor) -> tf.Tensor
     # An exponential number that is past a point lies a new exponential number past it. So the
     # rare ones are drawn again, as often as it takes, and the tail has no end.
     def has_rare(rounds: tf.Tensor, drawn: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_max(drawn) > tf.cast(rounds, dtype) * _RARE
+        return tf.reduce_max(drawn) > tf.cast(rounds, dtype) * rare
 
     def again(rounds: tf.Tensor, drawn: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor]:
-        point = tf.cast(rounds, dtype) * _RARE
+        point = tf.cast(rounds, dtype) * rare
         return rounds + 1, tf.where(drawn > point, point + exponential(rounds + 1), drawn)
 
     _, drawn = tf.while_loop(has_rare, again, (tf.constant(1), exponential(1)), back_prop=False)

@@ -4,7 +4,7 @@ import math
 from typing import Any, List, Optional, Sequence
 
 from tfsafeops._graph.shapes import working_dtype
-from tfsafeops._privacy.gaussian import with_noise
+from tfsafeops._privacy.gaussian import with_compiled_noise, with_noise
 from tfsafeops._privacy.keys import stream
 from tfsafeops._tf import optimizers, tf, variables
 from tfsafeops._tf.tensors import backing_variable
@@ -17,13 +17,14 @@ class Mechanism:
     """For the `trained` variables, on one replica.
 
     What it holds between runs has no noise yet, so no checkpoint or initialiser knows of it. It
-    takes no memory after a release, unless XLA needs it to keep `fixed_shapes`.
+    takes no memory after a release. But `in_users_graph`, which may be compiled or exported, it
+    keeps its shapes, and uses TensorFlow's own ops alone.
     """
 
-    def __init__(self, trained: Sequence[Any], fixed_shapes: bool = False) -> None:
+    def __init__(self, trained: Sequence[Any], in_users_graph: bool = False) -> None:
         trained = [backing_variable(each) for each in trained]
         self._specs = [tf.TensorSpec(each.shape, each.dtype.base_dtype) for each in trained]
-        self._fixed_shapes = fixed_shapes
+        self._in_users_graph = in_users_graph
         self._held: List[Any] = []
 
     def add(self, sums: Sequence[Any]) -> tf.Operation:
@@ -66,7 +67,8 @@ class Mechanism:
         # The replicas' noise is independent, so its variances add up.
         deviation = tf.convert_to_tensor(deviation, tf.float64) / math.sqrt(replicas)
         factor = 1 / (tf.convert_to_tensor(divisor, tf.float64) * replicas)
-        return mark_noised(with_noise(totals, key, deviation, factor))
+        add_noise = with_noise if self._in_users_graph else with_compiled_noise
+        return mark_noised(add_noise(totals, key, deviation, factor))
 
     def combined(self, shares: List[tf.Tensor]) -> List[tf.Tensor]:
         """Nothing may be done to a share alone, and rounding it would let one example show."""
@@ -106,14 +108,14 @@ class Mechanism:
         )
 
     def _empty_shape(self, spec: tf.TensorSpec) -> Any:
-        return spec.shape if self._fixed_shapes else []
+        return spec.shape if self._in_users_graph else []
 
     def _holding(self, beside: Sequence[Any] = ()) -> Any:
         """Return a scope in which the held sums exist."""
         device = next((each.device for each in beside if each is not None), "")
         self._held = self._held or [
             variables.unlisted_zeros(
-                self._empty_shape(spec), working_dtype(spec.dtype), device, self._fixed_shapes
+                self._empty_shape(spec), working_dtype(spec.dtype), device, self._in_users_graph
             )
             for spec in self._specs
         ]

@@ -50,7 +50,9 @@ class Releases:
         deviation = self._multiplier and self._multiplier * bound
         owner = tuple(id(tensors.backing_variable(each)) for each in trained)
         # The state holds the variables, so that their ids stay theirs.
-        mechanism, _ = self._state(owner, lambda: (Mechanism(trained, fixed_shapes=True), trained))
+        mechanism, _ = self._state(
+            owner, lambda: (Mechanism(trained, in_users_graph=True), trained)
+        )
 
         def share(sums: Optional[List[tf.Tensor]]) -> List[tf.Tensor]:
             key = self.key("noise")
