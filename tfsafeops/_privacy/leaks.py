@@ -99,11 +99,10 @@ class _Watch:
         self.read: Dict[int, tf.Tensor] = {}  # the variables of the loss, which are no metrics
         self.step_contexts: List[contexts.Context] = []
         self._of_gradients: effects.Ops = {}
-        self._inner: List[_Watch] = []  # whose functions no op runs yet
-        self._run_steps: Set[tf.Operation] = (
-            set()
-        )  # the ops that do, and whose functions have their own watch
-        self._unfinished: List[tf.Operation] = []
+        self._inner: List[_Watch] = []  # whose graphs no op runs yet
+        # Ops whose functions have a watch of their own, and those judged as they were built.
+        self._settled: Set[tf.Operation] = set()
+        self._back_edges: List[tf.Operation] = []
         self._metrics: Set[int] = set()
         self._has_warned = False
         if outer is not None:
@@ -122,14 +121,12 @@ class _Watch:
             if is_from_batch(getattr(context, "pivot", None)):
                 raise UnsupportedGraphError(_DECIDED.format(context.pivot.op.name))
         writes = effects.writes_from(seeds, has_noise)
-        self._judge([each for each in writes if each.outer not in self._run_steps])
+        self._judge([each for each in writes if each.outer not in self._settled])
 
     def _see(self, op: tf.Operation) -> None:
-        # A v2 loop or cond gets its graphs after it is made, and a v1 loop its last edges.
-        if self._unfinished and not is_back_edge(op):
-            unfinished, self._unfinished = self._unfinished, []
-            for each in unfinished:
-                self._finish(each)
+        if self._back_edges and not is_back_edge(op):  # a v1 loop has been closed meanwhile
+            edges, self._back_edges = self._back_edges, []
+            self.spread(edges)
         context = contexts.context_of(op)
         told = [*op.inputs, *(getattr(each, "pivot", None) for each in contexts.lineage(context))]
         told = list(filter(is_from_batch, told))
@@ -137,21 +134,21 @@ class _Watch:
             self.reached[op] = None
             if watching.is_of_a_gradient(op) or any(t.op in self._of_gradients for t in told):
                 self._of_gradients[op] = None
-        if op.type in bodies.LOOPS | bodies.BRANCHES or (told and is_back_edge(op)):
-            self._unfinished.append(op)
-        elif op.type in bodies.TYPES:
-            self._finish(op)
-        elif told:
+        if op.type in bodies.TYPES:
+            self._see_functions(op)
+            bodies.forget(op)  # TensorFlow has yet to give it the graphs that were traced
+        elif told and is_back_edge(op):
+            self._back_edges.append(op)
+        elif told and effects.writes_of(op):
+            self._settled.add(op)
             self._judge(effects.writes_of(op))
 
-    def _finish(self, op: tf.Operation) -> None:
-        if is_back_edge(op):
-            return self.spread([op])
+    def _see_functions(self, op: tf.Operation) -> None:
         names = bodies.function_names(op) if self._inner else []
         inner = [each for each in self._inner if any(each.graph.name in name for name in names)]
         if inner:
             self._inner = [each for each in self._inner if each not in inner]
-            self._run_steps.add(op)
+            self._settled.add(op)
             for each in inner:
                 self._join(op, each)
         elif op in self.reached and op.op_def.is_stateful:
@@ -174,7 +171,7 @@ class _Watch:
             inner.spread(own.op for own, other in [*pairs, *carried] if is_from_batch(other))
         deciding = list(op.inputs[:1]) if op.type in bodies.BRANCHES else []
         if op.type in bodies.LOOPS:
-            test = bodies.functions_of(op).graphs[1]
+            test = tensors.function_body(op, "cond", list(op.inputs))
             read = tensors.ancestors(test.outputs[0])
             deciding = [own for own, its in zip(body.inputs, test.inputs) if its.op in read]
         if inner.holds_step and any(map(is_from_batch, deciding)):

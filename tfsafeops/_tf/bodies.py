@@ -33,6 +33,11 @@ def functions_of(op: tf.Operation) -> Functions:
     return Functions(getattr(op, _KEPT), op_gradients.gradient_override(op) is None)
 
 
+def forget(op: tf.Operation) -> None:
+    """Have `functions_of` look for the graphs of `op` again."""
+    setattr(op, _KEPT, ())
+
+
 def give_out(call: tf.Operation, functions: Functions, wanted: List[tf.Tensor]) -> List[tf.Tensor]:
     """Return the caller's tensors for those of its function, adding outputs as needed."""
     (body,), owner = functions.graphs, functions.owner
