@@ -6,7 +6,7 @@ import tensorflow
 import tensorflow.compat.v1 as tf
 
 from tests.per_example.checker import quick_only
-from tests.support import control_flow, needs_contrib, session, weight
+from tests.support import control_flow, needs_contrib, needs_keras_2, session, weight
 from tfsafeops._analysis.findings import Kind
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._privacy.sums import prove
@@ -82,12 +82,13 @@ def test_widths_and_other_feeds_are_public(name):
     assert_as_if_alone(s, SEPARATE[name](s))
 
 
-def decoded(s, attends=False, **options):
+def decoded(s, attends=False, lengths=None, **options):
     parts, cell = tensorflow.contrib.seq2seq, tf.nn.rnn_cell.BasicRNNCell(3)
     if attends:
         cell = parts.AttentionWrapper(cell, parts.BahdanauAttention(2, s.hidden, s.others), 3)
     start = cell.zero_state(tf.shape(s.x)[0], tf.float32)
-    decoder = parts.BasicDecoder(cell, parts.TrainingHelper(s.hidden, s.lengths), start)
+    helper = parts.TrainingHelper(s.hidden, s.lengths if lengths is None else lengths)
+    decoder = parts.BasicDecoder(cell, helper, start)
     outputs, state, _ = parts.dynamic_decode(decoder, **options)
     return outputs.rnn_output, state
 
@@ -117,6 +118,9 @@ FROM_CONTRIB = {
     ),
     "a state that stops": lambda s: tf.reduce_sum(decoded(s, impute_finished=True)[1], 1),
     "three steps at most": lambda s: masked_sum(decoded(s, maximum_iterations=3)[0], s.lengths),
+    "one length for all": lambda s: tf.reduce_mean(
+        decoded(s, lengths=tf.ones_like(s.lengths) * tf.shape(s.x)[1])[0]
+    ),
     "translation": translation,
     "a CRF": tagger,
 }
@@ -132,6 +136,10 @@ def test_decoders_and_taggers(name):
 OUTLIVED = {
     "no mask": lambda s: tf.reduce_sum(decoded(s)[0], [1, 2]),
     "another mask": lambda s: masked_sum(decoded(s)[0], s.others),
+    "as many steps as examples": lambda s: tf.reduce_sum(
+        decoded(s, lengths=tf.fill(tf.shape(s.lengths), tf.minimum(tf.size(s.lengths), 3)))[0],
+        [1, 2],
+    ),
     "a state that runs on": lambda s: decoded(s)[1][:, 0],
     "the last output": lambda s: decoded(s, impute_finished=True)[0][:, -1, 0],
     "a mean over the steps": lambda s: tf.reduce_mean(decoded(s, impute_finished=True)[0], [1, 2]),
@@ -154,6 +162,31 @@ def test_a_decoder_whose_steps_the_others_decide_is_not_proved(name):
     with session() as opened:
         alone = [opened.run(losses, {k: v[[i]] for k, v in s.data.items()}) for i in range(5)]
         assert not np.allclose(opened.run(losses, s.data), np.ravel(alone), atol=1e-4)
+
+
+@needs_keras_2
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_unrolled_steps_that_skip_their_masks(version):
+    with control_flow(version), tf.variable_scope("", use_resource=True):
+        s = Sentences(4)
+        cell, steps = tf.nn.rnn_cell.BasicRNNCell(2), tf.unstack(s.hidden, axis=1)[:2]
+        outputs, state = tf.nn.static_rnn(cell, steps, dtype=tf.float32, sequence_length=s.lengths)
+        assert_as_if_alone(s, tf.reduce_sum(tf.sin(outputs[1]) + state, 1))
+
+
+def test_a_shortcut_that_differs_from_the_mask_is_not_proved():
+    s = Sentences()
+    old, new, longest = s.first, s.hidden[:, 1], tf.reduce_max(s.lengths)
+
+    def is_proved(test, shortcut, time=2, lengths=s.lengths):
+        chosen = tf.cond(test, lambda: shortcut, lambda: tf.where(lengths <= time, old, new))
+        return s.proof(tf.reduce_sum(chosen, 1)).is_proved
+
+    assert is_proved(longest <= 2, old) and is_proved(tf.reduce_min(s.lengths) > 2, new)
+    assert not is_proved(longest <= 2, new)
+    assert not is_proved(longest > 2, new)
+    assert not is_proved(longest <= 2, old, time=1)
+    assert not is_proved(longest <= 2, old, lengths=s.others)
 
 
 def test_rows_that_are_picked_in_a_branch_are_checked_there():

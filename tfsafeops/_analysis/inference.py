@@ -5,7 +5,7 @@ from typing import Any, Dict, FrozenSet, List, Mapping, Optional, Sequence, Tupl
 
 import numpy as np
 
-from tfsafeops._analysis.decoders import add_decoders
+from tfsafeops._analysis.endings import add_endings
 from tfsafeops._analysis.ranks import expected_ranks
 from tfsafeops._analysis.row_loops import add_row_loops
 from tfsafeops._analysis.sources import batch_sources, carries_values
@@ -67,7 +67,7 @@ def analyse(
         node.holds_batch_data = True
     if any(has(node, Trait.JOIN) for node in graph.nodes):
         add_row_loops(graph)
-        add_decoders(graph)
+        add_endings(graph)
     return graph
 
 

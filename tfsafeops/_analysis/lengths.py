@@ -7,7 +7,7 @@ from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.solver import leaves, reachable
 from tfsafeops._ops.control_flow import JOIN, SWITCH
-from tfsafeops._ops.record import Trait, has, is_a, record_of
+from tfsafeops._ops.record import Trait, has, is_a
 from tfsafeops._ops.reductions import MAX, MIN, QUANTIFIER
 from tfsafeops._ops.sources import CONSTANT, IDENTITY
 from tfsafeops._tf import bodies, contexts, tf
@@ -38,20 +38,11 @@ def _users(graph: ForwardGraph, node: Node) -> List[Node]:
     return [each for each in found if not hands_on(each)]
 
 
-def _masks_steps(graph: ForwardGraph, lengths: Node) -> bool:
-    """Say whether each example is also stopped at its own length, as `static_rnn` does it."""
-    tests = [
-        user for user in _users(graph, lengths) if (record_of(user).lengths.masks or (0, False))[1]
-    ]
-    return any(has(user, Trait.SELECTS) for test in tests for user in _users(graph, test))
-
-
-def finds_longest(graph: ForwardGraph, node: Node, use: ReadAs) -> bool:
+def finds_longest(node: Node, use: ReadAs) -> bool:
     """Say whether `node` is the extreme of some lengths, or asks whether all have been reached."""
     if is_a(node, MAX, MIN):
         # Up to the shortest length, a loop may only save itself the masking.
         is_length = use is ReadAs.STEP or (use < ReadAs.STEP and is_a(node, MAX))
-        is_length |= use is ReadAs.BRANCH and _masks_steps(graph, node.inputs[0])
         return node.tensor.dtype.is_integer and is_length
     if not is_a(node, QUANTIFIER) or use >= ReadAs.BRANCH:
         return False

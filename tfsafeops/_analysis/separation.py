@@ -96,7 +96,7 @@ class ValueTrace(Trace):
 
     def _behind_shared(self, node: Node, index: int, state: Shared) -> Optional[State]:
         use = state.use
-        if lengths.finds_longest(self.graph, node, use):
+        if lengths.finds_longest(node, use):
             self._longest[node] = state
             return None
         if use is ReadAs.UNALIGNED and node.inputs[index].rank == 0:

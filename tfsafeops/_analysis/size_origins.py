@@ -4,7 +4,7 @@ from typing import Any, Callable, List, NamedTuple, Optional, Set, Tuple, Union
 
 from tfsafeops._analysis import findings
 from tfsafeops._analysis.padding import Holds, Padding, lengths_in
-from tfsafeops._analysis.sources import brings_data
+from tfsafeops._analysis.sources import brings_data, is_uniform
 from tfsafeops._analysis.trace import Trace
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
@@ -98,6 +98,9 @@ class SizeOrigins:
                 limits.append(below[1])
             elif ended and ended.lengths is reading.masked_by and not reading.cut:
                 limits += ended.limits
+            elif ended and is_uniform(ended.lengths):
+                limits += ended.limits
+                self.deciding.append((ended.lengths, reading.reader))
             else:
                 self.deciding.append((test, reading.reader))
         return [(limit, reading._replace(past_examples=False)) for limit in limits]

@@ -8,11 +8,11 @@ from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size, likely, symbols
-from tfsafeops._graph.solver import reachable
+from tfsafeops._graph.solver import leaves, reachable
 from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.loops import plain
 from tfsafeops._ops.record import UNKNOWN, Trait, behind, has, is_a, record_of
-from tfsafeops._ops.sources import CONSTANT, VARIABLE
+from tfsafeops._ops.sources import CONSTANT, VARIABLE, constant_in
 from tfsafeops._tf import tensors, tf
 
 
@@ -32,6 +32,19 @@ def is_source(node: Node) -> bool:
     if node.dims == () or node.is_key or not (brings_data(node) or not node.inputs):
         return False
     return not is_a(node, CONSTANT) or np.unique(tensors.constant(node.op)).size > 1
+
+
+def is_uniform(node: Node) -> bool:
+    """Say whether all entries of `node` are alike in every run."""
+
+    def parts(each: Node) -> List[Node]:
+        count = len(each.inputs) if has(each, Trait.ELEMENTWISE) else has(each, Trait.KEEPS_ORDER)
+        return each.inputs[:count] if each.rank != 0 and not each.op.op_def.is_stateful else []
+
+    return all(
+        each.dims in ((), (1,)) or has(each, Trait.FILLS) or constant_in(each) is not None
+        for each in leaves([node], parts)
+    )
 
 
 def may_hold_batch(node: Node, batch: Size) -> bool:

@@ -1,11 +1,13 @@
-"""Reading the flags that end a loop."""
+"""Reading the flags that end a loop or choose a branch."""
 
 from typing import List, Optional, Tuple
 
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.solver import leaves
+from tfsafeops._ops.control_flow import MERGE
 from tfsafeops._ops.loops import condition_of, number_in, plain
-from tfsafeops._ops.record import Trait, record_of
+from tfsafeops._ops.record import Trait, is_a, record_of
+from tfsafeops._tf import contexts, tf
 
 
 def tests_of(result: Node) -> List[Node]:
@@ -16,6 +18,16 @@ def tests_of(result: Node) -> List[Node]:
 def alternatives(flag: Node) -> List[Node]:
     """Return the flags of which one must hold for `flag` to."""
     return _joined_by("LogicalOr", flag)
+
+
+def branches_of(choice: Node) -> Optional[Tuple[Node, Node]]:
+    """Return what a cond gives if its predicate, input 2, is true, and what it gives otherwise."""
+    if choice.choosers != 1 or len(choice.inputs) != 3 or choice.inputs[2].tensor.dtype != tf.bool:
+        return None
+    first, second = map(plain, choice.inputs[:2])
+    is_v1 = is_a(choice, MERGE)
+    is_swapped = is_v1 and not contexts.cond_branch(contexts.context_of(choice.inputs[0].tensor))[1]
+    return (second, first) if is_swapped else (first, second)
 
 
 def negated(flag: Node) -> Optional[Node]:

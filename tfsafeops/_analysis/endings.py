@@ -1,7 +1,7 @@
-"""Loops that run until every example has reached its own length, as a decoder in training does.
+"""Decoders and unrolled steps that go on until every example has reached its own length.
 
-Such a loop is as long as the longest example. It reads all the examples in other places too, which
-change nothing: where it prepares a step that it will not take, or asks what it already knows.
+They read all the examples in places that change no result: where they prepare a step that they
+will not take, save themselves a mask, or ask what they already know.
 """
 
 from typing import Callable, List, NamedTuple, Optional
@@ -11,8 +11,8 @@ from tfsafeops._graph.node import Node
 from tfsafeops._ops import flags, loops
 from tfsafeops._ops.elementwise import ADD
 from tfsafeops._ops.loops import LoopVariable, number_in, plain
-from tfsafeops._ops.record import Trait, is_a
-from tfsafeops._ops.reductions import MAX
+from tfsafeops._ops.record import Trait, has, is_a
+from tfsafeops._ops.reductions import MAX, MIN
 from tfsafeops._tf import tf
 
 
@@ -31,8 +31,9 @@ class _Ending(NamedTuple):
     limits: List[Node]
 
 
-def add_decoders(graph: ForwardGraph) -> None:
+def add_endings(graph: ForwardGraph) -> None:
     """Fill in the graph's `end_flags` and `idle_reads`."""
+    graph.idle_reads.update((node, 2) for node in graph.nodes if _saves_masking(node))
     found = {node: loops.variable_of(node) for node in graph.nodes if len(node.inputs) in (1, 2)}
     variables = [each for node, each in found.items() if each and each.head is node]
     results = {each.head: node for node, each in found.items() if each and each.head is not node}
@@ -49,6 +50,25 @@ def add_decoders(graph: ForwardGraph) -> None:
             for each in (each for each in beside if each.head not in results):
                 _note_idle_choice(graph, each.initial, first.own)
                 _note_idle_choice(graph, each.following, later.own)
+
+
+def _saves_masking(choice: Node) -> bool:
+    """Say whether a cond skips a mask where it is the same for all, as in `static_rnn`."""
+    shortcut, masked = flags.branches_of(choice) or (None, choice)
+    while shortcut is not None and _saves_masking(masked):
+        masked = (flags.branches_of(masked) or ())[1]
+    own = flags.reaching(plain(masked.inputs[0])) if has(masked, Trait.SELECTS) else None
+    if shortcut is None or own is None:
+        return False
+    test = plain(choice.inputs[2], Trait.KEEPS_ORDER)
+    for have_all_ended, extreme in ((True, MAX), (False, MIN)):
+        time, limit = map(plain, flags.reaching(test, have_all_ended) or (test, test))
+        if is_a(limit, extreme) and limit.rank == 0 and plain(limit.inputs[0]) is plain(own[1]):
+            is_same_time = time is plain(own[0]) or (
+                time.is_known and time.rank == 0 and number_in(time) == number_in(own[0])
+            )
+            return is_same_time and shortcut is plain(masked.inputs[1 if have_all_ended else 2])
+    return False
 
 
 def _ending(
