@@ -38,6 +38,9 @@ class ModelLoss(Objective):
         with compiled_in_graphs():
             return ForwardPass(*self.trainee.forward(x, y, weights, with_metrics))
 
+    def build(self, specs: tuple) -> None:
+        self.trainee.build(specs)
+
     def variables(self) -> List[Any]:
         return self.trainee.weights()
 

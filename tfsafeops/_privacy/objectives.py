@@ -32,6 +32,9 @@ class Objective:
     def forward(self, inputs: tuple, with_metrics: bool) -> ForwardPass:
         raise NotImplementedError
 
+    def build(self, specs: tuple) -> None:
+        """Make what variables can be made without a forward pass."""
+
     def variables(self) -> List[Any]:
         """Return those to train. They may not exist before the first forward pass."""
         raise NotImplementedError

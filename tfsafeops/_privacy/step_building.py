@@ -52,6 +52,8 @@ class _EagerStep(Step):
 
     def _built(self, context: Context, part: tuple, specs: List[tf.TensorSpec]) -> Program:
         objective = context.objective
+        if objective.makes_variables:
+            objective.build(with_leaves(part, specs))
         if objective.makes_variables:  # such a function is traced twice, and this one is quick
 
             def make(_: int, *inputs: tf.Tensor) -> None:

@@ -68,6 +68,16 @@ class Trainee:
         parts = [getattr(self.model, name, None) for name in ("_compile_loss", "_compile_metrics")]
         return not all(getattr(each, "built", True) for each in (self.model, *parts))
 
+    def build(self, specs: Any) -> None:
+        """Make the variables of Keras 3's loss and metrics, where no trace is needed for that.
+
+        Under a strategy it is the only way, and so that of `fit` too.
+        """
+        network = getattr(self.model, "_functional", None) or self.model
+        is_simple = KERAS_3 and isinstance(network, keras.Function) and not self.finds_own_targets
+        if is_simple or (KERAS_3 and tf.distribute.has_strategy()):
+            self.model._symbolic_build(data_batch=specs)
+
     def passed_over(self) -> Optional[str]:
         """Return a method by which the model or its optimizer changes the steps of `fit`."""
         return self._first_overridden(
