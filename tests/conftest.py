@@ -27,7 +27,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "eager: runs outside the default graph")
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
-    config.addinivalue_line("markers", "regression: stock fails, tso passes; also run on 2.1")
+    config.addinivalue_line("markers", "regression: stock fails, tso passes")
 
 
 @pytest.fixture(autouse=True)
