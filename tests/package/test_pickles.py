@@ -1,6 +1,7 @@
 """What 0.1.0 pickled still loads, and what is pickled today names no path that may move."""
 
 import gzip
+import importlib
 import io
 import pickle
 from pathlib import Path
@@ -46,6 +47,13 @@ def test_public_names_and_results_load():
     assert (entry.name, entry.method) == ("w:0", "one_pass")
     assert str(finding).startswith("temporary_variable: map/while/AddN\n")
     assert (old["restored"].mapped, old["restored"].unused) == ({}, ["other"])
+
+
+def test_old_paths_hold_nothing_but_what_was_stored():
+    assert not hasattr(importlib.import_module("tfsafeops.rnn._layer"), "gradients")
+    assert not hasattr(importlib.import_module("tfsafeops.rnn"), "LSTM")
+    with pytest.raises(ImportError):
+        importlib.import_module("tfsafeops.rnn._lstm_step")
 
 
 def test_an_optimizer_loads_and_is_still_safe():
