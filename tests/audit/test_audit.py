@@ -283,7 +283,7 @@ def test_a_cudnn_op(device):
     with tf.device(device):
         outputs = tf.raw_ops.CudnnRNN(input=x, input_h=state, input_c=state, params=weights)[0]
     has_gpu = tf.config.experimental.list_physical_devices("GPU")
-    if device == "/gpu:0" or (device is None and has_gpu):
+    if device != "/cpu:0" and has_gpu:
         assert audit() == []
         return
     [finding] = audit()

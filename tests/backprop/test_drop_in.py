@@ -23,7 +23,7 @@ def test_the_signature_is_that_of_stock_but_for_one_default():
 
     flag = "colocate_gradients_with_ops"
     expected = [(name, name == flag or default) for name, default in defaults(tf.gradients)]
-    assert defaults(tso.gradients) == expected
+    assert defaults(tso.gradients) == [*expected, ("args", ()), ("check_numerics", False)]
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -1,4 +1,4 @@
-"""What the patch does for cells: it warns of ties, and lets `copy.deepcopy` work.
+"""What the patch does for cells: it warns of ties, lets `copy.deepcopy` work, and fuses loops.
 
 The package's own code for cells is imported when a hook first runs, because importing it chooses
 the Keras. Under `tfsafeops run` the program may not have done that yet.
@@ -19,6 +19,16 @@ def install(scopes: contextlib.ExitStack) -> None:
     scopes.enter_context(patching.wrapped_in_keras_2("RNNCell", "__deepcopy__", _copy_cell))
     for site in patching.bidirectional_sites():
         scopes.enter_context(patching.wrapped(site, _check_directions, exported=True))
+
+
+def install_fast_rnn(scopes: contextlib.ExitStack) -> None:
+    scopes.enter_context(patching.wrapped(patching.dynamic_rnn_site(), _run_fused, exported=True))
+
+
+def _run_fused(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    from tfsafeops._layers.dynamic import in_place_of
+
+    return in_place_of(stock, args, kwargs)
 
 
 def _copy_cell(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:

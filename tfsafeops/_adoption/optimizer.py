@@ -18,13 +18,14 @@ def safe_optimizer(optimizer: _Optimizer, *, colocate: bool = True) -> _Optimize
     """Return a proxy of a `tf.train` or Keras optimizer whose gradients are safe.
 
     Wherever one of its methods would call `tf.gradients`, `tso.gradients` runs instead; a
-    `GradientTape` that it uses gets the same safe sums. The proxy shares all state with
-    `optimizer`, so `isinstance`, slots and variable names do not change. It warns once if it is
-    only handed gradients that were taken beyond its reach, as in Keras 3's `fit`.
+    `GradientTape` that it uses in a graph gets the same safe sums and the same guards against NaN.
+    The proxy shares all state with `optimizer`, so `isinstance`, slots and variable names do not
+    change. It warns once if it is only handed gradients that were taken beyond its reach, as in
+    Keras 3's `fit`.
 
     With `colocate=False`, the caller's own `colocate_gradients_with_ops` decides the placement.
     """
-    redirect.check_colocate(colocate)
+    redirect.check_switches(colocate=colocate)
     if isinstance(optimizer, _SafeOptimizer):
         optimizer = optimizer.__wrapped__
     if inspect.isclass(optimizer) or not any(

@@ -7,26 +7,34 @@ from typing import Any, Callable, Iterator
 from tfsafeops._adoption import cell_hooks, redirect
 from tfsafeops._adoption.session_config import session_config
 from tfsafeops._backprop.functional import map_fn, scan
+from tfsafeops._backprop.recompute_grad import recompute_grad
 from tfsafeops._tf import patching, tf
 
 
 @contextlib.contextmanager
-def patch(*, colocate: bool = True) -> Iterator[None]:
+def patch(
+    *, colocate: bool = True, check_numerics: bool = False, fast_rnn: bool = False
+) -> Iterator[None]:
     """Make TensorFlow use the safe operations, on every thread, until the `with` block ends.
 
     - `tf.gradients`, and so every optimizer, becomes `tso.gradients`. A `GradientTape` in a graph
-      gets the same safe sums.
-    - `tf.map_fn` and `tf.scan` become `tso.map_fn` and `tso.scan`.
+      gets the same safe sums, and no NaN from dead entries.
+    - `tf.map_fn`, `tf.scan` and `tf.recompute_grad` become this library's.
     - New sessions get `tso.session_config` of their config.
     - A stack or a bidirectional RNN that repeats a cell gives a `SafetyWarning`. It stays tied,
       so no variable's name or number changes.
     - `copy.deepcopy` of a used cell gives an unbuilt copy, where it would fail.
 
     Patches nest, and the innermost decides `colocate`. With `colocate=False`, each caller's own
-    `colocate_gradients_with_ops` decides the placement.
+    `colocate_gradients_with_ops` decides the placement. With `check_numerics=True`, these gradients
+    are checked as by `tso.gradients(..., check_numerics=True)`.
+
+    With `fast_rnn=True`, `tf.nn.dynamic_rnn` and `bidirectional_dynamic_rnn` become this library's
+    too. A graph that is built so needs this package to be trained after an import.
     """
-    redirect.check_colocate(colocate)
-    with _hooks, redirect.on_all_threads(colocate):
+    redirect.check_switches(colocate=colocate, check_numerics=check_numerics, fast_rnn=fast_rnn)
+    fusing: Any = _fast_rnn if fast_rnn else contextlib.ExitStack()
+    with _hooks, fusing, redirect.on_all_threads(colocate, check_numerics):
         yield
 
 
@@ -44,11 +52,19 @@ def _calling(safe: Callable[..., Any]) -> patching.Wrapper:
     return lambda _, args, kwargs: safe(*args, **kwargs)
 
 
+def _recompute(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    return recompute_grad(*inspect.signature(stock).bind(*args, **kwargs).args)
+
+
 def _install(scopes: contextlib.ExitStack) -> None:
     scopes.enter_context(patching.wrapped(patching.session_site(), _start_safe_session))
     scopes.enter_context(patching.wrapped(patching.map_fn_site(), _calling(map_fn), exported=True))
     scopes.enter_context(patching.wrapped(patching.scan_site(), _calling(scan), exported=True))
+    scopes.enter_context(
+        patching.wrapped(patching.recompute_grad_site(), _recompute, exported=True)
+    )
     cell_hooks.install(scopes)
 
 
-_hooks = redirect.Shared(_install)
+_hooks = patching.WhileInUse(_install)
+_fast_rnn = patching.WhileInUse(cell_hooks.install_fast_rnn)

@@ -5,39 +5,16 @@ import inspect
 import threading
 from typing import Any, Callable, ContextManager, Iterator, List, Optional
 
+from tfsafeops._backprop.dead.supervision import GuardedPass
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.sums import safe_sums
-from tfsafeops._tf import patching, tf
+from tfsafeops._tf import gradient_hooks, patching, tf
 from tfsafeops.errors import InvalidArgumentError
 
 
-class Shared:
-    """A process-wide scope that is open while anyone, on any thread, is inside it."""
-
-    def __init__(self, enter: Callable[[contextlib.ExitStack], None]) -> None:
-        self._enter = enter
-        self._lock = threading.RLock()
-        self._users = 0
-        self._open = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                with contextlib.ExitStack() as scopes:
-                    self._enter(scopes)
-                    self._open = scopes.pop_all()
-            self._users += 1
-
-    def __exit__(self, *_: Any) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._open.close()
-
-
 class _Request:
-    def __init__(self, colocate: bool) -> None:
-        self.colocate = colocate
+    def __init__(self, colocate: bool, check_numerics: bool) -> None:
+        self.colocate, self.check_numerics = colocate, check_numerics
 
 
 class _ThreadRequests(threading.local):
@@ -51,25 +28,25 @@ _SIGNATURE = inspect.signature(gradients)
 
 
 def on_this_thread(colocate: bool) -> ContextManager[None]:
-    return _redirect(_this_thread.requests, colocate)
+    return _redirect(_this_thread.requests, _Request(colocate, False))
 
 
-def on_all_threads(colocate: bool) -> ContextManager[None]:
-    return _redirect(_all_threads, colocate)
+def on_all_threads(colocate: bool, check_numerics: bool) -> ContextManager[None]:
+    return _redirect(_all_threads, _Request(colocate, check_numerics))
 
 
 def is_on() -> bool:
     return bool(_all_threads or _this_thread.requests)
 
 
-def check_colocate(colocate: Any) -> None:
-    if not isinstance(colocate, bool):
-        raise InvalidArgumentError(f"colocate is {colocate!r}. Pass True or False.")
+def check_switches(**switches: Any) -> None:
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise InvalidArgumentError(f"{name} is {value!r}. Pass True or False.")
 
 
 @contextlib.contextmanager
-def _redirect(requests: List[_Request], colocate: bool) -> Iterator[None]:
-    request = _Request(colocate)
+def _redirect(requests: List[_Request], request: _Request) -> Iterator[None]:
     with _hooks:
         requests.append(request)
         try:
@@ -86,23 +63,40 @@ def _current_request() -> Optional[_Request]:
 
 def _call_safe_gradients(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     request = _current_request()
-    if request is None or patching.differentiates_function_body(args, kwargs):
-        return _call_with_safe_sums(stock, args, kwargs)
+    if request is None:
+        return stock(*args, **kwargs)
+    if patching.differentiates_function_body(args, kwargs):
+        with contextlib.ExitStack() as scopes:
+            scopes.enter_context(safe_sums(tf.get_default_graph()))
+            if gradient_hooks.current() is None:  # an eager tape, or one in another, needs it
+                scopes.enter_context(GuardedPass(*args[:2]).running())
+            return stock(*args, **kwargs)
     given = _SIGNATURE.bind(*args, **kwargs).arguments
-    asked = given.pop("colocate_gradients_with_ops", False)
-    return gradients(colocate_gradients_with_ops=request.colocate or asked, **given)
+    colocate = given.pop("colocate_gradients_with_ops", False) or request.colocate
+    # A gradient within a gradient may be infinite on the way.
+    checks = _checks_numerics() and gradient_hooks.current() is None
+    return gradients(colocate_gradients_with_ops=colocate, check_numerics=checks, **given)
 
 
-def _call_with_safe_sums(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+def _call_tape(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     if _current_request() is None:
         return stock(*args, **kwargs)
-    with safe_sums(tf.get_default_graph()):
-        return stock(*args, **kwargs)
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    checks = _checks_numerics() and gradient_hooks.current() is None
+    guarded = GuardedPass(
+        given["target"], given["sources"], given.get("output_gradients"), check_numerics=checks
+    )
+    with safe_sums(tf.get_default_graph()), guarded.running(on_tape=True):
+        return guarded.checked(stock(*args, **kwargs))
+
+
+def _checks_numerics() -> bool:
+    return any(each.check_numerics for each in _all_threads)
 
 
 def _install(scopes: contextlib.ExitStack) -> None:
     scopes.enter_context(patching.wrapped(patching.gradients_site(), _call_safe_gradients))
-    scopes.enter_context(patching.wrapped(patching.tape_site(), _call_with_safe_sums))
+    scopes.enter_context(patching.wrapped(patching.tape_site(), _call_tape))
 
 
-_hooks = Shared(_install)
+_hooks = patching.WhileInUse(_install)

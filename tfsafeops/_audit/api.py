@@ -4,9 +4,9 @@ import os
 from typing import Any, List, NamedTuple, Optional
 
 from tfsafeops._audit.files import read_graphs
-from tfsafeops._audit.hazards import kernels, loop_gradients, sums, ties
+from tfsafeops._audit.hazards import dead_entries, kernels, loop_gradients, sums, ties
 from tfsafeops._tf import callers, registry, tf
-from tfsafeops._tf.nodes import Node, flattened
+from tfsafeops._tf.nodes import InlinedOp, flattened
 from tfsafeops.errors import InvalidArgumentError
 
 
@@ -27,7 +27,8 @@ class Finding(NamedTuple):
 def audit(graph: Any, *, any_size: bool = False) -> List[Finding]:
     """Return the hazards in `graph`, without running or changing it.
 
-    The kinds are "temporary_variable", "tied_cells", "gradient_in_map_fn" and "no_device_kernel".
+    The kinds are "temporary_variable", "tied_cells", "gradient_in_map_fn", "no_device_kernel" and
+    "nan_gradient".
 
     Args:
         graph: A `Graph`, a `GraphDef`, a `MetaGraphDef`, a concrete function, or the path of a
@@ -73,14 +74,18 @@ def _findings(
         ("gradient_in_map_fn", loop_gradients.find(nodes), loop_gradients.FIX),
         ("no_device_kernel", kernels.find(nodes), kernels.FIX),
     ]
-    return [
+    findings = [
         Finding(kind, node.name, _source(node, live), message, fix)
         for kind, found, fix in hazards
         for node, message in found
     ]
+    for op, message in dead_entries.find(graph_def, live):
+        line = None if live is None else callers.users_line(op)
+        findings.append(Finding("nan_gradient", op.name, line, message, dead_entries.FIX))
+    return list(dict.fromkeys(findings))
 
 
-def _source(node: Node, live: Optional[tf.Graph]) -> Optional[str]:
+def _source(node: InlinedOp, live: Optional[tf.Graph]) -> Optional[str]:
     if live is None or not node.anchor:
         return None
     return callers.users_line(live.get_operation_by_name(node.anchor))

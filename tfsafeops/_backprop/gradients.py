@@ -1,10 +1,14 @@
-"""`tf.gradients`, safe in loops and across devices."""
+"""`tf.gradients`, safe in loops, across devices and from the NaN of dead entries."""
 
 import contextlib
-from typing import Any, List, Optional
+from typing import Any, List, NamedTuple, Optional
 
+from tfsafeops._backprop import callables
 from tfsafeops._backprop.arrays import safe_array_sources
+from tfsafeops._backprop.backward_loops import differentiable_backward_loops
+from tfsafeops._backprop.dead.supervision import GuardedPass
 from tfsafeops._backprop.placement import safe_colocation
+from tfsafeops._backprop.recomputation import one_block_at_a_time, recomputing
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._tf import autodiff, contexts, tf
 from tfsafeops._tf.autograph import without_autograph
@@ -23,46 +27,93 @@ def gradients(
     aggregation_method: Optional[int] = None,
     stop_gradients: Any = None,
     unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    *,
+    args: Any = (),
+    check_numerics: bool = False,
 ) -> List[Any]:
     """Return the gradient of `sum(ys)` for each of `xs`, as `tf.gradients` does.
 
-    The arguments and the values are those of `tf.gradients`, with four differences:
+    The arguments and the values are those of `tf.gradients`, with these differences:
 
+    - An entry that `ys` do not depend on nearby gives no NaN: one that `tf.where`, a maximum or a
+      slice leaves out, or that a mask multiplies by zero. A norm has slope 0 at 0.
     - No backward loop holds a sum that can fail with `AlreadyExistsError ... tmp_var`.
     - Each backward op runs on its forward op's device wherever it can, whatever `tf.device` scope
       is open. Pass `colocate_gradients_with_ops=False` for TensorFlow's default placement.
     - Any `name` works, also through a `TensorArray`.
     - The gradient of a gradient is not lost where it enters a `TensorArray`.
+
+    Args:
+        ys: Tensors, or a function that returns them, which also works in eager code.
+        args: The arguments of that function. A tensor among them may be one of `xs`.
+        check_numerics: If true, a run in which a gradient is not finite fails with an
+            `InvalidArgumentError` that names the forward op at fault and the line that built it.
     """
+    if not isinstance(check_numerics, bool):
+        raise InvalidArgumentError(f"check_numerics is {check_numerics!r}. Pass True or False.")
+    _check_choices(aggregation_method, unconnected_gradients)
+    settings = _Options(
+        name,
+        colocate_gradients_with_ops,
+        gate_gradients,
+        aggregation_method,
+        unconnected_gradients,
+        check_numerics,
+    )
+    if callables.is_traced(ys, args) and stop_gradients is not None:
+        raise InvalidArgumentError(
+            "stop_gradients cannot name the tensors of a function that has not run yet. Use "
+            "tf.stop_gradient in the function."
+        )
+
+    @without_autograph
+    def build(ys: Any, xs: Any, grad_ys: Any) -> List[Any]:
+        return _gradients(ys, xs, grad_ys, stop_gradients, settings)
+
+    return callables.with_losses(build, settings, ys, args, xs, grad_ys)
+
+
+class _Options(NamedTuple):
+    name: Optional[str]
+    colocate: bool
+    gate: bool
+    aggregation_method: Optional[int]
+    unconnected: Any
+    check_numerics: bool
+
+
+def _gradients(ys: Any, xs: Any, grad_ys: Any, stop_gradients: Any, options: _Options) -> List[Any]:
+    name, colocate = options.name, options.colocate and not autodiff.pfor_rejects_attributes()
     ys, xs, stop_gradients = tf.nest.map_structure(backing_variable, (ys, xs, stop_gradients))
     graph = _graph_of(ys, xs)
-    _check_choices(aggregation_method, unconnected_gradients)
     with contextlib.ExitStack() as scopes:
         scopes.enter_context(graph.as_default())
         # After an error TensorFlow would go on building inside the unfinished backward loop.
         scopes.callback(contexts.reset, graph, contexts.current_context(graph))
         scopes.enter_context(safe_sums(graph))
         scopes.enter_context(safe_array_sources(graph))
-        if autodiff.pfor_rejects_attributes():
-            colocate_gradients_with_ops = False
-        if colocate_gradients_with_ops:
+        if colocate:
             scopes.enter_context(safe_colocation(graph))
         # TensorArrays tell backward passes apart by a unique scope that starts with "gradients".
         if name is not None and ("/" in name or not name.startswith("gradients")):
             scopes.enter_context(tf.name_scope(name))
             name = "gradients"
-        results = autodiff.stock_gradients(
-            ys,
-            xs,
-            grad_ys,
-            name,
-            colocate_gradients_with_ops,
-            gate_gradients,
-            aggregation_method,
-            stop_gradients,
-            unconnected_gradients,
-        )
-    return results
+        scopes.enter_context(differentiable_backward_loops(ys, xs))
+        scopes.enter_context(recomputing(graph))
+        guarded = GuardedPass(ys, xs, grad_ys, stop_gradients, options.check_numerics)
+        with guarded.running():
+            results = autodiff.stock_gradients(
+                ys,
+                xs,
+                grad_ys,
+                name,
+                colocate,
+                options.gate,
+                options.aggregation_method,
+                stop_gradients,
+                options.unconnected,
+            )
+        return guarded.checked(one_block_at_a_time(results))
 
 
 def called_eagerly(function: str, arguments: str) -> InvalidArgumentError:
@@ -77,7 +128,10 @@ def called_eagerly(function: str, arguments: str) -> InvalidArgumentError:
 
 def _graph_of(ys: Any, xs: Any) -> tf.Graph:
     if tf.executing_eagerly():
-        raise called_eagerly("gradients", "loss(batch), variables")
+        raise InvalidArgumentError(
+            f"{called_eagerly('gradients', 'loss(batch), variables')}\n\n"
+            "Or pass the function: tso.gradients(loss, variables, args=(batch,))."
+        )
     values = []
     for argument, given in (("ys", ys), ("xs", xs)):
         for index, value in enumerate(given if isinstance(given, (list, tuple)) else [given]):

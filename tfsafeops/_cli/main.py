@@ -8,6 +8,7 @@ import sys
 from typing import Iterator, List, Optional
 
 import tfsafeops
+from tfsafeops._cli import run
 from tfsafeops._cli.loading import load_tensorflow_quietly
 from tfsafeops.errors import Error
 
@@ -16,8 +17,6 @@ def main(argv: Optional[List[str]] = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     # All that follows `run` is the program's own, and argparse would read or drop some of it.
     if argv[:1] == ["run"] and argv[1:2] not in (["-h"], ["--help"]):
-        from tfsafeops._cli import run
-
         return run.main(argv[1:])
 
     options = _parser().parse_args(argv)
@@ -60,11 +59,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.set_defaults(start=_demo)
 
-    command(
+    runner = command(
         "run",
         "run an unmodified program with safe gradients, loops and sessions",
-        usage="%(prog)s (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [--check-numerics] [--fast-rnn] (SCRIPT | -m MODULE) [ARGS ...]",
     )
+
+    for flag, summary in run.FLAGS.items():
+        runner.add_argument(flag, action="store_true", help=summary)
 
     audit = command("audit", "find the hazards in a saved graph, without running it")
     audit.add_argument("path", metavar="PATH", help="a .meta, .pb or .pbtxt file, or a SavedModel")

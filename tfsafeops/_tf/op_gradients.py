@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from typing import Any, Callable, Iterator, List, Mapping, Optional, Sequence
 
-from tfsafeops._tf import internal, tf
+from tfsafeops._tf import internal, recomputed, tensors, tf
 
 GradientFunction = Callable[..., Any]
 
@@ -20,6 +20,10 @@ def gradient_function(op: tf.Operation) -> GradientFunction:
     return _lookup(op)
 
 
+def registered_gradient(op_type: str) -> GradientFunction:
+    return internal("framework.ops:_gradient_registry").lookup(op_type)
+
+
 def can_carry(tensor: tf.Tensor) -> bool:
     """Say whether `tensor` has a dtype that a gradient passes through."""
     dtype = tensor.dtype.base_dtype
@@ -31,6 +35,29 @@ def has_gradient(op: tf.Operation) -> bool:
         return _lookup(op) is not None
     except LookupError:
         return False
+
+
+def is_left_to_the_runtime(op: tf.Operation) -> bool:
+    """Say whether `op` calls a v1 or an imported function that has no gradient of its own."""
+    function = _function_called_by(op)
+    if function is None or has_gradient(op):
+        return False
+    function = getattr(op, "__defun", function)
+    return function.python_grad_func is None and not function.grad_func_name
+
+
+def called_function(op: tf.Operation) -> tf.Graph:
+    """Return a copy of the function of such an op."""
+    definition = tensors.definition_of(_function_called_by(op))
+    convert = internal("framework.function_def_to_graph:function_def_to_graph")
+    with op.graph.as_default():
+        body = convert(definition, input_shapes=[each.shape for each in op.inputs])
+    return tensors.as_copy_for(op, body)
+
+
+def _function_called_by(op: tf.Operation) -> Any:
+    name = op.get_attr("f").name if op.type.endswith("PartitionedCall") else op.type
+    return next(iter(tensors.functions_named(op.graph, name)), None)
 
 
 def is_known_name(name: str) -> bool:
@@ -50,6 +77,8 @@ def stops_gradients(op: tf.Operation) -> bool:
 
 def gradient_override(op: tf.Operation) -> Optional[str]:
     """Return the name of the gradient that takes the place of `op`'s own, if there is one."""
+    if recomputed.result_count(op):
+        return None
     function = getattr(op, "_gradient_function", None)
     if function is not None:
         return getattr(function, "__name__", repr(function))
@@ -114,6 +143,21 @@ def with_inputs(op: tf.Operation, inputs: Sequence[tf.Tensor], **types: tf.DType
     return tf.get_default_graph().create_op(op.type, list(inputs), dtypes, attrs=attrs)
 
 
+@contextlib.contextmanager
+def as_built(op: tf.Operation) -> Iterator[None]:
+    """Undo `replaced_gradients` for `op`, so that its own gradient can be looked at."""
+    if not hasattr(op, "_tso_replacement"):
+        yield
+        return
+    reader, carried = op.get_attr, op._tso_carried
+    del op.get_attr
+    op._gradient_function = carried
+    try:
+        yield
+    finally:
+        op.get_attr, op._gradient_function = reader, None
+
+
 @tf.RegisterGradient("TsoReplacedGradient")
 def _call_replacement(op: tf.Operation, *output_gradients: Any) -> Any:
     return op._tso_replacement(op, *output_gradients)
@@ -127,7 +171,7 @@ def replaced_gradients(replacements: Mapping[tf.Operation, GradientFunction]) ->
     carried = {op: op._gradient_function for op in carriers}
     try:
         for op, function in replacements.items():
-            op._tso_replacement = function
+            op._tso_replacement, op._tso_carried = function, carried.get(op)
             op.get_attr = _attribute_reader(op)
         for op in carried:
             op._gradient_function = None
@@ -137,7 +181,7 @@ def replaced_gradients(replacements: Mapping[tf.Operation, GradientFunction]) ->
             op._gradient_function = function
         for op in replacements:
             with contextlib.suppress(AttributeError):  # vars() fails on a TensorFlow 2 op
-                del op._tso_replacement, op.get_attr
+                del op._tso_replacement, op._tso_carried, op.get_attr
 
 
 def _attribute_reader(op: tf.Operation) -> Callable[[str], Any]:

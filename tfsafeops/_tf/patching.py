@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import sys
+import threading
 from typing import Any, Callable, Iterator, List, Tuple
 
 import wrapt
@@ -21,6 +22,30 @@ _KERAS_2_HOMES = {
     "StackedRNNCells": ("stacked_rnn_cells", "keras.layers"),
 }
 _PUBLIC_ARGUMENTS = 9  # of tf.gradients; the helper's tenth is src_graph
+
+
+class WhileInUse:
+    """A process-wide scope that is open while anyone, on any thread, is inside it."""
+
+    def __init__(self, enter: Callable[[contextlib.ExitStack], None]) -> None:
+        self._enter = enter
+        self._lock = threading.RLock()
+        self._users = 0
+        self._open = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                with contextlib.ExitStack() as scopes:
+                    self._enter(scopes)
+                    self._open = scopes.pop_all()
+            self._users += 1
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._open.close()
 
 
 def gradients_site() -> Site:
@@ -52,6 +77,15 @@ def map_fn_site() -> Site:
 
 def scan_site() -> Site:
     return internal("ops.functional_ops"), "scan"
+
+
+def recompute_grad_site() -> Site:
+    return internal("ops.custom_gradient"), "recompute_grad"
+
+
+def dynamic_rnn_site() -> Site:
+    """The bidirectional functions call it too."""
+    return internal("ops.rnn"), "dynamic_rnn"
 
 
 def bidirectional_sites() -> List[Site]:

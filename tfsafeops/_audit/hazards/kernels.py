@@ -5,7 +5,7 @@ import re
 from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
 
 from tfsafeops._tf import autodiff, devices, registry, tf
-from tfsafeops._tf.nodes import Node
+from tfsafeops._tf.nodes import InlinedOp
 
 FIX = (
     'Build the op under tf.device("/cpu:0"), cast its inputs to a supported dtype, or set '
@@ -17,7 +17,7 @@ _GPU_ONLY = ("Cudnn", "Nccl")  # a build without CUDA has these ops, but lists n
 _DEVICE_TYPE = re.compile(r"device:([A-Za-z_]+)|(?<![^/])(cpu|gpu):", re.IGNORECASE)
 
 
-class _Signature(NamedTuple):
+class _KernelKey(NamedTuple):
     """The part of an op that decides its kernel."""
 
     type: str
@@ -27,13 +27,13 @@ class _Signature(NamedTuple):
         return [dtype for attribute, dtype in self.dtypes if attribute == name]
 
 
-def find(nodes: List[Node]) -> Iterator[Tuple[Node, str]]:
+def find(nodes: List[InlinedOp]) -> Iterator[Tuple[InlinedOp, str]]:
     problem = functools.lru_cache(maxsize=None)(_problem)
     for node in nodes:
         if node.definition.op:
             attributes = node.definition.attr
             dtypes = [(name, attributes[name].type) for name in attributes]
-            signature = _Signature(node.op, tuple(sorted(each for each in dtypes if each[1])))
+            signature = _KernelKey(node.op, tuple(sorted(each for each in dtypes if each[1])))
             message = problem(signature, node.definition.device)
             if message:
                 yield node, message
@@ -42,10 +42,15 @@ def find(nodes: List[Node]) -> Iterator[Tuple[Node, str]]:
 def _problem(op: Any, device: str) -> Optional[str]:
     match = _DEVICE_TYPE.search(device)
     wanted = match and (match.group(1) or match.group(2)).upper()
-    untyped: Any = _Signature(op.type, ())
+    untyped: Any = _KernelKey(op.type, ())
     is_known = any(autodiff.has_kernel(untyped, kind) for kind in ("CPU", "GPU"))
     if not (is_known or op.type.startswith(_GPU_ONLY)):
         return None  # a function, an op that is rewritten, or one from a library that is not loaded
+    if wanted == "GPU" and op.type.startswith("Cudnn") and not devices.has_gpu():
+        return (
+            f"This {op.type} is pinned to {device}, and TensorFlow finds no GPU on this machine. "
+            "It has no kernel for a CPU, so a session fails even with allow_soft_placement=True."
+        )
     if not wanted:
         on_a_cpu = autodiff.has_kernel(op, "CPU")
         runs = on_a_cpu or (autodiff.has_kernel(op, "GPU") and devices.has_gpu())

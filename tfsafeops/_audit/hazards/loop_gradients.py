@@ -2,7 +2,7 @@
 
 from typing import Iterator, List, Tuple
 
-from tfsafeops._tf.nodes import FORWARDERS, Node, source_of
+from tfsafeops._tf.nodes import FORWARDERS, InlinedOp, source_of
 
 FIX = (
     "Use tso.map_fn or tso.scan. For one gradient per example, tso.per_example_gradients is faster."
@@ -13,7 +13,7 @@ _MESSAGE = (
 )
 
 
-def find(nodes: List[Node]) -> Iterator[Tuple[Node, str]]:
+def find(nodes: List[InlinedOp]) -> Iterator[Tuple[InlinedOp, str]]:
     """Find a `TensorArray` that a loop reads, and whose gradient the same loop uses.
 
     An ordinary backward pass has a loop of its own.

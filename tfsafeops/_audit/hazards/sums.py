@@ -9,7 +9,7 @@ from typing import Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from tfsafeops._backprop.sums import FOLDED_MARK
 from tfsafeops._tf import tf
-from tfsafeops._tf.nodes import FORWARDERS, VARIABLES, Edge, Node, Shape, source_of
+from tfsafeops._tf.nodes import FORWARDERS, VARIABLES, Edge, InlinedOp, Shape, source_of
 
 FIX = (
     "Take gradients with tso.gradients or tso.safe_optimizer. For a sum of the forward pass, or to "
@@ -27,14 +27,14 @@ _ITEM_SIZES = {
 
 
 class WideSum(NamedTuple):
-    node: Node
+    node: InlinedOp
     terms: int
     shape: Optional[Shape]
 
 
-def wide_sums(nodes: List[Node]) -> List[WideSum]:
+def wide_sums(nodes: List[InlinedOp]) -> List[WideSum]:
     found = []
-    absorbed: Set[Node] = set()
+    absorbed: Set[InlinedOp] = set()
     for node in reversed(nodes):
         overlaps = any(frame.parallel_iterations != 1 for frame in node.frames)
         is_sum = node.op in _FOLDABLE + _LIST_SUMS and _dtype(node) != tf.variant.as_datatype_enum
@@ -47,7 +47,7 @@ def wide_sums(nodes: List[Node]) -> List[WideSum]:
     return found[::-1]
 
 
-def _shapes_of_terms(root: Node, absorbed: Set[Node]) -> Iterator[Optional[Shape]]:
+def _shapes_of_terms(root: InlinedOp, absorbed: Set[InlinedOp]) -> Iterator[Optional[Shape]]:
     pending = [root]
     while pending:
         part = pending.pop()
@@ -63,11 +63,11 @@ def _shapes_of_terms(root: Node, absorbed: Set[Node]) -> Iterator[Optional[Shape
                 yield term.shape
 
 
-def _can_fold(node: Node) -> bool:
+def _can_fold(node: InlinedOp) -> bool:
     return node.op in _FOLDABLE and node.attr(FOLDED_MARK) is None and not node.has_control_edges
 
 
-def _absorbed_sum(root: Node, term: Edge) -> Optional[Node]:
+def _absorbed_sum(root: InlinedOp, term: Edge) -> Optional[InlinedOp]:
     node = term.node
     while node.op == "Identity" and node.consumers == 1 and node.inputs:  # Grappler removes these
         node = node.inputs[0].node
@@ -80,7 +80,7 @@ def _is_scalar_constant(term: Edge) -> bool:
     return source.op == "Const" and not source.definition.attr["value"].tensor.tensor_shape.dim
 
 
-def find(nodes: List[Node], any_size: bool) -> Iterator[Tuple[Node, str]]:
+def find(nodes: List[InlinedOp], any_size: bool) -> Iterator[Tuple[InlinedOp, str]]:
     sums = wide_sums(nodes)
     if not sums:
         return
@@ -113,10 +113,10 @@ def find(nodes: List[Node], any_size: bool) -> Iterator[Tuple[Node, str]]:
         yield node, message
 
 
-def _unknown_sizes_are_fed(nodes: List[Node]) -> bool:
+def _unknown_sizes_are_fed(nodes: List[InlinedOp]) -> bool:
     """Whether some input leaves a size open, and none has a default that would tell Grappler."""
 
-    def is_open(node: Node) -> bool:
+    def is_open(node: InlinedOp) -> bool:
         shapes = [Edge(node, port).shape for port in range(len(node.shapes or ()))]
         return any(shape is None or -1 in shape for shape in shapes)
 
@@ -124,17 +124,17 @@ def _unknown_sizes_are_fed(nodes: List[Node]) -> bool:
     return bool(open_inputs) and "PlaceholderWithDefault" not in open_inputs
 
 
-def _dtype(node: Node) -> Optional[int]:
+def _dtype(node: InlinedOp) -> Optional[int]:
     attribute = node.attr("T") or node.attr("dtype")
     return None if attribute is None else attribute.type
 
 
-def _stored_shape(variable: Node) -> Optional[Shape]:
+def _stored_shape(variable: InlinedOp) -> Optional[Shape]:
     attribute = variable.attr("shape")
     return None if attribute is None else tuple(dim.size for dim in attribute.shape.dim)
 
 
-def _bytes(node: Node, shape: Optional[Shape]) -> int:
+def _bytes(node: InlinedOp, shape: Optional[Shape]) -> int:
     size = _ITEM_SIZES.get(_dtype(node), 4)
     for length in shape or ():
         size *= abs(length)  # like Grappler, count an unknown size as one

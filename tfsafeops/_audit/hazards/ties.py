@@ -8,7 +8,15 @@ import collections
 import re
 from typing import Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
-from tfsafeops._tf.nodes import BACKWARD_NAME, ENTERS, FORWARDERS, VARIABLES, Edge, Node, source_of
+from tfsafeops._tf.nodes import (
+    BACKWARD_NAME,
+    ENTERS,
+    FORWARDERS,
+    VARIABLES,
+    Edge,
+    InlinedOp,
+    source_of,
+)
 from tfsafeops._tf.wrappers import SHARED_MARK
 
 FIX = (
@@ -43,16 +51,16 @@ _SEQUENCE_INPUT = {
 }
 
 
-class _Use(NamedTuple):
+class _WeightUse(NamedTuple):
     """A product with a cell's weight, and everything that its gates read."""
 
-    node: Node
-    weight: Node
+    node: InlinedOp
+    weight: InlinedOp
     operands: List[Edge]
     is_ordered: bool  # the input is known to come first, and the state last
 
 
-def find(nodes: List[Node]) -> Iterator[Tuple[Node, str]]:
+def find(nodes: List[InlinedOp]) -> Iterator[Tuple[InlinedOp, str]]:
     weights = _products(nodes)
     uses = list(_uses(nodes, weights))
     for tied, what in [
@@ -64,9 +72,9 @@ def find(nodes: List[Node]) -> Iterator[Tuple[Node, str]]:
             yield node, f"The cell '{cell}' serves {what}, which therefore share its weights."
 
 
-def _products(nodes: List[Node]) -> Dict[Node, Node]:
+def _products(nodes: List[InlinedOp]) -> Dict[InlinedOp, InlinedOp]:
     """Return the weight of each forward product with a cell's weight."""
-    viewed: Dict[Node, Node] = {}
+    viewed: Dict[InlinedOp, InlinedOp] = {}
     weights = {}
     for node in nodes:
         if node.op in _WEIGHTS and _CELL_NAME.search(node.name):
@@ -80,13 +88,15 @@ def _products(nodes: List[Node]) -> Dict[Node, Node]:
     return weights
 
 
-def _uses(nodes: List[Node], weights: Dict[Node, Node]) -> Iterator[_Use]:
+def _uses(nodes: List[InlinedOp], weights: Dict[InlinedOp, InlinedOp]) -> Iterator[_WeightUse]:
     for node, weight in weights.items():
         joined = source_of(node.inputs[0], ["ExpandDims"]).node
         if node.op.endswith("BlockCell"):
-            yield _Use(node, weight, node.inputs[: _WEIGHT_INPUT[node.op]], True)
+            yield _WeightUse(node, weight, node.inputs[: _WEIGHT_INPUT[node.op]], True)
         elif joined.op == "ConcatV2" and len(joined.inputs) > 2:
-            yield _Use(node, weight, joined.inputs[:-1], bool(_STOCK_NAME.search(weight.name)))
+            yield _WeightUse(
+                node, weight, joined.inputs[:-1], bool(_STOCK_NAME.search(weight.name))
+            )
     # Keras' cells add two products instead.
     for node in nodes:
         if node.op in ("Add", "AddV2") and len(node.inputs) == 2:
@@ -95,24 +105,28 @@ def _uses(nodes: List[Node], weights: Dict[Node, Node]) -> Iterator[_Use]:
                 for one, other in [(first, second), (second, first)]:
                     if "recurrent" not in weights[one].name:
                         operands = [one.inputs[0], other.inputs[0]]
-                        yield _Use(one, weights[one], operands, "recurrent" in weights[other].name)
+                        yield _WeightUse(
+                            one, weights[one], operands, "recurrent" in weights[other].name
+                        )
 
 
-def _product_behind(edge: Edge) -> Node:
+def _product_behind(edge: Edge) -> InlinedOp:
     node = edge.node
     while node.op in _WITHIN_A_GATE and node.inputs:
         node = _data(node)
     return node
 
 
-def _data(node: Node) -> Node:
+def _data(node: InlinedOp) -> InlinedOp:
     return node.inputs[-1 if node.op == "Split" else 0].node
 
 
-def _tied_layers(nodes: List[Node], weights: Dict[Node, Node], uses: List[_Use]) -> List[Node]:
+def _tied_layers(
+    nodes: List[InlinedOp], weights: Dict[InlinedOp, InlinedOp], uses: List[_WeightUse]
+) -> List[InlinedOp]:
     repeated = [w for w, count in collections.Counter(weights.values()).items() if count > 1]
     bits = {weight: 1 << position for position, weight in enumerate(repeated)}
-    upstream: Dict[Node, int] = {}  # the weights that a node's value was computed with
+    upstream: Dict[InlinedOp, int] = {}  # the weights that a node's value was computed with
     for node in nodes:
         behind = bits.get(weights[node], 0) if node in weights else 0
         for source in node.inputs:
@@ -120,7 +134,7 @@ def _tied_layers(nodes: List[Node], weights: Dict[Node, Node], uses: List[_Use])
         is_cut = behind and (node.op in _CUTS or BACKWARD_NAME.search(node.name))
         upstream[node] = 0 if is_cut else behind
 
-    def is_higher_layer(use: _Use) -> bool:
+    def is_higher_layer(use: _WeightUse) -> bool:
         bit = bits.get(use.weight, 0)
         fresh = [each for each in use.operands if not upstream[each.node] & bit]
         if use.is_ordered:
@@ -137,9 +151,11 @@ def _is_loop_variable(edge: Edge) -> bool:
     return node.op in ENTERS and not node.definition.op  # the argument of a v2 loop's body
 
 
-def _tied_directions(nodes: List[Node], weights: Dict[Node, Node], uses: List[_Use]) -> List[Node]:
+def _tied_directions(
+    nodes: List[InlinedOp], weights: Dict[InlinedOp, InlinedOp], uses: List[_WeightUse]
+) -> List[InlinedOp]:
     """Find a cell that reads one sequence both ways, or a stock `fw` scope without its `bw`."""
-    sequences: Dict[Node, Tuple[Edge, bool]] = {}
+    sequences: Dict[InlinedOp, Tuple[Edge, bool]] = {}
 
     def sequence_of(edge: Edge) -> Tuple[Edge, bool]:
         return sequences.get(edge.node, (edge, False))
@@ -148,7 +164,7 @@ def _tied_directions(nodes: List[Node], weights: Dict[Node, Node], uses: List[_U
         if len(node.inputs) > _SEQUENCE_INPUT.get(node.op, len(node.inputs)):
             sequence, backwards = sequence_of(node.inputs[_SEQUENCE_INPUT[node.op]])
             sequences[node] = sequence, backwards != (node.op in _REVERSALS)
-    read: Set[Tuple[Node, Edge, bool]] = set()
+    read: Set[Tuple[InlinedOp, Edge, bool]] = set()
     tied = []
     for use in uses:
         sequence, backwards = sequence_of(use.operands[0])
@@ -165,6 +181,6 @@ def _tied_directions(nodes: List[Node], weights: Dict[Node, Node], uses: List[_U
     ]
 
 
-def _scope_of(weight: Node, direction: str) -> Optional[str]:
+def _scope_of(weight: InlinedOp, direction: str) -> Optional[str]:
     match = re.match(rf"(.*bidirectional_rnn)(_\d+)?/{direction}/", weight.name)
     return match and match.group(1)  # type: ignore[return-value]
