@@ -117,3 +117,26 @@ def test_a_state_of_the_wrong_shape_fails_in_the_run(way):
         for shape in ([4, 3], [1, 4], [3, 1], [12], [3, 1, 4], []):
             with pytest.raises(tf.errors.InvalidArgumentError):
                 opened.run(outputs, {c: np.ones(shape)})
+
+
+@pytest.mark.parametrize("way", FUSED_WAYS[::2])
+def test_steps_that_no_sequence_takes_are_left_out(way):
+    present = tf.placeholder(tf.bool, [3, 5])
+    operands = drawn("gru", ["h_zoneout"], steps=5)._replace(present=present)
+    found = with_gradients(ours("gru", operands, way, stop_early=True), operands)
+    (record,) = (op for op in present.graph.get_operations() if op.name == "record")
+    expected = with_gradients(oracle("gru", operands, 5), operands)
+    with quick_session() as opened:
+        for flags, steps in (("01000 00010 00000", 3), ("11111 10000 11000", 5), ("00000 " * 3, 0)):
+            feed = {present: [[flag == "1" for flag in row] for row in flags.split()]}
+            assert_all_close(*opened.run([found, expected], feed))
+            assert opened.run(record.inputs[2], feed).size == steps * 3 * 2
+
+
+def test_a_mask_does_not_spread_over_the_inputs_nor_they_over_it():
+    x, present = tf.placeholder(tf.float64, [3, None, 2]), tf.placeholder(tf.bool, [None, None])
+    outputs = ours("gru", drawn("gru", [])._replace(inputs=x, present=present), stop_early=True)
+    with quick_session() as opened:
+        for steps, flags in ((1, [3, 4]), (4, [3, 1]), (4, [1, 4])):
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                opened.run(outputs, {x: np.ones([3, steps, 2]), present: np.ones(flags, bool)})

@@ -19,7 +19,7 @@ from tfsafeops._recurrence.operands import (
     SumGradients,
 )
 from tfsafeops._recurrence.steps import Tensors
-from tfsafeops._tf import callers, devices, native, tf
+from tfsafeops._tf import callers, devices, keras_runs, native, tf
 from tfsafeops._tf.keras import KERAS_3, keras
 from tfsafeops.errors import FallbackWarning
 
@@ -58,24 +58,28 @@ def failure() -> str:
 
 def is_chosen(compiled: Optional[bool], dtype: tf.DType, spec: RecurrenceSpec) -> bool:
     """Say whether a layer on a CPU uses the kernel. Warn if it asked to, and cannot."""
-    by_default = (tf.executing_eagerly() or _preference.in_graphs) and devices.is_local_cpu()
-    if not (by_default if compiled is None else compiled):
-        return False
-    if failure():
-        obstacle = f"{failure()}. To get it, {library.load().remedy}"
-    elif dtype.base_dtype not in (tf.float32, tf.float64):
-        obstacle = f"computes in float32 or float64, and not in {dtype.base_dtype.name}"
-    elif None in (_number_of(spec.activation), _number_of(spec.gate)):
-        obstacle = "has only the activations tanh, sigmoid, hard_sigmoid and relu"
-    else:
-        return True
-    if compiled:
+    if compiled is None:
+        is_ours = tf.executing_eagerly() or _preference.in_graphs or keras_runs.in_own_function()
+        return is_ours and devices.is_local_cpu() and not obstacle(dtype, spec)
+    reason = compiled and obstacle(dtype, spec)
+    if reason:
         callers.warn(
             "This layer has compiled=True, but runs in TensorFlow's own ops, which is slower: the "
-            f"compiled kernel {obstacle}. Pass compiled=None to silence this.",
+            f"compiled kernel {reason}. Pass compiled=None to silence this.",
             FallbackWarning,
         )
-    return False
+    return compiled and not reason
+
+
+def obstacle(dtype: tf.DType, spec: RecurrenceSpec) -> str:
+    """Return "", or the end of a sentence that says why the kernel cannot run this."""
+    if failure():
+        return f"{failure()}. To get it, {library.load().remedy}"
+    if dtype.base_dtype not in (tf.float32, tf.float64):
+        return f"computes in float32 or float64, and not in {dtype.base_dtype.name}"
+    if None in (_number_of(spec.activation), _number_of(spec.gate)):
+        return "has only the activations tanh, sigmoid, hard_sigmoid and relu"
+    return ""
 
 
 def has_default_activations(node: tf.NodeDef) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any, List, Optional, Tuple
+from typing import Any, Callable, List, Optional, Tuple
 
 from tfsafeops._backprop.fused import FUSED_OPS, Axes, FusedOp, Gradients, Role
 from tfsafeops._recurrence import cudnn, second_order
@@ -28,6 +28,7 @@ from tfsafeops._recurrence.operands import (
     with_a_row_for_each_sequence,
 )
 from tfsafeops._recurrence.stacked import STACKED
+from tfsafeops._recurrence.stand_in import StandIn, offered
 from tfsafeops._tf import fixed_gradients, tf
 from tfsafeops._tf.fixed_gradients import cut
 
@@ -35,7 +36,8 @@ from tfsafeops._tf.fixed_gradients import cut
 CUDNN = STACKED._replace(name="Cudnn")
 
 
-def fused(operands: Operands, spec: RecurrenceSpec, engine: Engine) -> Results:
+def fused(operands: Operands, spec: RecurrenceSpec, engine: Engine, stand_in: bool) -> Results:
+    """With `stand_in`, the kernel takes the engine's place in Keras' runs."""
     op_format = OpFormat(engine, spec.cell, spec.time_major, bool(operands.extras.given))
     differentiable = fixed_gradients.may_be_differentiated()
     record = None
@@ -47,6 +49,10 @@ def fused(operands: Operands, spec: RecurrenceSpec, engine: Engine) -> Results:
     if not differentiable:
         return results
     sizes, note = sizes_of(operands), note_of(spec)
+    if stand_in and record is not None:
+        results = StandIn(
+            results, record, functools.partial(_compiled, op_format, operands, spec)
+        ).results
     if not tf.executing_eagerly():
         keep_beside(results, sizes, record)
     inputs = with_gaps_filled(op_format.flat(results, operands), operands.kernel.dtype)
@@ -65,11 +71,23 @@ def fused(operands: Operands, spec: RecurrenceSpec, engine: Engine) -> Results:
 def _run(
     op_format: OpFormat, operands: Operands, spec: RecurrenceSpec, record: bool
 ) -> Tuple[Results, Optional[ForwardRecord]]:
-    hidden = _for_the_loops(op_format, map_given(cut, operands))
+    hidden = map_given(cut, operands)
+    window = op_format.window(hidden)
+    hidden = _for_the_loops(op_format, window.of_operands(hidden))
     (sequence, state), recorded = op_format.engine.forward(hidden, spec, record)
     if sequence is not None:
         sequence.set_shape(hidden.inputs.shape[:2].concatenate([operands.outputs]))
-    return Results(op_format.swapped(sequence), state), recorded
+    return Results(window.padded(op_format.swapped(sequence)), state), recorded
+
+
+def _compiled(
+    op_format: OpFormat, operands: Operands, spec: RecurrenceSpec, differentiable: bool
+) -> Tuple[Results, Callable[[Gradients], Gradients]]:
+    op_format = op_format._replace(engine=COMPILED)
+    results, record = _run(op_format, operands, spec, differentiable)
+    inputs = with_gaps_filled(op_format.flat(results, operands), operands.kernel.dtype)
+    forward = Forward(op_format, inputs, sizes_of(operands), record, note_of(spec))
+    return results, lambda gradients: backward(forward, gradients, True)[0]
 
 
 def _for_the_loops(op_format: OpFormat, operands: Operands) -> Operands:
@@ -113,7 +131,7 @@ def _register(op_format: OpFormat) -> None:
     def gradient(op: tf.Operation, gradients: Gradients) -> Gradients:
         if op_format.engine is CUDNN:
             return _passed_on(op_format, gradients)
-        return _backward_of_op(op_format, op, gradients)[0]
+        return offered(op, gradients, _backward_of_op(op_format, op, gradients)[0])
 
     fixed_gradients.register(op_format.name, gradient)
     FUSED_OPS[op_format.name] = FusedOp(
@@ -125,6 +143,8 @@ def _register(op_format: OpFormat) -> None:
     second_order.register(op_format)
 
 
-_ENGINES = (BLOCKED, BLOCKED.deferred(), COMPILED, COMPILED.deferred(), STACKED, CUDNN)
+_ENGINES = [STACKED, CUDNN]
+for _engine in (BLOCKED, COMPILED):
+    _ENGINES += [_engine, _engine.deferred(), _engine.windowed()]
 for _parts in itertools.product(_ENGINES, CELLS, (False, True), (False, True)):
     _register(OpFormat(*_parts))

@@ -46,6 +46,9 @@ def backward(forward: Forward, gradients: Gradients, of_masks: bool) -> Backward
     operands = map_given(tf.identity, operands)
     given = _given(gradients[: op_format.results], results, operands)
     op_format.restore_shapes(given, operands, forward.sizes)
+    window = op_format.window(operands)
+    operands = window.of_operands(operands)
+    given = given._replace(sequence=window.of_sequence(given.sequence))
     found = _through_time(forward, map_given(cut, operands), map_given(cut, given))
     found = second_order.attach(op_format, found, given, operands, forward.sizes, forward.note)
 
@@ -65,7 +68,7 @@ def backward(forward: Forward, gradients: Gradients, of_masks: bool) -> Backward
         extra_factors = _extra_factors(operands.extras, found.values[-1], others, time_axis)
         of_reads = x.read_gradients()
         of_operands = Operands(
-            inputs=op_format.swapped(unmasked(of_reads, x.masks, blocks)),
+            inputs=window.padded(op_format.swapped(unmasked(of_reads, x.masks, blocks))),
             state=found.sums.state,
             input_masks=x.mask_gradient(of_reads) if of_masks and x.masks else None,
             recurrent_masks=h.mask_gradient(h.read_gradients()) if of_masks and h.masks else None,

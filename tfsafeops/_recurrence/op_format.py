@@ -20,6 +20,7 @@ from tfsafeops._recurrence.operands import (
     RecurrenceSpec,
     Results,
 )
+from tfsafeops._recurrence.window import Window
 from tfsafeops._tf import tf
 from tfsafeops.errors import UnsupportedGraphError
 
@@ -67,6 +68,9 @@ class OpFormat(NamedTuple):
         """Turn a sequence of the layer into one of the engine, or back."""
         agree = self.time_major == (self.engine.time_axis == 0)
         return sequence if agree or sequence is None else self.engine.swap(sequence)
+
+    def window(self, operands: Operands) -> Window:
+        return Window(operands.present if self.engine.is_windowed else None, 1 - self.time_major)
 
     def spec(self, note: str, sequence: bool) -> RecurrenceSpec:
         activations = [labelled(name) for name in note.split()]

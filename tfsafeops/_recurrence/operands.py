@@ -98,9 +98,15 @@ class Engine(NamedTuple):
     # A function's loop keeps its record even if nothing reads it, and TensorFlow Lite cannot
     # convert that. A deferred loop has none, and its first gradient puts one that has in its place.
     is_deferred: bool = False
+    is_windowed: bool = (
+        False  # see `Window`; the sequence has zeros at the steps that it leaves out
+    )
 
     def deferred(self) -> "Engine":
         return self._replace(name=f"{self.name}Deferred", is_deferred=True)
+
+    def windowed(self) -> "Engine":
+        return self._replace(name=f"{self.name}Windowed", is_windowed=True)
 
 
 def map_given(function: Callable[[Any], Any], structure: Any) -> Any:

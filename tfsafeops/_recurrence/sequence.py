@@ -18,7 +18,7 @@ from tfsafeops._recurrence.operands import (
 )
 from tfsafeops._recurrence.stacked import STACKED
 from tfsafeops._recurrence.steps import Tensors
-from tfsafeops._tf import VERSION, devices, fixed_gradients, tf, xla
+from tfsafeops._tf import VERSION, devices, fixed_gradients, keras_runs, tf, xla
 from tfsafeops.errors import InvalidArgumentError
 
 
@@ -28,6 +28,7 @@ class _Traversal(NamedTuple):
     zero_output_for_mask: bool
     unroll: bool
     engine: Optional[Engine]  # None for ordinary ops
+    stand_in: bool = False  # whether the kernel takes its place in Keras' runs
 
 
 def run_recurrence(
@@ -39,11 +40,13 @@ def run_recurrence(
     unroll: bool = False,
     compiled: Optional[bool] = None,
     use_cudnn: Optional[bool] = None,
+    stop_early: bool = False,
 ) -> Tensors:
     """Return the output and the last state.
 
     The inputs and `present` start with the batch unless `spec.time_major`. The masks among the
-    `Extras` always start with the time, in the order in which the steps are taken.
+    `Extras` always start with the time, in the order in which the steps are taken. `stop_early`
+    saves the steps at either end that no sequence takes, but hides the length from the graph.
     """
     operands = _with_static_sizes(operands)
     engine = None if unroll else choose_engine(operands, spec, use_cudnn is not False, compiled)
@@ -54,9 +57,19 @@ def run_recurrence(
             "projection, peepholes, clipping, layer norm, zoneout, unroll, XLA or export. Pass "
             'use_cudnn="auto".'
         )
-    return run_sequence(
-        _Traversal(spec, go_backwards, zero_output_for_mask, unroll, engine), operands
+    if engine in (BLOCKED, kernel.COMPILED) and stop_early and operands.present is not None:
+        # XLA needs a fixed length, and may yet compile any function.
+        is_in_function = tf.get_default_graph().building_function or xla.is_compiling()
+        if (zero_output_for_mask or not spec.sequence) and not is_in_function:
+            engine = engine.windowed()
+    stand_in = (
+        engine is BLOCKED
+        and compiled is None
+        and keras_runs.builds_in_the_users_graph()
+        and not kernel.obstacle(operands.kernel.dtype, spec)
     )
+    traversal = _Traversal(spec, go_backwards, zero_output_for_mask, unroll, engine, stand_in)
+    return run_sequence(traversal, operands)
 
 
 def run_sequence(traversal: _Traversal, operands: Operands) -> Tensors:
@@ -117,13 +130,13 @@ def _run(traversal: _Traversal, operands: Operands) -> Tensors:
     if traversal.go_backwards:
         inputs, present = map_given(lambda each: _reversed(each, time), (inputs, present))
     if present is not None:
+        present = _with_a_flag_for_each_step(present, inputs)
         # Multiplying by zero would let a NaN in the padding into the gradients.
         inputs = _filled_unless(present, inputs)
         steps = present if time == 0 else tf.transpose(present, [1, 0])
         masks = {k: v for k, v in operands.extras.given.items() if k in ("h_masks", "c_masks")}
-        ones = {
-            k: _filled_unless(steps, v, 1) for k, v in masks.items()
-        }  # a skipped step drops none
+        # A skipped step drops nothing.
+        ones = {name: _filled_unless(steps, each, 1) for name, each in masks.items()}
         operands = operands._replace(extras=operands.extras._replace(**ones))
     sequence, state = _recurrence(traversal, operands._replace(inputs=inputs, present=steps))
 
@@ -143,7 +156,7 @@ def _run(traversal: _Traversal, operands: Operands) -> Tensors:
 
 def _recurrence(traversal: _Traversal, operands: Operands) -> Results:
     if traversal.engine is not None:
-        return fused(operands, traversal.spec, traversal.engine)
+        return fused(operands, traversal.spec, traversal.engine, traversal.stand_in)
     operands = _after_the_check_of_rows(traversal.spec, operands)
     ordinary = plain.unrolled if traversal.unroll else plain.looped
     if traversal.spec.time_major:
@@ -152,6 +165,15 @@ def _recurrence(traversal: _Traversal, operands: Operands) -> Results:
         operands._replace(inputs=transposed(operands.inputs)), traversal.spec
     )
     return Results(map_given(transposed, sequence), state)
+
+
+def _with_a_flag_for_each_step(present: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
+    """Fail in the run where one of the two would spread over the other."""
+    if present.shape.is_fully_defined() and present.shape == inputs.shape[:2]:
+        return present
+    check = tf.reshape(present, tf.shape(inputs)[:2], name="mask_for_each_step")
+    with tf.control_dependencies([check]):
+        return tf.identity(present)
 
 
 def _after_the_check_of_rows(spec: RecurrenceSpec, operands: Operands) -> Operands:

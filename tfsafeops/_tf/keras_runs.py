@@ -1,0 +1,108 @@
+"""What Keras' `fit`, `evaluate` and `predict` run, which no export holds."""
+
+import contextlib
+import functools
+import re
+import sys
+import traceback
+from typing import Any, Callable, Iterator, List, Sequence, Set, Tuple
+
+from tfsafeops._tf import VERSION, internal, tf
+
+_KERAS = re.compile(r"(tensorflow(_core)?\.python\.|tf_)?keras\.")
+_TRAINING = re.compile(_KERAS.pattern + r".*\.(training\w*|trainer)$")
+_FUNCTIONS = re.compile(
+    r"(train|test|predict|distributed)_function|run_step|(one|multi)_step_on_(data|iterator)\w*"
+)
+_HIDDEN = "_tfsafeops_hidden"
+
+Connections = List[Tuple[tf.Tensor, tf.Tensor]]  # placeholders, and what to read in their place
+
+
+def in_training_code() -> bool:
+    """Whether Keras' own loops have led to this call."""
+    return _is_called_from(_TRAINING)
+
+
+def in_own_function() -> bool:
+    """Whether new ops go into a function of those loops, which this process alone will run.
+
+    A user's function inside it does not count: its trace is kept, and could be exported later.
+    """
+    graph, names = tf.get_default_graph(), []
+    while graph.building_function:
+        if not type(graph).__module__.endswith("control_flow_v2_func_graphs"):
+            names.append(graph.name)
+        graph = graph.outer_graph
+    strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+    return (
+        bool(names)
+        and all(map(_FUNCTIONS.fullmatch, names))
+        and (strategy is None or type(strategy).__name__.startswith(("Mirrored", "OneDevice")))
+        and in_training_code()
+    )
+
+
+def builds_in_the_users_graph() -> bool:
+    """Whether Keras is calling a layer in a TensorFlow 1 graph, outside its loops and branches."""
+    graph = tf.get_default_graph()
+    return (
+        VERSION < (2, 0)
+        and not (tf.executing_eagerly() or graph.building_function)
+        and graph._get_control_flow_context() is None
+        and _is_called_from(_KERAS)
+    )
+
+
+def _is_called_from(modules: Any) -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(modules.match(frame.f_globals.get("__name__") or "") for frame, _ in frames)
+
+
+@functools.lru_cache(maxsize=None)
+def connect_in_sessions(
+    connections: Callable[[tf.Graph, Sequence[tf.Operation]], Connections],
+) -> None:
+    """Have Keras' functions in this process's sessions apply `connections(graph, fetched ops)`."""
+    function_class = internal("keras.backend:GraphExecutionFunction")
+    stock = function_class._make_callable
+
+    @functools.wraps(stock)
+    def _make_callable(self: Any, arrays: Any, symbols: Any, values: Any, session: Any) -> None:
+        pairs: Connections = []
+        if not session.sess_str and not session.graph.finalized:
+            results = map(session.graph.as_graph_element, [*self.outputs, *self.fetches])
+            pairs = connections(
+                session.graph, [self.updates_op, *(getattr(each, "op", each) for each in results)]
+            )
+        targets, sources = zip(*pairs) if pairs else ((), ())
+        stock(self, arrays, [*symbols, *targets], [*values, *sources], session)
+        self._feed_symbols, self._symbol_vals = symbols, values  # which its next call compares
+
+    function_class._make_callable = _make_callable
+
+
+@contextlib.contextmanager
+def hidden_from_exports(graph: tf.Graph) -> Iterator[None]:
+    """Build ops that sessions know, but no `GraphDef`. No other op may come to read them."""
+    if not hasattr(graph, _HIDDEN):
+        setattr(graph, _HIDDEN, set())
+        graph._as_graph_def = functools.partial(
+            _without, getattr(graph, _HIDDEN), graph._as_graph_def
+        )
+    last = graph.version
+    try:
+        with graph.as_default(), graph.control_dependencies(None), graph.name_scope("tfsafeops/"):
+            yield
+    finally:
+        for number in range(last + 1, graph.version + 1):
+            if number in graph._nodes_by_id:  # which some exports walk
+                getattr(graph, _HIDDEN).add(graph._nodes_by_id.pop(number).name)
+
+
+def _without(hidden: Set[str], as_graph_def: Any, *args: Any, **kwargs: Any) -> Any:
+    definition, version = as_graph_def(*args, **kwargs)
+    for index in reversed(range(len(definition.node))):
+        if definition.node[index].name in hidden:
+            del definition.node[index]
+    return definition, version
