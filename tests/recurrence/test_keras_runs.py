@@ -124,7 +124,7 @@ def test_a_users_functions_and_exports_do_not(created, tmp_path):
     tensorflow.function(predict_function)(X)
     assert not created
     inner = tensorflow.function(lambda x: model(x))
-    outer = keras.Sequential([keras.layers.Lambda(lambda x: inner(x), output_shape=[2])])
+    outer = keras.Sequential([keras.layers.Lambda(lambda x: inner(x), output_shape=(2,))])
     outer.predict(X, verbose=0)
     assert not created
 

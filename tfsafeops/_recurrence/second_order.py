@@ -67,10 +67,7 @@ def _gradient(op_format: OpFormat, inputs: Tensors, note: str, of_outputs: Gradi
         by_place = dict(zip(given, tensors))
         gradients, operands = op_format.nested([by_place.get(k) for k in range(len(causes))])
         op_format.restore_shapes(gradients, operands, inputs[-1])
-        # A v1 TensorArray files its gradients under the last "gradients" in their names. One in
-        # these ops' own names would file some apart from the others, and lose them.
-        with tf.get_default_graph().name_scope(None), tf.name_scope("recurrence_again"):
-            return tf.nest.flatten(_found(op_format, spec, gradients, operands))
+        return tf.nest.flatten(_found(op_format, spec, gradients, operands))
 
     found = pull_back(found_again, [causes[k] for k in given], of_outputs[:count])
     by_place = dict(zip(given, found))

@@ -43,8 +43,11 @@ class StandIn:
 
     def with_gradients(self, given: Gradients, found: Gradients) -> Gradients:
         self._gradients.append((given, _replaceable(found)))
-        # An optimizer may wait for these ops, and that would run the replaced ones all the same.
-        return map_given(tf.identity, self._gradients[-1][1])
+        # An optimizer may wait for these ops. Were they mere identities, Grappler would have it
+        # wait for the placeholders, which runs the loops all the same. These print nothing.
+        return map_given(
+            lambda each: tf.raw_ops.Print(input=each, data=[], first_n=0), self._gradients[-1][1]
+        )
 
 
 def offered(op: tf.Operation, given: Gradients, found: Gradients) -> Gradients:
