@@ -17,12 +17,16 @@ JAX_CLIPPED = "JAX, vmap and clipping"
 CLIPPING_PEERS = (OPACUS_CLIPPED, OPACUS_GHOST, JAX_CLIPPED)
 
 LAYER = "tso.lstm_layer"
-LSTM_ONE_MASK, LSTM_GATE_MASKS = "LSTM, one mask", "LSTM, a mask per gate"
-GRU_ONE_MASK, GRU_GATE_MASKS = "GRU, one mask", "GRU, a mask per gate"
+LSTM_ONE_MASK, GRU_ONE_MASK = "LSTM, one mask", "GRU, one mask"
+CELLS = PLAIN_CELL, PROJECTED_CELL, NORMED_CELL = "plain cell", "projected cell", "layer-norm cell"
+STOCK_RNN = "tf.nn.dynamic_rnn, {}"
+PORTABLE_RNN, COMPILED_RNN = "tso.dynamic_rnn, {}, portable", "tso.dynamic_rnn, {}, compiled"
+DEFAULT_LAYER, COMPILED_LAYER = "default layer", "compiled=True"
 KERAS, PORTABLE, COMPILED = "Keras {}", "tso.{}, portable", "tso.{}, compiled"
 EAGER = "tso.lstm_layer, eager"
 IN_FUNCTION = "tso.lstm_layer, in tf.function"
 PYTORCH = "PyTorch LSTM, no dropout"
+PYTORCH_PROJECTED = "PyTorch LSTM, proj_size"
 MATMULS = "three matmuls"
 
 FIT = "Model.fit"

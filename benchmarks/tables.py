@@ -13,6 +13,7 @@ SECTIONS = {
     "architectures": "A private step of real architectures",
     "research": "Sparse, sampled and structured models",
     "lstm": "The LSTM and GRU layers",
+    "keras": "Keras' own loops",
     "eager": "Eager calls",
     "private": "An epoch of private training",
     "drop-in": "Ordinary use",

@@ -50,32 +50,35 @@ def _per_example_targets() -> List[Target]:
 
 def _lstm_targets() -> List[Target]:
     of = functools.partial(Target, section="lstm")
-    one_mask = names.COMPILED.format(names.LSTM_ONE_MASK)
-    forms = (names.LSTM_ONE_MASK, names.GRU_ONE_MASK, names.LSTM_GATE_MASKS, names.GRU_GATE_MASKS)
-    paths = (("compiled", names.COMPILED, [3] * 4), ("portable", names.PORTABLE, [1.5, 2, 2, 2]))
+    beats = functools.partial(of, at_least=True)
+    lstm, gru = names.LSTM_ONE_MASK, names.GRU_ONE_MASK
+    one_mask = names.COMPILED.format(lstm)
+    layers = [("compiled", names.COMPILED, {lstm: 3, gru: 3})]
+    layers += [("portable", names.PORTABLE, {lstm: 1.5, gru: 2})]
+    cells = [("compiled", names.COMPILED_RNN, 2.2), ("portable", names.PORTABLE_RNN, 1.5)]
+    projected = names.COMPILED_RNN.format(names.PROJECTED_CELL)
     return [
         of("Compiled LSTM / three matmuls", one_mask, [names.MATMULS], 1.3),
         of("Compiled LSTM / PyTorch without dropout", one_mask, [names.PYTORCH], 1),
+        of("Compiled projected cell / PyTorch", projected, [names.PYTORCH_PROJECTED], 1),
         *(
-            of(
-                f"Portable / compiled {form}",
-                names.PORTABLE.format(form),
-                [names.COMPILED.format(form)],
-                1.3,
-                at_least=True,
-            )
-            for form in forms
+            beats(f"Keras / {word} {form}", names.KERAS.format(form), [path.format(form)], limit)
+            for word, path, limits in layers
+            for form, limit in limits.items()
         ),
         *(
-            of(
-                f"Keras / {word} {form}",
-                names.KERAS.format(form),
-                [path.format(form)],
-                limit,
-                at_least=True,
+            beats(
+                f"Stock / {word} {cell}", names.STOCK_RNN.format(cell), [path.format(cell)], limit
             )
-            for word, path, limits in paths
-            for form, limit in zip(forms, limits)
+            for word, path, limit in cells
+            for cell in names.CELLS
+        ),
+        Target(
+            "Default layer / `compiled=True`",
+            names.DEFAULT_LAYER,
+            [names.COMPILED_LAYER],
+            1.03,
+            section="keras",
         ),
     ]
 

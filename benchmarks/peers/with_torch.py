@@ -1,6 +1,7 @@
 """The models in PyTorch under Opacus, and PyTorch's own LSTM."""
 
 import collections
+import functools
 from typing import Any, Callable, Dict, List, Tuple
 
 import numpy as np
@@ -196,27 +197,32 @@ class _Epoch(_PerExample):
 
 
 class _Layer:
-    def __init__(self, case: str, problem: problems.Problem, device: str) -> None:
+    def __init__(
+        self, case: str, problem: problems.Problem, device: str, projects: bool = False
+    ) -> None:
         self._device = _device(device)
         kernel, bias, recurrent = problem.weights.values()
-        self._layer = nn.LSTM(len(kernel), len(recurrent), device=self._device)
-        for parameter, array in zip(self._layer.parameters(), [kernel, recurrent, bias, 0 * bias]):
+        units = len(recurrent)
+        outputs = units // 2 if projects else units
+        self._layer = nn.LSTM(len(kernel), units, proj_size=outputs * projects, device=self._device)
+        arrays = [kernel, recurrent[:outputs], bias, 0 * bias, recurrent[:, :outputs]]
+        for parameter, array in zip(self._layer.parameters(), arrays):
             parameter.data.copy_(torch.tensor(array.T))
         self._inputs, self._cotangent = (
-            torch.tensor(array.swapaxes(0, 1).copy(), device=self._device) for array in problem[1:]
+            torch.tensor(array.swapaxes(0, 1).copy(), device=self._device)
+            for array in (problem.inputs, problem.labels[..., :outputs])
         )
 
     def run(self) -> List[torch.Tensor]:
         outputs = self._layer(self._inputs.requires_grad_())[0]
-        sources = [self._inputs, *self._layer.parameters()][:-1]
+        kernel, recurrent, bias, _, *projection = self._layer.parameters()
+        sources = [self._inputs, kernel, recurrent, *projection, bias]
         gradients = torch.autograd.grad(outputs, sources, self._cotangent)
         return _waited([outputs.detach(), *gradients], self._device)
 
     def values(self, result: List[torch.Tensor]) -> List[np.ndarray]:
-        outputs, of_inputs, of_kernel, of_recurrent, of_bias = (
-            each.double().norm().item() for each in result
-        )
-        norms = [outputs, of_inputs, np.hypot(of_kernel, of_recurrent), of_bias]
+        outputs, of_inputs, *of_kernels, of_bias = (each.double().norm().item() for each in result)
+        norms = [outputs, of_inputs, np.linalg.norm(of_kernels), of_bias]
         return [problems.sample(norm) for norm in norms]
 
 
@@ -227,4 +233,5 @@ PEERS = {
     names.OPACUS_GHOST: _GhostClipping,
     names.OPACUS_EPOCH: _Epoch,
     names.PYTORCH: _Layer,
+    names.PYTORCH_PROJECTED: functools.partial(_Layer, projects=True),
 }
