@@ -186,6 +186,15 @@ def test_not_where_keras_would_not(on_a_gpu):
     assert "CudnnRNNV3" not in op_types(tso.gru_layer(UNITS), jit_compile=True)
 
 
+def test_not_on_a_card_that_is_not_cudas(on_a_gpu, monkeypatch):
+    config = tf.compat.v1.config.experimental
+    monkeypatch.setattr(config, "get_visible_devices", lambda kind: [kind])
+    for is_cuda_build, details in ((False, {"compute_capability": (8, 0)}), (True, {})):
+        monkeypatch.setattr(tf.compat.v1.test, "is_built_with_cuda", lambda it=is_cuda_build: it)
+        monkeypatch.setattr(config, "get_device_details", lambda _, it=details: it, raising=False)
+        assert "CudnnRNNV3" not in op_types(tso.gru_layer(UNITS))
+
+
 def test_a_device_scope_decides_before_the_cards_do(monkeypatch):
     monkeypatch.setattr(tf.compat.v1.config.experimental, "get_visible_devices", lambda k: [k])
     answers = [devices.building_for_gpu()]

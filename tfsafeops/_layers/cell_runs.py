@@ -194,7 +194,9 @@ class CellRun(NamedTuple):
         )
         activation = simplest(stock_cells.activation_of(cell))
         spec = RecurrenceSpec(equations, activation, tf.sigmoid, True, self.time_major)
-        return run_recurrence(operands, spec, zero_output_for_mask=True, compiled=self.compiled)
+        return run_recurrence(
+            operands, spec, zero_output_for_mask=True, compiled=self.compiled, stop_early=True
+        )
 
     def _sequence_masks(self, widths: List[int], dtype: tf.DType) -> Parts:
         """Return the masks on the inputs and on the state that the wrapper's steps would draw."""

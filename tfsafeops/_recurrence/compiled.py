@@ -82,12 +82,6 @@ def obstacle(dtype: tf.DType, spec: RecurrenceSpec) -> str:
     return ""
 
 
-def has_default_activations(node: tf.NodeDef) -> bool:
-    """Whether a `FORWARD_OP` has tanh and sigmoid."""
-    found = node.attr["activation"].i, node.attr["gate"].i
-    return found == (_number_of(tanh), _number_of(tf.sigmoid))
-
-
 def _number_of(activation: Activation) -> Optional[int]:
     """Return its `Activation` in problem.h."""
     keras_3_hard_sigmoid = keras.activations.hard_sigmoid if KERAS_3 else None

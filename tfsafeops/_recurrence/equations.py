@@ -268,4 +268,3 @@ def _unchanged(z: tf.Tensor) -> tf.Tensor:
 
 
 LSTM_CELL, GRU_CELL, RESET_AFTER_GRU_CELL = CELLS = (_Lstm(), _Gru(), _ResetAfterGru())
-Cell = Equations

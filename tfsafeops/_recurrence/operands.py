@@ -210,6 +210,3 @@ def project(operands: Operands, blocks: Blocks) -> Tuple[List[tf.Tensor], Option
             biases = [*map(tf.add, biases, others), biases[-1]]
         shares = list(map(tf.nn.bias_add, shares, biases))
     return [as_steps(share, operands.inputs) for share in shares], candidate_bias
-
-
-Settings = RecurrenceSpec

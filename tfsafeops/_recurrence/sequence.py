@@ -28,7 +28,7 @@ class _Traversal(NamedTuple):
     zero_output_for_mask: bool
     unroll: bool
     engine: Optional[Engine]  # None for ordinary ops
-    stand_in: bool = False  # whether the kernel takes its place in Keras' runs
+    stand_in: bool  # whether the kernel takes its place in Keras' runs
 
 
 def run_recurrence(
@@ -49,7 +49,7 @@ def run_recurrence(
     saves the steps at either end that no sequence takes, but hides the length from the graph.
     """
     operands = _with_static_sizes(operands)
-    engine = None if unroll else choose_engine(operands, spec, use_cudnn is not False, compiled)
+    engine = None if unroll else _choose_engine(operands, spec, use_cudnn is not False, compiled)
     if use_cudnn and engine is not CUDNN:
         raise InvalidArgumentError(
             "This layer has use_cudnn=True, but cuDNN cannot run it: that needs a CUDA GPU, the "
@@ -69,19 +69,10 @@ def run_recurrence(
         and not kernel.obstacle(operands.kernel.dtype, spec)
     )
     traversal = _Traversal(spec, go_backwards, zero_output_for_mask, unroll, engine, stand_in)
-    return run_sequence(traversal, operands)
-
-
-def run_sequence(traversal: _Traversal, operands: Operands) -> Tensors:
-    spec = traversal.spec
     # A trace would freeze whatever an activation of the user's reads.
-    can_be_traced = traversal.engine and is_stock(spec.activation) and is_stock(spec.gate)
-    if can_be_traced and tf.executing_eagerly():
+    if engine and tf.executing_eagerly() and is_stock(spec.activation) and is_stock(spec.gate):
         return eager.call_traced(_run, traversal, operands, int(spec.time_major))
     return _run(traversal, operands)
-
-
-Plan = _Traversal
 
 
 def _with_static_sizes(operands: Operands) -> Operands:
@@ -95,7 +86,7 @@ def _with_static_sizes(operands: Operands) -> Operands:
     return operands._replace(state=state, extras=extras)
 
 
-def choose_engine(
+def _choose_engine(
     operands: Operands, spec: RecurrenceSpec, allow_cudnn: bool, compiled: Optional[bool]
 ) -> Optional[Engine]:
     activations, dtype = (spec.activation, spec.gate), operands.kernel.dtype

@@ -1,5 +1,6 @@
 """The loops over time."""
 
+import contextlib
 from typing import Any, Callable, List, Tuple
 
 from tfsafeops._backprop.sums import safe_sums
@@ -72,6 +73,7 @@ def scan(
     arrays = [_new_array(first, length) for first in firsts]
     start, end = (length, tf.constant(0)) if reverse else (tf.constant(0), length)
     is_before = tf.greater if reverse else tf.less
+    _pass_over_imported_loops(tf.get_default_graph())
     with safe_sums(tf.get_default_graph()):
         _, state, arrays = tf.while_loop(
             lambda count, *_: is_before(count, end),
@@ -84,6 +86,13 @@ def scan(
     for stack, first in zip(stacks, firsts):
         stack.set_shape([None, *first.shape.as_list()])
     return list(state), stacks
+
+
+def _pass_over_imported_loops(graph: tf.Graph) -> None:
+    """An import reserves its ops' names but not their scopes, and two v1 loops cannot share one."""
+    with contextlib.suppress(KeyError):
+        while graph.get_operation_by_name(f"{graph.unique_name('while', False)}/LoopCond"):
+            graph.unique_name("while")
 
 
 def _new_array(first: tf.Tensor, length: tf.Tensor) -> tf.TensorArray:
