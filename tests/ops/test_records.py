@@ -7,6 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
+from tests.ops.claims import can_run_alone, check_claims
 from tests.ops.samples import KINDS, NOT_RUN, AmongWeights, Batched, losses_of, results_of
 from tests.per_example.checker import Data, check, definition, per_example, unoptimised
 from tests.support import needs_contrib, session
@@ -16,8 +17,8 @@ from tfsafeops._forms import transforms
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.signature import Signature, unchanged
 from tfsafeops._graph.size import symbols
-from tfsafeops._ops.record import ANY, RECORDS, OpRecord, Rule, Trait, first
-from tfsafeops._ops.sources import same_form
+from tfsafeops._ops.record import ANY, RECORDS, OpRecord, Placing, Rule, Trait, always, first
+from tfsafeops._ops.sources import VARIABLE, same_form
 from tfsafeops._tf import op_gradients, tensors
 
 
@@ -40,18 +41,25 @@ def check_record(kind, scopes):
     assert nodes or kind == "<capture>", f"the example builds no {kind}"
     assert {node.strange_attribute for node in nodes} <= {None}
     check(ys, data, sample.weights, reductions=False)
+    _check_nodes(list(filter(graph.is_top_level, nodes)), data.feed)
     has_gradient = kind.startswith("<") or op_gradients.has_gradient(nodes[0].op)
     if record.one_pass.rules and has_gradient and not record.traits & Trait.ELEMENTWISE:
         weights = [graph.find(tensors.differentiated_as(each)) for each in sample.weights]
         paths = GradientPaths(graph, list(filter(None, weights)))
         meetings = [node for node in nodes if isinstance(paths.states.get(node), Layout)]
         assert any(map(paths.shared_operands, meetings)), "the example puts no rule to use"
+
+
+def _check_nodes(nodes, feed):
     with session(unoptimised()) as opened:
-        opened.run(tf.tables_initializer())
-        for node in filter(graph.is_top_level, nodes):
+        for table in tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS):
+            opened.run(table)
+        for node in nodes:
             if node.tensor.dtype not in (tf.resource, tf.variant) and node.signature:
-                _check_sizes(node, lambda fetches: opened.run(fetches, data.feed))
-                _check_axes(node, opened, data.feed)
+                _check_sizes(node, lambda fetches: opened.run(fetches, feed))
+                _check_axes(node, opened, feed)
+                if can_run_alone(node):
+                    check_claims(node, opened.run(list(node.op.inputs), feed))
 
 
 def _check_sizes(node, run):
@@ -168,6 +176,18 @@ def _one_output_only(rule):
     return Rule(lambda m: rule.form(m._replace(outputs={6: m.outputs[6]}, node=m.outputs[6].node)))
 
 
+def _interleaved(own_rows):
+    def find(node, batch):
+        found = own_rows(node, batch)
+        return found and found._replace(layout=Layout(0, None, 1))
+
+    return find
+
+
+def _with(trait):
+    return lambda record: {"traits": record.traits | trait}
+
+
 SPOILED = [
     ("Tanh", lambda record: {"example": None}),
     ("Softmax", lambda record: {"axes": unchanged(0)}),
@@ -188,16 +208,46 @@ SPOILED = [
     ("Sub", lambda record: {"value": RECORDS["Add"].inference.value}),
     ("Cos", lambda record: {"keeps_zero": all}),
     ("Fill", lambda record: {"shape": lambda node: [1, 3]}),
+    ("Softmax", lambda record: {"stands_for": lambda tensor: ("Tanh", list(tensor.op.inputs))}),
+    ("Mean", lambda record: {"of_sums": RECORDS["Sum"].of_sums}),
+    ("Reshape", lambda record: {"regroup": lambda node, layout, batch: Layout(0, None, 1)}),
+    ("SegmentSum", lambda record: {"places": lambda *_: Placing({0: Layout(0), 1: Layout(0)})}),
+    ("GatherV2", lambda record: {"own_rows": _interleaved(record.tracing.own_rows)}),
+    ("SparseToDense", lambda record: {"background": lambda node: 0}),
+    ("Softmax", lambda record: {"from_start": always}),
+    ("ResizeBilinear", lambda record: {"sizing": (1,), "extents": ()}),
+    ("SparseConcat", lambda record: {"shows": lambda node: []}),
+    ("CTCLoss", lambda record: {"stops_at": {(0, 2): 3}}),
+    ("SparseFillEmptyRows", lambda record: {"rows_from": lambda node: node.inputs[1]}),
+    ("StridedSlice", lambda record: {"shortens": lambda node: 0}),
+    ("Less", lambda record: {"masks": (1, False)}),
+    ("Greater", lambda record: {"masks": (1, True)}),
+    ("Tanh", _with(Trait.IDENTITY)),
+    ("Tanh", _with(Trait.FILLS)),
+    ("Tanh", _with(Trait.PICKS)),
+    ("Tanh", _with(Trait.LINEAR)),
+    ("Roll", _with(Trait.KEEPS_ORDER)),
+    ("Mean", _with(Trait.SUMS)),
+    ("Where", lambda record: {"traits": record.traits & ~Trait.SIZED_BY_VALUES}),
 ]
 
 
 @pytest.mark.parametrize("kind, spoil", SPOILED)
 def test_the_checker_notices_a_spoiled_record(kind, spoil, monkeypatch, scopes):
     monkeypatch.setitem(RECORDS, kind, RECORDS[kind].with_facts(**spoil(RECORDS[kind])))
-    with pytest.raises(
-        (AssertionError, ValueError, pytest.fail.Exception, tf.errors.InvalidArgumentError)
-    ):
+    with pytest.raises((AssertionError, ValueError, tf.errors.InvalidArgumentError)):
         check_record(kind, scopes)
+
+
+def test_a_record_tells_where_data_and_keyed_values_come_from():
+    """No run can show that these traits are missing, so the ops' definitions do."""
+    graph = tf.get_default_graph()
+    for kind in set(KINDS) - {"Const"} - set(VARIABLE.types) - {"HashTableV2"}:
+        record = RECORDS[kind]
+        names = [] if kind[0] == "<" else [each.name for each in graph._get_op_def(kind).input_arg]
+        assert bool(record.traits & Trait.KEYED) == bool({"seed", "counter"} & set(names)), kind
+        if record.axes is None and not (record.stands_for or record.inference.value):
+            assert record.traits & (Trait.FED | Trait.SIZED_BY_VALUES), kind
 
 
 def test_an_attribute_that_the_record_does_not_know_proves_nothing(monkeypatch):

@@ -8,6 +8,11 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.support import session
+from tfsafeops._per_example import privacy
+from tfsafeops._per_example.arguments import checked_targets
+from tfsafeops._per_example.clipped_sums import clipped_sums
+from tfsafeops._per_example.clipping import clipping_rule
+from tfsafeops._per_example.plan import Plan
 
 TOLERANCES = {"float16": 2e-2, "float32": 1e-4, "float64": 1e-9}
 
@@ -79,24 +84,21 @@ def assert_close(actual, expected, tolerance, what):
 def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, optimised=False):
     """Compare the five functions with the definition. Unless it `mixes`, clipping is allowed.
 
+    Without `reductions`, only the rows and one pass's norms and clipped sums are compared.
     Return what clipping warns of.
     """
     xs = tf.trainable_variables() if xs is None else xs
-    doubts = []
-    if not mixes:
-        with pytest.warns(
-            tso.SafetyWarning
-        ) as warned:  # with no x to reach, this builds only the proof
-            tso.clipped_gradient_sum(ys, tf.constant(0.0), 1.0)
-        doubts = [str(each.message) for each in warned if "allow_mixing" in str(each.message)]
     options = {"method": method, "unconnected_gradients": "zero"}
     # One backward graph serves all examples, unless each run draws other masks.
     example = None if draws_masks(ys.graph) else tf.placeholder(tf.int32, [])
     examples = range(data.batch) if example is None else [example][: data.batch]
     fetches = {"rows": [definition(ys, xs, each) for each in examples], "xs": xs}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", tso.SafetyWarning)
         warnings.simplefilter("ignore", tso.FallbackWarning)
         fetches["gradients"] = tso.per_example_gradients(ys, xs, **options)
+        if not reductions and not mixes:
+            fetches.update(_clipped_as_in_training(ys, xs, method))
         if reductions:
             fetches["norms"] = norms = tso.per_example_gradient_norms(ys, xs, **options)
             # Some examples are above this bound, and some below.
@@ -114,8 +116,9 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, op
         if example is None or not data.batch:
             found = opened.run(fetches, data.feed)
         else:
-            runs = [opened.run(fetches, {**data.feed, example: i}) for i in range(data.batch)]
-            found = {**runs[0], "rows": [run["rows"][0] for run in runs]}
+            rows = fetches.pop("rows")[0]
+            found = opened.run(fetches, data.feed)
+            found["rows"] = [opened.run(rows, {**data.feed, example: i}) for i in range(data.batch)]
 
     tolerance = max(TOLERANCES[t.dtype.real_dtype.base_dtype.name] for t in [ys, *xs])
     wide = [np.result_type(x, np.float64) for x in found["xs"]]
@@ -126,9 +129,17 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, op
     for x, actual, stack in zip(xs, found["gradients"], stacks):
         assert actual.dtype == x.dtype.as_numpy_dtype
         assert_close(actual, stack, tolerance, f"gradients of {x.name}")
-    if reductions:
+    if "norms" in found:
         _check_reductions(found, stacks, tolerance)
-    return " ".join(doubts)
+    return " ".join(str(each.message) for each in warned if "allow_mixing" in str(each.message))
+
+
+def _clipped_as_in_training(ys, xs, method):
+    """This gives norms and sums at once, and builds no second try, which would take longer."""
+    plan, bound = Plan(ys, checked_targets(ys, xs), method), 0.3
+    proof = privacy.separation(plan, bound)
+    clipped = clipped_sums(plan, clipping_rule(bound), proof, caller_reruns=method == "one_pass")
+    return {"bound": tf.constant(bound), "norms": clipped.norms, "clipped": clipped.sums}
 
 
 def _check_reductions(found, stacks, tolerance):
@@ -137,12 +148,14 @@ def _check_reductions(found, stacks, tolerance):
 
     norms = np.sqrt(sum(row_sums(np.abs(stack) ** 2) for stack in stacks))
     assert_close(found["norms"], norms, tolerance, "norms")
-    dots = sum(row_sums(stack * np.cos(x).conj()).real for stack, x in zip(stacks, found["xs"]))
-    assert_close(found["dots"], dots, 4 * tolerance, "dots")
     weights = found["bound"] / np.maximum(norms, found["bound"])
-    for clipped, squares, stack in zip(found["clipped"], found["squares"], stacks):
+    for clipped, stack in zip(found["clipped"], stacks):
         assert_close(clipped, np.tensordot(weights, stack, 1), tolerance, "clipped sum")
-        assert_close(squares, (np.abs(stack) ** 2).sum(0), tolerance, "squared sum")
+    if "dots" in found:
+        terms = (row_sums(stack * np.cos(x).conj()).real for stack, x in zip(stacks, found["xs"]))
+        assert_close(found["dots"], sum(terms), 4 * tolerance, "dots")
+        for squares, stack in zip(found["squares"], stacks):
+            assert_close(squares, (np.abs(stack) ** 2).sum(0), tolerance, "squared sum")
 
 
 def unoptimised():

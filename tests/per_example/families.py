@@ -287,6 +287,25 @@ def biaffine_parser(d):
     return sum(tf.losses.sparse_softmax_cross_entropy(*pair) for pair in (chosen[:2], chosen[2:]))
 
 
+@listed(KINDS)
+def physics_informed_network(d):
+    x, t = d.floats(1), d.floats(1)
+    hidden = tf.tanh((2 * tf.concat([x, t], 1) - [0.5, 1.0]) @ d.weight(2, 3) + d.weight(1, 3))
+    u = x * (hidden @ d.weight(3, 1))
+    slope, rate = tf.gradients(u, [x, t])
+    third = tf.gradients(tf.gradients(slope, x), x)[0]
+    return tf.reduce_mean((rate + u * slope + third) ** 2)
+
+
+@listed(KINDS)
+def masked_token_predictor(d):
+    hidden = tf.tanh(dense(d, d.floats(4, 2), 3))
+    scores = tf.matmul(hidden, hidden, transpose_b=True) - 1e4 * tf.to_float(d.ids(2, 1, 4))
+    picked = tf.gather_nd(tf.nn.softmax(scores) @ hidden, d.ids(4, 2, 1), batch_dims=1)
+    chances = tf.nn.log_softmax(dense(d, picked, 5))
+    return -tf.reduce_mean(tf.gather_nd(chances, d.ids(5, 2, 1), batch_dims=2))
+
+
 @listed(CONTRIB)
 def hierarchical_attention(d):
     def encode(x, lengths):

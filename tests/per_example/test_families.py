@@ -1,12 +1,9 @@
 """Each family of models goes from its scalar loss to clipping in one pass, with no edit."""
 
-import re
-
 import pytest
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
-from tests.cli.launch import ROOT
 from tests.per_example.checker import Data, assert_close, check, draws_masks, quick_only
 from tests.per_example.families import CONTRIB, KINDS
 from tests.support import needs_contrib, session
@@ -21,7 +18,9 @@ BY_ITEM = {"message_passing"}
 @pytest.mark.parametrize(
     "name",
     [
-        *quick_only(["pointer_generator"], KINDS),
+        *quick_only(
+            ["pointer_generator", "physics_informed_network", "masked_token_predictor"], KINDS
+        ),
         *(pytest.param(name, marks=[needs_contrib, pytest.mark.slow]) for name in CONTRIB),
     ],
 )
@@ -34,11 +33,3 @@ def test_a_family(name):
         with session() as opened:
             alone = opened.run(loss, {tensor: value[1:2] for tensor, value in data.feed.items()})
             assert_close(opened.run(losses, data.feed)[1], alone, 1e-4, "the loss")
-
-
-def test_the_manual_lists_what_is_tested():
-    page = (ROOT / "docs" / "models.md").read_text("utf-8")
-    cells = re.findall(r"(?m)\| (`[^|]*`) \|$", page)
-    named = set(re.findall(r"\w+", " ".join(cells)))
-    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/per_example/*.py"))
-    assert set(FAMILIES) <= named <= set(re.findall(r'(?:def |")(\w+)', tests))

@@ -177,6 +177,17 @@ def examples_stitched_in_reverse(d):
     return _routed(d, lambda places: places[::-1], tf.sin)
 
 
+def items_of_the_first_rows(d):
+    items = tf.sparse.slice(sparse_floats(d), [0, 0], [2, 9])
+    return _hidden(d) * tf.unsorted_segment_sum(items.values, items.indices[:, 0], 3)[:, None]
+
+
+def slopes_of_a_pool_across_the_batch(d):
+    x, window = d.floats(2, 2, 1), {"ksize": [2, 1, 1, 1], "strides": [1] * 4, "padding": "SAME"}
+    slopes = tf.raw_ops.AvgPoolGrad(orig_input_shape=tf.shape(x), grad=x, **window)
+    return slopes * d.weight(1)
+
+
 def penalty_through_batch_norm(d):
     x = d.floats(3)
     hidden = dense(d, x, 3)
@@ -209,12 +220,13 @@ MIXING = [
     ctc_of_the_next_example,
     experts_that_normalise_their_share,
     examples_stitched_in_reverse,
+    items_of_the_first_rows,
     penalty_through_batch_norm,
     penalty_of_a_shared_input,
 ]
 
 
-@pytest.mark.parametrize("model", MIXING)
+@pytest.mark.parametrize("model", [*MIXING, slopes_of_a_pool_across_the_batch])
 def test_a_near_miss_is_refused(model):
     with pytest.raises(tso.ExamplesMixError):
         clip(model(data()))

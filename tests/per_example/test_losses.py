@@ -226,6 +226,10 @@ def test_examples_on_another_axis_keep_their_dropout_masks(fed):
         lambda m: tf.reduce_mean(tf.matmul(m.logits[:, 0], m.logits[:, 1], transpose_b=True)),
         lambda m: tf.reduce_mean(tf.nn.softmax(m.losses, 0) * m.losses),
         lambda m: tf.reduce_mean(tf.cumsum(m.losses)),
+        lambda m: tf.reduce_mean(tf.sin(m.losses[:, None] - m.losses[None])),
+        lambda m: tf.reduce_mean(
+            tf.reshape(m.losses, [-1]) * tf.reshape(tf.transpose(m.mask), [-1])
+        ),
     ],
 )
 def test_a_loss_that_mixes_is_refused(loss_of, static):

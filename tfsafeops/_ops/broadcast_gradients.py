@@ -70,7 +70,9 @@ def _shape_asked(op: tf.Operation) -> tf.Tensor:
 
 def _is_inner(tensor: tf.Tensor) -> bool:
     op = tensor.op
-    return op.type in _LINKS and not tensor.shape.is_fully_defined() and _is_found(_shape_asked(op))
+    if op.type not in _LINKS or tensor.shape.is_fully_defined():
+        return False
+    return _is_found(_shape_asked(op)) or (op.type == "Sum" and _is_inner(op.inputs[0]))
 
 
 def _is_found(setting: tf.Tensor) -> bool:

@@ -98,10 +98,15 @@ def _made_dense(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     return by_coordinates(0, *values, has_columns=True)(node, layout, batch)
 
 
+def _filling_in(s: Sample, op: Any) -> Any:
+    (places, values), shape = listed(s), tf.cast([s.size, 4], tf.int64)
+    return op(places, shape, 1.0, 0.5), op(places, shape, tf.stop_gradient(values), -1.0)
+
+
 define_pool(
     "SparseToDense",
     _to_dense,
-    lambda s, op: op(listed(s)[0], tf.cast([s.size, 3], tf.int64), 1.0, 0.5),
+    _filling_in,
     attributes="validate_indices",
     shape=lambda node: entries(node.inputs[1]),
     sizing=(1,),

@@ -10,7 +10,7 @@ from tfsafeops._graph.signature import Labels, Signature, UnknownAxes
 from tfsafeops._graph.size import Size
 from tfsafeops._ops import placing, values
 from tfsafeops._ops.coordinates import Route, list_key
-from tfsafeops._ops.pools import by_row_splits, listed
+from tfsafeops._ops.pools import by_row_splits, listed, rank_is_fixed
 from tfsafeops._ops.record import (
     Claim,
     CoordinateUse,
@@ -247,7 +247,7 @@ define(
     _normalising,
     sizing=(2,),
     places=_in_order_of_rows,
-    from_start=always,
+    from_start=rank_is_fixed(0),
 )
 
 

@@ -1,5 +1,6 @@
 """The last ops of a scalar loss, built again as if each example were a batch of its own."""
 
+import collections
 import enum
 import functools
 from typing import Any, Dict, List, NamedTuple, Optional, Set
@@ -10,7 +11,7 @@ from tfsafeops._analysis.sources import brings_data, carries_values, is_source, 
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._forms.examples import Examples
 from tfsafeops._graph.copying import Copier, copy_op
-from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.layout import Layout, unified
 from tfsafeops._graph.node import Node, axes, dims, output_labels, shaped_like, sizes_for
 from tfsafeops._graph.ordering import sources_first
 from tfsafeops._graph.shapes import as_matrix, reshaped, row_sums, sizes_of
@@ -76,6 +77,7 @@ class LossSplitter:
         self._values: Dict[Node, _Value] = {}
         self._of_sizes: Set[Node] = set()  # which are built again even where they have a layout
         self._copier = Copier({})
+        self._layouts = collections.ChainMap({}, locator.layouts)  # also of what is built again
 
     def losses(self) -> tf.Tensor:
         root = self._graph.root
@@ -139,11 +141,27 @@ class LossSplitter:
         for node in self._in_order(wanted):
             try:
                 self._values[node] = self._value(node)
+                self._note_layout(node)
             except UnknownAxes:
                 raise UnsupportedGraphError(
                     f"per_example_losses cannot take {node} apart, since a rank or an axis is "
                     f"unknown until run time; set_shape may help. {BY_HAND}"
                 ) from None
+
+    def _note_layout(self, node: Node) -> None:
+        """Refuse an op that pairs each example with others, as `x[:, None] - x[None]` does."""
+        if node in self._locator.layouts or node.signature is None:
+            return
+        found = []
+        for index, labels in node.signature.inputs.items():
+            own = self._layouts.get(node.inputs[index])
+            label = labels[own.axis] if own and labels else None
+            if own and label is not None and label in node.signature.output:
+                found.append(own._replace(axis=node.signature.output.index(label)))
+        if not all(unified(found[0], each) for each in found[1:]):
+            raise refusal(findings.mixing("{} pairs each example with others", node))
+        if found:
+            self._layouts[node] = found[0]
 
     def _tensor_of(self, node: Node) -> tf.Tensor:
         return shaped_like(node, self._copier.tensor(node.tensor))
