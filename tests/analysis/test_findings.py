@@ -63,7 +63,7 @@ def test_a_count_of_labels_over_the_batch_is_mixing(count):
 def test_one_loss_over_several_rows_is_not_one_example(rows):
     x, w = tf.placeholder(tf.float32, [rows, 2]), weight("w", 2)
     losses = tf.reduce_sum(x * w, 1)
-    with pytest.raises(tso.ExamplesMixError, match="per_example_losses"):
+    with pytest.raises(tso.InvalidArgumentError, match="per_example_losses"):
         tso.per_example_gradient_norms(tf.reduce_mean(losses, keepdims=True), w)
     first = tf.reshape(losses[0], [1])
     assert tso.per_example_gradient_norms(first, w).shape == [1]

@@ -23,7 +23,7 @@ _Held = Tuple[Node, Union[int, Node]]
 
 def comparisons(graph: ForwardGraph, of_statistics: bool = True) -> List[GraphFinding]:
     """Without `of_statistics`, what is made of a reduction over the examples is left out."""
-    axes, statistics = _followed(graph, graph.inputs or [])
+    axes, statistics = _followed(graph)
     statistics = statistics if of_statistics else {}
     learned = graph.descendants([n for n in graph.nodes if is_a(n, VARIABLE)], carries_values)
     found = (
@@ -32,15 +32,9 @@ def comparisons(graph: ForwardGraph, of_statistics: bool = True) -> List[GraphFi
     return [each._replace(kind=Kind.COMPARES) for each in found if each is not None]
 
 
-def reduces_rows(graph: ForwardGraph, source: Node) -> bool:
-    """Say whether the loss holds a sum, a mean or the like along axis 0 of `source`."""
-    return graph.root in _followed(graph, [source])[1]
-
-
-def _followed(
-    graph: ForwardGraph, inputs: List[Node]
-) -> Tuple[Dict[Node, List[int]], Dict[Node, Node]]:
+def _followed(graph: ForwardGraph) -> Tuple[Dict[Node, List[int]], Dict[Node, Node]]:
     """Return the example axes of each tensor, and the reduction behind each statistic."""
+    inputs = graph.inputs or []
     batch = next((node.dims[0] for node in inputs if node.dims), None)
     axes: Dict[Node, List[int]] = collections.defaultdict(list)
     statistics: Dict[Node, Node] = {}

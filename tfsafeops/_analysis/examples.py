@@ -9,7 +9,7 @@ from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._ops.declarations import declaration_of
-from tfsafeops._ops.record import Trait, has
+from tfsafeops._ops.record import Trait, behind, has
 from tfsafeops._tf import composites
 
 _ONE_EACH = "Pass one loss for each example, as tso.per_example_losses(loss) gives them."
@@ -24,6 +24,12 @@ def of_one_loss(graph: ForwardGraph) -> List[GraphFinding]:
     template = "there is one loss, but {} may hold several examples"
     remedy = f"{_ONE_EACH} If there is only one, give the inputs an axis of size 1 for it."
     return [findings.found(Kind.NOT_EXAMPLES, template, each, remedy=remedy) for each in others[:1]]
+
+
+def is_one_of_many(ys: Node) -> bool:
+    """Say whether the single loss is picked from several, as `losses[:1]` is."""
+    picked = behind(ys, Trait.KEEPS_ORDER)
+    return has(picked, Trait.PICKS) and (picked.inputs[0].dims or (1,))[0] != 1
 
 
 def of_other_units(proof: Separation) -> List[GraphFinding]:

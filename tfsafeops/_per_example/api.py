@@ -17,7 +17,6 @@ from tfsafeops._per_example.plan import Method, Plan
 from tfsafeops._per_example.reductions import Batch, ByTarget, building, in_order, reduced
 from tfsafeops._tf import tf
 from tfsafeops._tf.autograph import without_autograph
-from tfsafeops.errors import InvalidArgumentError
 
 Losses = Union[tf.Tensor, Callable[..., tf.Tensor]]
 Results = List[Optional[tf.Tensor]]
@@ -221,11 +220,6 @@ class _Call:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[Batch]:
-        is_scalar = self.plan.has_one_example and self._method != "loop"
-        for finding in self.plan.analysis.findings if is_scalar else ():
-            raise InvalidArgumentError(
-                f'ys has a single row: {finding} Pass method="loop" to take it for one example.'
-            )
         self.plan.enforce(self._method)
         with building(self._ys, self._function):
             yield Batch(self.plan)

@@ -6,7 +6,7 @@ import enum
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._analysis import findings
-from tfsafeops._analysis.comparisons import reduces_rows
+from tfsafeops._analysis.examples import is_one_of_many
 from tfsafeops._analysis.findings import GraphFinding
 from tfsafeops._analysis.result import Analysis
 from tfsafeops._analysis.trace import Unproved
@@ -16,7 +16,12 @@ from tfsafeops._ops.record import is_a
 from tfsafeops._per_example.arguments import Target
 from tfsafeops._per_example.fallback import can_fold
 from tfsafeops._tf import callers, contexts, tensors, tf
-from tfsafeops.errors import ExamplesMixError, FallbackWarning, SafetyWarning, UnsupportedGraphError
+from tfsafeops.errors import (
+    FallbackWarning,
+    InvalidArgumentError,
+    SafetyWarning,
+    UnsupportedGraphError,
+)
 
 _NAMES_SHOWN = 4
 
@@ -102,9 +107,11 @@ class Plan:
 
     def enforce(self, method: str) -> None:
         """Raise or warn if `method` promised more than the plan gives."""
-        for finding in self.analysis.findings if self.has_one_example else ():
-            if reduces_rows(self.graph, finding.nodes[0]):
-                raise ExamplesMixError(f"ys is reduced over the examples: {finding}")
+        if self.has_one_example and method != "loop" and not is_one_of_many(self.graph.root):
+            for finding in self.analysis.findings:
+                raise InvalidArgumentError(
+                    f'ys has a single row: {finding} Pass method="loop" to take it for one example.'
+                )
         if not self.chosen(Method.ONE_PASS) and not self.chosen(Method.LOOP):
             callers.warn(
                 f"ys ('{self.ys.name}') depends on none of xs ({_names(self.choices)}), so there "

@@ -26,7 +26,6 @@ class LossProof:
 
     def __init__(self, plan: Optional[Plan], found: List[GraphFinding]) -> None:
         self.plan, self.findings = plan, found  # there is no plan for a loss that was not split
-        self.losses = plan and plan.ys
         self.is_proved = not found
         self.refusals = [each for each in found if each.kind in findings.CHANGES_THE_MODEL]
 
