@@ -9,7 +9,8 @@ from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._ops.declarations import declaration_of
-from tfsafeops._ops.record import Trait, behind, has
+from tfsafeops._ops.record import Trait, behind, has, is_a
+from tfsafeops._ops.slices import SLICE, STRIDED_SLICE
 from tfsafeops._tf import composites
 
 _ONE_EACH = "Pass one loss for each example, as tso.per_example_losses(loss) gives them."
@@ -27,9 +28,9 @@ def of_one_loss(graph: ForwardGraph) -> List[GraphFinding]:
 
 
 def is_one_of_many(ys: Node) -> bool:
-    """Say whether the single loss is picked from several, as `losses[:1]` is."""
+    """Say whether the single loss is cut from several, as `losses[:1]` is."""
     picked = behind(ys, Trait.KEEPS_ORDER)
-    return has(picked, Trait.PICKS) and (picked.inputs[0].dims or (1,))[0] != 1
+    return is_a(picked, SLICE, STRIDED_SLICE) and (picked.inputs[0].dims or (1,))[0] != 1
 
 
 def of_other_units(proof: Separation) -> List[GraphFinding]:

@@ -26,6 +26,7 @@ class LossProof:
 
     def __init__(self, plan: Optional[Plan], found: List[GraphFinding]) -> None:
         self.plan, self.findings = plan, found  # there is no plan for a loss that was not split
+        self.losses = None if plan is None else plan.ys
         self.is_proved = not found
         self.refusals = [each for each in found if each.kind in findings.CHANGES_THE_MODEL]
 
@@ -36,6 +37,8 @@ class LossProof:
         elif found[0].kind in findings.KEEPS_VALUES_APART:
             why = "adding or removing one example may move the clipped sum by more than clip_norm"
             error, text = ExamplesMixError, f"{why}: {findings.described(found)}"
+        elif found[0].kind is Kind.COMPARES:
+            error, text = ExamplesMixError, f"an example's loss depends on the others: {found[0]}"
         else:  # the other findings may only follow from the first
             error, text = ExamplesMixError, f"its examples are not proved separate: {found[0]}"
         return error(f"This loss cannot be trained privately, since {text} {advice}".rstrip())
