@@ -48,7 +48,8 @@ def _followed(graph: ForwardGraph) -> Tuple[Dict[Node, List[int]], Dict[Node, No
                 if result is not None:
                     yield reader, result
 
-    for node, where in reachable([(node, 0) for node in inputs if batch != 1], following):
+    start: List[_Held] = [(node, 0) for node in inputs if batch != 1]
+    for node, where in reachable(start, following):
         axes[node] += [where] if isinstance(where, int) else []
     return axes, statistics
 

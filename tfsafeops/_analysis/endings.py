@@ -56,7 +56,7 @@ def _saves_masking(choice: Node) -> bool:
     """Say whether a cond skips a mask where it is the same for all, as in `static_rnn`."""
     shortcut, masked = flags.branches_of(choice) or (None, choice)
     while shortcut is not None and _saves_masking(masked):
-        masked = (flags.branches_of(masked) or ())[1]
+        masked = (flags.branches_of(masked) or (masked, masked))[1]
     own = flags.reaching(plain(masked.inputs[0])) if has(masked, Trait.SELECTS) else None
     if shortcut is None or own is None:
         return False

@@ -70,7 +70,8 @@ class SizeOrigins:
         self._seen: Set[Any] = set()
 
     def follow(self, first: Union[Size, Axis, LoopSteps, Node], reading: SizeReading) -> None:
-        solve([(first, reading)], self._behind)
+        start: _Step = first, reading
+        solve([start], self._behind)
 
     def _behind(self, step: _Step) -> List[_Step]:
         item, reading = step

@@ -58,8 +58,8 @@ def bound_from_batch(plan: Plan, clip_norm: Any) -> List[GraphFinding]:
 
 def _is_of_the_batch(node: Node, plan: Plan) -> bool:
     known, shape = plan.graph.find(node.tensor), node.tensor.shape
-    is_data = known is not None and is_source(known) and not known.is_public
-    if is_data and isinstance(plan.analysis.separation.states.get(known), Layout):
+    is_data = known and is_source(known) and not known.is_public
+    if known and is_data and isinstance(plan.analysis.separation.states.get(known), Layout):
         return True
     return has(node, Trait.FED) and bool(shape.ndims) and not shape.is_fully_defined()
 
