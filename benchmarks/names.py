@@ -41,6 +41,8 @@ NOISE = "drawing the noise alone"
 PRIVATE_STEP = "a step of tso.fit_private"
 OPACUS_STEP, OPACUS_GHOST_STEP = OPACUS_STEPS = "a step of Opacus", "the same, ghost clipping"
 
+KEPT = "no recomputation"
+HESSIAN_PRODUCT = "a Hessian-vector product"
 STOCK = "stock"
 SAFE = "tso"
 

@@ -84,6 +84,11 @@ DEEP = {
     "gpu": _DEEP,
     "tiny": {"unrolled_lstm": _named("batch steps units", 2, 2, 4)},
 }
+BLOCKS = {
+    "cpu": _named("blocks batch width", 24, 1024, 64),
+    "gpu": _named("blocks batch width", 24, 16384, 512),
+    "tiny": _named("blocks batch width", 2, 5, 18),
+}
 LOOPS = {
     "cpu": _named("steps batch width", 100, 32, 128),
     "gpu": _named("steps batch width", 100, 256, 1024),

@@ -17,6 +17,7 @@ SECTIONS = {
     "eager": "Eager calls",
     "private": "An epoch of private training",
     "drop-in": "Ordinary use",
+    "recomputation": "Recomputation and second derivatives",
     "building": "Building the graph",
 }
 USUAL_SECTIONS = [name for name in SECTIONS if name != "architectures"]  # that one takes minutes

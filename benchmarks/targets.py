@@ -90,6 +90,7 @@ def _other_targets() -> List[Target]:
         Target, numerator=names.CLIPPED, denominators=[names.PLAIN], section="research"
     )
     uneven = [names.ONE_LONG_EXAMPLE]
+    again = functools.partial(Target, section="recomputation")
     loops = ["map_fn", "scan"]
     return [
         sparse("Clipped sum / plain step", limit=1.5, but=uneven),
@@ -98,6 +99,10 @@ def _other_targets() -> List[Target]:
         Target("Eager / `tf.function`", names.EAGER, [names.IN_FUNCTION], 1.3, section="eager"),
         safe("`gradients` / stock", names.SAFE, limit=1.05, cases=["lstm", "cnn", "transformer"]),
         safe("`map_fn`, `scan` / stock", names.SAFE, limit=1.1, cases=loops),
+        again(
+            "Peak memory / `tf.recompute_grad`", names.SAFE, [names.STOCK], 1.1, figure="peak_bytes"
+        ),
+        again("Hessian-vector product / gradient", names.HESSIAN_PRODUCT, [names.GRADIENTS], 4),
         built("`gradients` / stock", names.GRADIENTS, limit=1.5),
         built("`clipped_gradient_sum` / stock", names.CLIPPED, limit=4),
         built("`per_example_gradients` / stock", names.PER_EXAMPLE, limit=3),

@@ -55,7 +55,7 @@ def test_closures_new_variables_and_nested_results(graph, gradients, resource):
         inner.append(tf.tanh(block(branch * skip, own)) * scale)
         return {"value": inner[0], "rest": (h, "text", tf.shape(h))}
 
-    result = tso.recompute_grad(function)(tf.cos(skip), scale=2.0)
+    result = tso.recompute_grad(function)(tf.function(lambda t: tf.cos(t))(skip), scale=2.0)
     xs = [x, *tf.trainable_variables()]
     found = gradients(result["value"] ** 2 + result["rest"][0], xs)
     assert has_copies(graph) and result["rest"][1] == "text"

@@ -13,7 +13,18 @@ from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import inputs_first, origin
-from tfsafeops._tf import autodiff, calls, contexts, fixed_gradients, loops, recomputed, tensors, tf
+from tfsafeops._tf import (
+    autodiff,
+    calls,
+    contexts,
+    fixed_gradients,
+    loops,
+    op_gradients,
+    recomputed,
+    tensors,
+    tf,
+)
+from tfsafeops._tf.loops import serial
 from tfsafeops._tf.op_hooks import Create, NewOp, intercept
 
 _NEVER_COPIED = frozenset({"Enter", "Merge", "Switch", "PlaceholderWithDefault", "PyFuncStateless"})
@@ -56,16 +67,14 @@ def one_block_at_a_time(results: List[Any]) -> List[Any]:
 
     An executor is otherwise free to put off the gradients of the weights, and to hold their inputs.
     """
-    blocks = sorted(
-        set((_this_thread.blocks or {}).values()), key=lambda b: recomputed.age(b.start.op)
-    )
+    blocks = sorted(set((_this_thread.blocks or {}).values()), key=lambda b: serial(b.start.op))
     parts = tf.nest.flatten(results, expand_composites=True) if blocks else []
     needed = reachable((t.op for t in parts if t is not None), lambda op: (t.op for t in op.inputs))
     latest: Dict[Any, _Block] = {}
     for block in blocks:
         readers = latest[block.place].readers if block.place in latest else []
-        limit = recomputed.age(block.start.op)  # a newer op might depend on it
-        awaited = [op for op in readers if op in needed and recomputed.age(op) < limit]
+        limit = serial(block.start.op)  # a newer op might depend on it
+        awaited = [op for op in readers if op in needed and serial(op) < limit]
         loops.add_control_inputs(block.start.op, awaited)
         latest[block.place] = block
     return results
@@ -93,11 +102,23 @@ def block_gradient(end: Optional[tf.Operation], *given: Any) -> List[Any]:
         # Another's pass offers no place to end the interception, so the block gets one of its own.
         with recomputing(tf.get_default_graph()):
             ys, weights = zip(*((end.outputs[at], passed[at]) for at in wanted))
-            found = autodiff.stock_gradients(
-                list(ys), sources, list(weights), stop_gradients=sources, src_graph=end.graph
-            )
-        return [None] * count + (tf.tuple(found) if any(g is not None for g in found) else found)
+            found = _partial_gradients(list(ys), sources, list(weights))
+        return [None] * count + found
     return passed + [None] * len(sources)
+
+
+def _partial_gradients(ys: List[tf.Tensor], xs: List[tf.Tensor], weights: List[Any]) -> List[Any]:
+    # TensorFlow differentiates a call even where it is told to stop.
+    ends = {x.op for x in xs if autodiff.is_function_call(x.op)}
+    stops = [x for x in xs if x.op not in ends]
+    with op_gradients.replaced_gradients(
+        dict.fromkeys(ends, lambda op, *_: [None] * len(op.inputs))
+    ):
+        found = autodiff.stock_gradients(
+            ys, xs, weights, stop_gradients=stops, src_graph=ys[0].graph
+        )
+    # The next block waits for the weights' gradients too, which hold this one's values.
+    return tf.tuple(found) if any(each is not None for each in found) else found
 
 
 def _differentiated_for(source: tf.Tensor) -> tf.Tensor:
@@ -199,18 +220,18 @@ def _repeatable_ops(end: tf.Operation, count: int) -> Set[tf.Operation]:
     sources = {each.op for each in end.inputs[count:]}
     # TensorFlow's own lists no tensor that the block reads from its closure.
     readers = [each for source in end.inputs[count:] for each in source.consumers()]
-    oldest = min(map(recomputed.age, [end, *readers]))
+    oldest = min(map(serial, [end, *readers]))
 
     def inside(inputs: Sequence[tf.Tensor]) -> List[tf.Operation]:
         ops = (each.op for each in inputs if is_number(each))
-        return [op for op in ops if op not in sources and recomputed.age(op) >= oldest]
+        return [op for op in ops if op not in sources and serial(op) >= oldest]
 
     ops = reachable(inside(end.inputs[:count]), lambda op: inside(op.inputs))
-    first = min(recomputed.age(op) for op in (end, *readers) if op is end or op in ops)
+    first = min(serial(op) for op in (end, *readers) if op is end or op in ops)
     return {
         op
         for op in ops
-        if recomputed.age(op) >= first
+        if serial(op) >= first
         and contexts.context_of(op) is contexts.context_of(end)
         and _is_pure(op)
         and not op.control_inputs  # or what it waits for might never run
@@ -237,11 +258,11 @@ def _may_change(tensor: tf.Tensor, first: int) -> bool:
     """Whether `tensor` is a variable, or shares one's memory, that is written after op `first`."""
     variable = origin(tensor)
     if variable.dtype == tf.resource:
-        users = [op for op in tensor.consumers() if recomputed.age(op) >= first]
+        users = [op for op in tensor.consumers() if serial(op) >= first]
         return any(op.type != "ReadVariableOp" and not _is_pure(op) for op in users)
     users = variable.consumers() if _is_reference(variable) else []
     writers = [op for op in users if any(map(_is_reference, op.outputs))]
-    return len(writers) > 1 and max(map(recomputed.age, writers)) >= first  # one initialises it
+    return len(writers) > 1 and max(map(serial, writers)) >= first  # one initialises it
 
 
 def _is_reference(tensor: tf.Tensor) -> bool:

@@ -10,6 +10,7 @@ from tfsafeops._tf import (
     contexts,
     fixed_gradients,
     functional,
+    loops,
     op_gradients,
     recomputed,
     tensors,
@@ -37,14 +38,14 @@ def recompute_grad(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly():
             return call_for_tapes(function, args, kwargs)
-        version = tf.get_default_graph().version
-        return _marked(function(*args, **kwargs), version)
+        start = loops.serial(tf.no_op("block"))
+        return _marked(function(*args, **kwargs), start)
 
     return functional.make_decorator(function, call)
 
 
-def _marked(results: Any, version: int) -> Any:
-    """Pass `results` through the op that ends a block, which began at the graph's `version`."""
+def _marked(results: Any, start: int) -> Any:
+    """Pass `results` through the op that ends a block, whose ops are newer than `start`."""
     graph = tf.get_default_graph()
     parts = tf.nest.flatten(results, expand_composites=True)
     made = {
@@ -53,7 +54,7 @@ def _marked(results: Any, version: int) -> Any:
         if isinstance(part, tf.Tensor) and not tensors.is_eager(part) and part.graph is graph
         if is_number(part)
     }
-    sources = _sources(list(made.values()), version)
+    sources = _sources(list(made.values()), start)
     # The gradients of a v1 array must all be taken in one pass.
     uses_an_array = any(origin(each).op.type.startswith("TensorArray") for each in sources)
     if not made or uses_an_array or fixed_gradients.tracing_for_saved_model():
@@ -73,7 +74,7 @@ def _marked(results: Any, version: int) -> Any:
     return tf.nest.pack_sequence_as(results, marked, expand_composites=True)
 
 
-def _sources(results: Sequence[tf.Tensor], version: int) -> List[tf.Tensor]:
+def _sources(results: Sequence[tf.Tensor], start: int) -> List[tf.Tensor]:
     """Return all that the block's gradient leads to."""
     graph = tf.get_default_graph()
     around = [None, *contexts.lineage(contexts.current_context(graph))]
@@ -82,8 +83,8 @@ def _sources(results: Sequence[tf.Tensor], version: int) -> List[tf.Tensor]:
 
     def is_source(tensor: tf.Tensor) -> bool:
         op = tensor.op
-        if recomputed.age(op) <= version or not op.inputs:
-            return recomputed.age(op) <= version or op.type != "Const" or tensor.name in captured
+        if loops.serial(op) <= start or not op.inputs:
+            return loops.serial(op) <= start or op.type != "Const" or tensor.name in captured
         carried = [each for each in op.inputs if op_gradients.can_carry(each)]
         is_read = all(t.dtype == tf.resource or t.dtype != t.dtype.base_dtype for t in carried)
         return bool(carried) and is_read and contexts.context_of(op) in around

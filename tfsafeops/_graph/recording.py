@@ -9,7 +9,7 @@ import collections
 import contextlib
 from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from tfsafeops._graph.walk import origin
+from tfsafeops._graph.walk import origin, pushed_value
 from tfsafeops._tf import contexts, loops, tf
 
 
@@ -49,11 +49,11 @@ class Recording:
     """The forward loops' values, for the backward pass that consists of `new_ops`."""
 
     def __init__(
-        self, new_ops: Sequence[tf.Operation], version: int, frame: contexts.Context
+        self, new_ops: Sequence[tf.Operation], start: int, frame: contexts.Context
     ) -> None:
         self.reads: Dict[tf.Operation, tf.Operation] = {}  # for each pop, what replaces it
         self.arrays: Set[tf.Operation] = set()
-        self._graph, self._version, self._frame = tf.get_default_graph(), version, frame
+        self._graph, self._frame = tf.get_default_graph(), frame
         self._timelines: Dict[contexts.Context, _Timeline] = {}  # by backward loop
         self._writes: Dict[loops.LoopPair, List[tf.Operation]] = collections.defaultdict(list)
         self._pushed: Dict[tf.Operation, tf.Tensor] = {}  # by pop
@@ -61,12 +61,11 @@ class Recording:
         self._logged_arrays: List[Tuple[_Array, bytes]] = []
         self._handles: List[tf.Tensor] = []
 
-        pushes = {origin(op.inputs[0]).op: op for op in new_ops if op.type == "StackPushV2"}
         for pop in (op for op in new_ops if op.type == "StackPopV2"):
-            push = pushes[origin(pop.inputs[0]).op]
+            value = pushed_value(pop)
             # A gradient function may run and reverse a loop of its own, afresh for each example.
-            if not loops.is_newer(contexts.loop_of(push).pivot.op, version):
-                self._replace(pop, push.inputs[1])
+            if loops.serial(contexts.loop_of(value).pivot.op) < start:
+                self._replace(pop, value)
 
     def track_gradient_arrays(self, backward_ops: Sequence[tf.Operation]) -> None:
         """Find the forward arrays whose gradients `backward_ops` use, and finish the recording."""

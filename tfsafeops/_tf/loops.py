@@ -50,9 +50,9 @@ def calls_a_defun(op: tf.Operation) -> bool:
     return private(op.graph, "_is_function")(op.type)
 
 
-def is_newer(op: tf.Operation, version: int) -> bool:
-    """Whether `op` was added since `graph.version` was `version`."""
-    return private(op, "_id") > version
+def serial(op: tf.Operation) -> int:
+    """Return a number that is higher for an op that was added to the graph later."""
+    return private(op, "_id")
 
 
 class LoopPair:

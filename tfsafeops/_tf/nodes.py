@@ -254,6 +254,3 @@ def _in_order(definitions: Sequence[tf.NodeDef]) -> Iterator[Tuple[tf.NodeDef, L
 
 def _name(reference: str) -> str:
     return reference.lstrip("^").partition(":")[0]
-
-
-Node = InlinedOp

@@ -70,11 +70,6 @@ def _closure(function: Any) -> Dict[str, Any]:
     return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
 
 
-def age(op: tf.Operation) -> int:
-    """Return what `graph.version` was just after `op` was added."""
-    return private(op, "_id")
-
-
 def variable_dtype(handle: tf.Tensor) -> Optional[tf.DType]:
     """Return the dtype of the variable behind `handle`, or None for any other resource."""
     contents = tensors._handle_data(handle).shape_and_type

@@ -8,8 +8,6 @@ So the gradient of each such op is shown only the entries of the example at hand
 import functools
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
-import wrapt
-
 from tfsafeops._analysis.separation import Separation
 from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
@@ -21,6 +19,7 @@ from tfsafeops._ops.elementwise import BATCH_NORM
 from tfsafeops._ops.record import Trait, has, is_a, type_has
 from tfsafeops._ops.row_loop import ROW_LOOP
 from tfsafeops._tf import calls, op_gradients, tensors, tf
+from tfsafeops._tf.gradient_hooks import ShownOp
 
 
 class _ExampleAxis(NamedTuple):
@@ -167,16 +166,6 @@ def _at_least_one(size: Size) -> Any:
     return max(top, 1) if isinstance(size, int) else tf.maximum(top // tf.maximum(bottom, 1), 1)
 
 
-class _WithTensors(wrapt.ObjectProxy):
-    """An op as a gradient function sees it, with other tensors at its ends."""
-
-    inputs = outputs = None  # so that setting them leaves the op alone
-
-    def __init__(self, op: tf.Operation, inputs: Any, outputs: Any) -> None:
-        super().__init__(op)
-        self.inputs, self.outputs = inputs, outputs
-
-
 def _gradients(
     own: _OneExample, meeting: _SharedUse, stock: Any, op: tf.Operation, *given: Any
 ) -> Any:
@@ -204,9 +193,7 @@ def _gradients(
 
     # Ones are safe to divide by and to take the logarithm of.
     ends = shown(op.inputs, meeting.inputs, 1), shown(op.outputs, meeting.outputs, 1)
-    isolated = op_gradients.as_list(
-        stock(_WithTensors(op, *ends), *shown(given, meeting.outputs, 0))
-    )
+    isolated = op_gradients.as_list(stock(ShownOp(op, *ends), *shown(given, meeting.outputs, 0)))
     if not is_cut:
         return isolated
     whole = op_gradients.as_list(stock(op, *given))

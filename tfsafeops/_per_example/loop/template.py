@@ -31,9 +31,9 @@ class Template:
         self._frame = contexts.loop_of(ys)
         with contexts.inside(graph, self._frame), tf.name_scope("template"):
             self._cotangent = tf.placeholder_with_default(tf.zeros_like(ys), ys.shape)
-            self._version, known = graph.version, len(graph.get_operations())
+            self._start, known = loops.serial(self._cotangent.op), len(graph.get_operations())
             self._gradients = self._differentiate(ys, xs, backward)
-            self.recording = Recording(graph.get_operations()[known:], self._version, self._frame)
+            self.recording = Recording(graph.get_operations()[known:], self._start, self._frame)
         self._ops = self._backward_ops()
         self.recording.track_gradient_arrays(self._ops)
 
@@ -88,7 +88,7 @@ class Template:
         return inputs_first(backward([tensor.op for tensor in self._results()]), sources)
 
     def _is_backward(self, op: tf.Operation) -> bool:
-        if not loops.is_newer(op, self._version):
+        if loops.serial(op) <= self._start:
             return False
         # A gradient function may create variables and placeholders.
         if type_has(op.type, Trait.UNIQUE) or op in self.recording.arrays:
@@ -96,4 +96,4 @@ class Template:
         loop = contexts.loop_of(op)
         if loop is self._frame:
             return op.type not in ("Enter", "RefEnter")
-        return loop is not None and loops.is_newer(loop.pivot.op, self._version)
+        return loop is not None and loops.serial(loop.pivot.op) > self._start
