@@ -45,5 +45,6 @@ KEPT = "no recomputation"
 HESSIAN_PRODUCT = "a Hessian-vector product"
 STOCK = "stock"
 SAFE = "tso"
+CURVATURE = "tso.gradients, twice: a Hessian-vector product"
 
 ONE_LONG_EXAMPLE = "one_long_example"

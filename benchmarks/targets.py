@@ -98,6 +98,13 @@ def _other_targets() -> List[Target]:
         sparse("Its peak memory", limit=3, cases=uneven, figure="peak_bytes"),
         Target("Eager / `tf.function`", names.EAGER, [names.IN_FUNCTION], 1.3, section="eager"),
         safe("`gradients` / stock", names.SAFE, limit=1.05, cases=["lstm", "cnn", "transformer"]),
+        safe("`gradients`, singular branches / stock", names.SAFE, limit=1.15, cases=["branches"]),
+        safe(
+            "Hessian-vector product / gradient",
+            names.CURVATURE,
+            denominators=[names.GRADIENTS],
+            limit=4,
+        ),
         safe("`map_fn`, `scan` / stock", names.SAFE, limit=1.1, cases=loops),
         again(
             "Peak memory / `tf.recompute_grad`", names.SAFE, [names.STOCK], 1.1, figure="peak_bytes"

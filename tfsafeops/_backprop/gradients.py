@@ -113,7 +113,8 @@ def _gradients(ys: Any, xs: Any, grad_ys: Any, stop_gradients: Any, options: _Op
                 stop_gradients,
                 options.unconnected,
             )
-        return guarded.checked(one_block_at_a_time(results))
+        results = guarded.checked(one_block_at_a_time(results))
+    return results
 
 
 def called_eagerly(function: str, arguments: str) -> InvalidArgumentError:

@@ -60,7 +60,8 @@ def current() -> Optional[Supervisor]:
 @contextlib.contextmanager
 def supervised_by(supervisor: Supervisor, is_idle: bool) -> Iterator[None]:
     """If it `is_idle`, TensorFlow stays as it is."""
-    with contextlib.ExitStack() if is_idle else _hooks:
+    hooks: Any = contextlib.ExitStack() if is_idle else _hooks
+    with hooks:
         _this_thread.stack.append(supervisor)
         try:
             yield

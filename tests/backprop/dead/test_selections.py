@@ -31,6 +31,18 @@ def entropy(x):
     return where([True, False, True], tf.exp(logs) * logs)
 
 
+def paths(x):
+    """Sums of probabilities in logarithms, as in a CRF."""
+    rows = tf.reduce_logsumexp(x + np.array([[-INF] * 3, [0, -INF, 0]]), 1)
+    return tf.reduce_logsumexp(rows)
+
+
+def distances(x):
+    squares = tf.reduce_sum(tf.square(x), 1, keepdims=True)
+    products = tf.reduce_sum(x[:, None] * x, 2)
+    return tf.sqrt(tf.maximum(squares - 2 * products + tf.transpose(squares), 0))
+
+
 def convolved(x):
     signal = np.array([1, 2, -1, 3, NAN, INF]).reshape(1, 1, 6, 1)
     return tf.sin(tf.nn.conv2d(signal, tf.reshape(x, [1, 3, 1, 2]), [1] * 4, "VALID"))[:, :, :2]
@@ -60,6 +72,10 @@ CASES = {
     "zero inside": (lambda x: tf.sqrt(ON * x * x[0, 1]), GRID),
     "relu inside": (lambda x: tf.nn.relu(x - 0.2) ** 0.5, GRID),
     "zero row inside": (lambda x: tf.sqrt(tf.matmul(ROWS, x)), MATRIX),
+    "moved zeros inside": (lambda x: (tf.transpose(ON * x) * x[0, 1]) ** 0.5, GRID),
+    "masked weights inside": (lambda x: tf.nn.softmax(x + np.array([0, -INF, 0])) ** 0.5, GRID),
+    "impossible paths": (paths, GRID),
+    "expanded distance": (distances, GRID),
     "zeroth power": (lambda x: x[..., None] ** np.arange(3.0), GRID),
     "distance": (lambda x: tf.sqrt(tf.reduce_sum(tf.squared_difference(x[:, None], x), 2)), GRID),
     "cubic norm": (lambda x: tf.norm(x, 3, axis=1), ROWS),

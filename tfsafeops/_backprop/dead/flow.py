@@ -19,6 +19,7 @@ class FlowValue:
         self.readers: List[Tuple[FlowOp, int]] = []
         self.moves = False  # with `xs`
         self.is_target = False
+        self.array: Any = None  # that of a constant, once it has been read
 
 
 class FlowOp:

@@ -10,6 +10,7 @@ from tfsafeops._backprop.dead.hazards import Hazards
 from tfsafeops._backprop.dead.liveness import Live, Liveness
 from tfsafeops._backprop.dead.masks import Mask
 from tfsafeops._backprop.dead.rules import Family
+from tfsafeops._backprop.dead.zeros import constant_zeros
 from tfsafeops._tf import tf
 from tfsafeops._tf.gradient_hooks import ShownOp
 from tfsafeops._tf.op_gradients import GradientFunction, as_list
@@ -33,7 +34,7 @@ class Guards:
 
     def without_flood(self, source: FlowOp, gradient: tf.Tensor) -> tf.Tensor:
         """Drop an infinite gradient where the op's result is a zero that does not move."""
-        zeros = self._liveness.constant_zeros(source.outputs[0])
+        zeros = constant_zeros(self._hazards, source.outputs[0])
         return (
             gradient if zeros is None else masks.kept(~zeros | tf.is_finite(gradient), gradient, 0)
         )

@@ -4,7 +4,7 @@ That takes a selection after the op, and a value or a slope that can be infinite
 """
 
 import enum
-from typing import Any, Callable, Dict, Iterable, List, Optional, Set
+from typing import Any, Dict, Iterable, Iterator, List, Optional, Set
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tfsafeops._backprop.dead import ranges, rules
 from tfsafeops._backprop.dead.flow import Flow, FlowOp, FlowValue
 from tfsafeops._backprop.dead.rules import Family, Selects, Singularity
 from tfsafeops._graph.ordering import sources_first
-from tfsafeops._graph.solver import reachable
+from tfsafeops._graph.solver import reachable, solve
 from tfsafeops._tf import bodies, contexts, tf
 
 
@@ -48,7 +48,7 @@ class Hazards:
     def __init__(self, flow: Flow, beyond: Dict[FlowValue, Dict[Cause, Reach]]) -> None:
         self.flow, self.ranges = flow, ranges.Ranges()
         self.moving = [each for each in flow.sources if _moves(each)]
-        self.used = set(reachable(flow.results, _moving_inputs))
+        self.used = reachable(flow.results, _moving_inputs)
         self._results = set(flow.results)
         self.singular: Dict[FlowOp, Singularity] = {}
         for source in flow.sources:
@@ -124,31 +124,30 @@ class Hazards:
         for reader, _ in self.readers(value):
             if not _enters_branch(reader):
                 return False
-            is_switch, used = reader.op.type == "Switch", set(reader.outputs) & self.used
+            is_switch, used = reader.op.type == "Switch", self.used.keys() & reader.outputs
             branches.update(each.tensor.value_index if is_switch else each.scope for each in used)
         return len(branches) == 1
 
     def _reaches(self, cause: Cause, beyond: Dict[FlowValue, Dict[Cause, Reach]]) -> Reaches:
         """An entry is dead only if it is so for every reader, so reaches fall from the top."""
         reaches = {each: Reach.ALL for source in self.flow.sources for each in source.outputs}
-        pending = list(self.flow.results)
-        for value in pending:
+        for value in self.flow.results:
             reaches[value] = beyond.get(value, {}).get(cause, Reach.NONE)
-        seen: Set[FlowOp] = set()
-        while pending:
-            source = pending.pop().source
-            seen.add(source)
+
+        def visit(source: FlowOp) -> Iterator[FlowOp]:
             after = self._after(source, reaches)
             for index, value in source.inputs.items():
-                if not value.moves or source.rule.family is Family.FLAT:
+                if not value.moves:
                     continue
                 reach = max(self.selection(source, index, cause), _passed(source, index, after))
                 if _enters_branch(source):  # what one branch reads in full, another may not
                     others = (each for each, _ in self.readers(value) if _enters_branch(each))
                     reach = max([reach, *(self._after(each, reaches) for each in others)])
-                if reach < reaches[value] or value.source not in seen:
-                    reaches[value] = min(reach, reaches[value])
-                    pending.append(value)
+                if reach < reaches[value]:
+                    reaches[value] = reach
+                    yield value.source
+
+        solve((each.source for each in self.used if each.moves), visit)
         return {value: reach for value, reach in reaches.items() if value.moves}
 
     def _after(self, source: FlowOp, reaches: Reaches) -> Reach:
@@ -161,24 +160,25 @@ class Hazards:
 
     def _causes(self) -> Dict[FlowValue, Cause]:
         causes: Dict[FlowValue, Cause] = {}
-        pending = [(source, self._own_cause(source)) for source in self.flow.sources]
-        while pending:
-            source, cause = pending.pop()
+
+        def visit(source: FlowOp) -> List[FlowOp]:
+            cause, changed = self._own_cause(source), []
+            for value in source.inputs.values():
+                if _shows_through(source, value):
+                    cause |= causes.get(value, Cause.NONE)
             for value in source.outputs if cause else ():
                 new = cause
                 if value.moves and source.rule.family in _MIXING:
                     # With no selection to come, it could not be infinite beside a finite result.
-                    new &= self._selected(lambda each, value=value: self.reach(value, each))
-                new &= ~causes.get(value, Cause.NONE)
-                if new and _holds_floats(value.tensor):
-                    causes[value] = causes.get(value, Cause.NONE) | new
-                    pending += [(each, new) for each, _ in value.readers if _reads_values(each)]
-        return causes
+                    new &= _causes_among({each: self.reach(value, each) for each in _CAUSES})
+                is_own = value.source is source and _holds_floats(value.tensor)
+                if is_own and new != causes.get(value, Cause.NONE):
+                    causes[value] = new
+                    changed += [reader for reader, _ in value.readers]
+            return changed
 
-    @staticmethod
-    def _selected(reach: Callable[[Cause], Reach]) -> Cause:
-        data, ops = (each if reach(each) else Cause.NONE for each in _CAUSES)
-        return data | ops
+        solve(filter(self._own_cause, self.flow.sources), visit)
+        return causes
 
     def _own_cause(self, source: FlowOp) -> Cause:
         if not source.outputs or source.arguments or source.outputs[0].source is not source:
@@ -214,10 +214,8 @@ class Hazards:
                 cause |= Cause.OPS
             if not cause or not self.is_read(source, index):
                 continue
-            passed = self._selected(
-                lambda each, index=index: _passed(source, index, self.reach(output, each))
-            )
-            if cause & passed:
+            passed = {each: _passed(source, index, self.reach(output, each)) for each in _CAUSES}
+            if cause & _causes_among(passed):
                 return True
         return False
 
@@ -234,15 +232,23 @@ class Hazards:
             if self.poles(source):
                 starts[found.is_root].append(source.inputs[found.operand])
 
-        def entrywise_inputs(value: FlowValue) -> Iterable[FlowValue]:
-            return _moving_inputs(value) if value.source.rule.family is Family.ENTRYWISE else ()
+        def nearby_inputs(value: FlowValue) -> Iterable[FlowValue]:
+            return () if value.source.rule.family in _MIXING else _moving_inputs(value)
 
-        # At any other pole the value is infinite too, and only an entrywise op can hide that.
+        # At any other pole the value is infinite too, and only the same layer can hide that.
         values = [
             *reachable(starts[True], _moving_inputs),
-            *reachable(starts[False], entrywise_inputs),
+            *reachable(starts[False], nearby_inputs),
         ]
-        return {value.source for value in values if _stops_floods(value.source)}
+        return {value.source for value in values if self._stops_floods(value.source)}
+
+    def _stops_floods(self, source: FlowOp) -> bool:
+        """Whether the op's gradient multiplies by what can be a zero that does not move."""
+        rule = source.rule
+        is_product = len(rule.zero_if) > 1 or source.op.type in ("RealDiv", "Div")
+        is_relu = rule.selects is Selects.BY_VALUE and bool(rule.zero_if)
+        vanishes = rule.vanishes and source.inputs[0] in self.causes
+        return _moves(source) and (is_product or is_relu or vanishes)
 
     def is_direct(self, value: FlowValue) -> bool:
         """Whether only entrywise ops lie between `value` and all the selections that reach it."""
@@ -318,14 +324,11 @@ def _holds_floats(tensor: tf.Tensor) -> bool:
     return tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype == tf.variant
 
 
-def _reads_values(source: FlowOp) -> bool:
-    return source.op.type not in ("ZerosLike", "OnesLike")
+def _causes_among(reaches: Dict[Cause, Reach]) -> Cause:
+    return Cause(sum(cause.value for cause, reach in reaches.items() if reach))
 
 
-def _stops_floods(source: FlowOp) -> bool:
-    """Whether the op's gradient multiplies by what can be a zero that does not move."""
-    rule = source.rule
-    is_product = len(rule.zero_if) > 1 or source.op.type in ("RealDiv", "Div")
-    return _moves(source) and (
-        is_product or (rule.selects is Selects.BY_VALUE and bool(rule.zero_if))
-    )
+def _shows_through(source: FlowOp, value: FlowValue) -> bool:
+    """Whether an input that is not finite can make the op's result so. A clip's limit does not."""
+    is_limit = source.rule.selects is Selects.BY_VALUE and ranges.constant(value) is not None
+    return not is_limit and source.op.type not in ("ZerosLike", "OnesLike")

@@ -6,7 +6,7 @@ flow copies these bits, and a sum of zeros is -0 only if all its terms are.
 """
 
 import functools
-from typing import Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
+from typing import Dict, Iterable, List, NamedTuple, Set, Tuple
 
 from tfsafeops._backprop.dead import masks, ranges
 from tfsafeops._backprop.dead.flow import FlowOp, FlowValue
@@ -149,35 +149,6 @@ class Liveness:
             self._linear[reader] = found or [None] * len(reader.inputs)
         return self._linear[reader]
 
-    def constant_zeros(self, value: FlowValue, depth: int = 8) -> Optional[tf.Tensor]:
-        """Return the entries that are zero for all `xs` nearby. Here None means that none is."""
-        source, tensor = value.source, value.tensor
-        if not value.moves:
-            is_possible = self._hazards.ranges.may_be_zero(value)
-            return tf.equal(tensor, tf.zeros([], tensor.dtype.base_dtype)) if is_possible else None
-        if value.is_target or not depth or source.rule.family is Family.CARRIER:
-            return None
-        op, rule = source.op, source.rule
-
-        def of(index: int) -> Optional[tf.Tensor]:
-            return self.constant_zeros(source.inputs[index], depth - 1)
-
-        parts = [of(index) for index in rule.zero_if if index in source.inputs]
-        if rule.family is Family.PRODUCT and parts:
-            parts = [_zero_rows(op, index, each) for index, each in enumerate(parts)]
-        elif rule.selects is Selects.BY_CONDITION and rule.chosen:
-            zeros = ((index, of(index)) for index in (1, 2))
-            parts = [masks.both(rule.chosen(op, at), z) for at, z in zeros if z is not None]
-        elif rule.selects is Selects.BY_VALUE and rule.zero_if:
-            parts.append(op.inputs[0] < 0)
-        elif op.type == "Maximum":
-            zeros = ((index, of(index)) for index in (0, 1))
-            parts = [z & (op.inputs[1 - at] < 0) for at, z in zeros if z is not None]
-        elif op.type == "Pow" and self._hazards.ranges.bounds(source.inputs[1])[0] > 0:
-            parts = [of(0)]
-        found = [each for each in parts if each is not None]
-        return functools.reduce(tf.logical_or, found) if found else None
-
 
 def with_signs(gradient: tf.Tensor, live: Mask) -> tf.Tensor:
     """Give each zero of `gradient` its sign. The slope for `gradient` stays 1."""
@@ -224,12 +195,3 @@ def carries(source: FlowOp) -> bool:
 def _is_cast_condition(value: FlowValue) -> bool:
     inputs = list(value.source.inputs.values())
     return value.source.op.type == "Cast" and not ranges.operands_of(value.source) and bool(inputs)
-
-
-def _zero_rows(op: tf.Operation, index: int, zeros: Optional[tf.Tensor]) -> Optional[tf.Tensor]:
-    """Return the entries of a product in whose sum all factors from one operand are zero."""
-    named = masks.labels(op)
-    if zeros is None or named is None:
-        return None
-    others = masks.relabelled(~zeros, named[0][index], named[1])
-    return None if others is None else ~others

@@ -8,6 +8,7 @@ import numpy as np
 from tfsafeops._backprop.dead import rules
 from tfsafeops._backprop.dead.flow import FlowOp, FlowValue
 from tfsafeops._backprop.dead.rules import ANY, Bounds, Family, Selects, Singularity
+from tfsafeops._graph.solver import leaves
 from tfsafeops._tf import tensors, tf
 
 _DEPTH = 24  # how many ops a question looks back. Giving up only costs a guard.
@@ -98,16 +99,31 @@ class Ranges:
         if op.type == "Pow":
             is_magnitude = self.bounds(value)[0] >= 0 and not source.inputs[1].moves
             return max(self.bounds(source.inputs[1])[0], 0) if is_magnitude else 0
-        is_scaled = op.type in ("Mul", "RealDiv") and len(moving) == 1
-        is_scaled = is_scaled and (op.type == "Mul" or source.inputs[0].moves)
-        is_sum = op.type in ("Add", "AddV2", "AddN", "Sum", "Mean", "Identity", "Cast")
-        is_moved = source.rule.family in (Family.LINEAR, Family.CARRIER)
-        is_chosen = source.rule.selects in (Selects.BY_CONDITION, Selects.BY_VALUE)
-        if not (is_scaled or is_sum or is_moved or is_chosen):
-            return 0
-        if not is_scaled and any(self.bounds(each)[0] < 0 for each in operands_of(source)):
-            return 0
-        return min(self._degree(each, depth - 1) for each in moving)
+        if _is_clamped_at_zero(source, self):  # `mean(x * x) - mean(x) ** 2`, kept from rounding
+            terms = leaves(moving, _added_terms)
+            if len(terms) > 1 and all(each.moves for each in terms):
+                return 2 * any(self._degree(each, depth - 1) == 2 for each in terms)
+        fixed = [self.bounds(each) for each in operands_of(source) if not each.moves]
+        if op.type in ("Mul", "RealDiv"):
+            is_scaled = len(moving) == 1 and (op.type == "Mul" or source.inputs[0].moves)
+            # Of a factor that is fed nothing is known, and it is taken for a weight.
+            keeps_degree = is_scaled and (fixed[0] == ANY or fixed[0][0] >= 0)
+        else:
+            is_moved = source.rule.family in (Family.LINEAR, Family.CARRIER)
+            is_chosen = source.rule.selects in (Selects.BY_CONDITION, Selects.BY_VALUE)
+            is_kept = is_moved or is_chosen or op.type in (*rules.SUMS, "Identity", "Cast")
+            keeps_degree = is_kept and all(low >= 0 for low, _ in fixed)
+        return min(self._degree(each, depth - 1) for each in moving) if keeps_degree else 0
+
+
+def _is_clamped_at_zero(source: FlowOp, ranges: Ranges) -> bool:
+    others = [ranges.bounds(each) for each in source.inputs.values() if not each.moves]
+    return source.op.type == "Relu" or (source.op.type == "Maximum" and others == [(0, 0)])
+
+
+def _added_terms(value: FlowValue) -> List[FlowValue]:
+    is_sum = value.source.op.type in ("Add", "AddV2", "AddN", "Sub")
+    return list(value.source.inputs.values()) if is_sum else []
 
 
 def operands_of(source: FlowOp) -> List[FlowValue]:
@@ -115,20 +131,31 @@ def operands_of(source: FlowOp) -> List[FlowValue]:
 
 
 def is_square(source: FlowOp) -> bool:
-    return source.op.type == "Mul" and source.inputs[0] is source.inputs[1]
+    """Whether the op multiplies each entry by itself, and perhaps adds up the products."""
+    if source.op.type == "Einsum" and len(source.inputs) == 2:
+        first, _, second = source.op.get_attr("equation").partition(b"->")[0].partition(b",")
+        return first == second and _origin(source.inputs[0]) is _origin(source.inputs[1])
+    return source.op.type == "Mul" and _origin(source.inputs[0]) is _origin(source.inputs[1])
+
+
+def _origin(value: FlowValue) -> FlowValue:
+    while _hands_on(value.source) or value.source.op.type == "ReadVariableOp":
+        if value.is_target:
+            break
+        value = value.source.inputs[0]
+    return value
 
 
 def constant(value: FlowValue) -> Optional[np.ndarray]:
     """Return the numbers of a constant, also where it has entered a loop, a cond or a function."""
-    source = value.source
-    while not value.is_target and _hands_on(source):
-        value = source.inputs[0]
-        source = value.source
-    dtype = value.tensor.dtype
-    if source.op.type != "Const" or value.is_target or not (dtype.is_floating or dtype.is_integer):
+    value = _origin(value)
+    op, dtype = value.source.op, value.tensor.dtype
+    if op.type != "Const" or value.is_target or not (dtype.is_floating or dtype.is_integer):
         return None
-    array = tensors.constant(source.op)
-    return array.astype(np.float32) if dtype == tf.bfloat16 else array
+    if value.array is None:
+        array = tensors.constant(op)
+        value.array = array.astype(np.float32) if dtype == tf.bfloat16 else array
+    return value.array
 
 
 def _is_noise(source: FlowOp) -> bool:
@@ -137,8 +164,8 @@ def _is_noise(source: FlowOp) -> bool:
 
 def _hands_on(source: FlowOp) -> bool:
     if source.op.type in ("Identity", "Switch", "Enter"):
-        return True
-    return source.rule is rules.rule_of("Merge") and len(source.inputs) == 1
+        return 0 in source.inputs
+    return source.rule is rules.rule_of("Merge") and list(source.inputs) == [0]
 
 
 def nearby_sources(value: FlowValue, depth: int = 6) -> Iterator[FlowOp]:

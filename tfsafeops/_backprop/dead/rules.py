@@ -2,7 +2,7 @@
 
 import enum
 import math
-from typing import Callable, Dict, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, NamedTuple, Optional, Tuple
 
 from tfsafeops._backprop.dead import masks
 from tfsafeops._backprop.dead.masks import Mask
@@ -54,6 +54,7 @@ class DeadRule(NamedTuple):
     chosen: Optional[Callable[[tf.Operation, int], Mask]] = None
     bounds: Optional[Callable[..., Bounds]] = None  # from those of the floating inputs
     zero_if: Tuple[int, ...] = ()  # the result is zero wherever one of these inputs is
+    vanishes: bool = False  # the result is zero where the input is minus infinity
 
 
 def _same(op: tf.Operation, index: int, mask: tf.Tensor) -> Mask:
@@ -206,7 +207,7 @@ _define("OneHot RandomUniform", Family.FLAT, bounds=_within(_UNIT))
 _define("Enter RefEnter Switch RefSwitch Merge RefMerge IdentityN", Family.CARRIER, bounds=_union)
 _define("Exit RefExit NextIteration RefNextIteration", Family.CARRIER, bounds=_union)
 
-_KEEPS_ZERO = {"zero_if": (0,)}
+_KEEPS_ZERO: Dict[str, Any] = {"zero_if": (0,)}
 _define("Identity Snapshot Cast EnsureShape", Family.ENTRYWISE, bounds=_first, **_KEEPS_ZERO)
 _define("Conj Real CheckNumerics", Family.ENTRYWISE, bounds=_first, **_KEEPS_ZERO)
 _define("Neg", Family.ENTRYWISE, bounds=_negated, **_KEEPS_ZERO)
@@ -221,14 +222,14 @@ _curve("Square", bounds=lambda a: _product(_magnitude(a), _magnitude(a)), **_KEE
 _curve("SquaredDifference", bounds=_within(_NOT_NEGATIVE))
 _curve("Tanh Sin Erf Softsign", bounds=_within((-1, 1)), **_KEEPS_ZERO)
 _curve("Cos", bounds=_within((-1, 1)))
-_curve("Sigmoid", bounds=_within(_UNIT))
+_curve("Sigmoid", bounds=_within(_UNIT), vanishes=True)
 _curve("Softplus Erfc", bounds=_within(_NOT_NEGATIVE))
 _curve("Elu Selu", bounds=_within((-2, math.inf)), **_KEEPS_ZERO)
 _curve("Tan Atan Asinh", **_KEEPS_ZERO)
 _curve("BesselI0e BesselI1e FloorMod DivNoNan")
 _curve("TanhGrad SigmoidGrad SoftplusGrad SoftsignGrad EluGrad SeluGrad")
 _curve("RsqrtGrad ReciprocalGrad InvGrad")
-_curve("Exp", _OVERFLOWS, bounds=lambda a: (0, 1 if a[1] <= 0 else math.inf))
+_curve("Exp", _OVERFLOWS, bounds=lambda a: (0, 1 if a[1] <= 0 else math.inf), vanishes=True)
 _curve("Expm1", _OVERFLOWS, bounds=_within((-1, math.inf)), **_KEEPS_ZERO)
 _curve("Sinh Cosh", Singularity(domain=(-10, 10)))
 _curve("Log Lgamma Digamma", _AT_ZERO)
@@ -279,7 +280,7 @@ _define("MatrixBandPart MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3", Family.L
 _define("TensorScatterUpdate UnsortedSegmentSum", Family.LINEAR, **_BY_INDEX)
 _define("TopKV2 MaxPool MaxPool3D", Family.LINEAR, selects=Selects.BY_VALUE)
 
-_define("Softmax", Family.ROWS, has_slope=True, back=_rows, bounds=_within(_UNIT))
+_define("Softmax", Family.ROWS, has_slope=True, back=_rows, bounds=_within(_UNIT), vanishes=True)
 _define("LogSoftmax", Family.ROWS, has_slope=True, back=_rows, bounds=_within((-math.inf, 0)))
 _define(
     "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
@@ -318,4 +319,5 @@ BACK_EDGES = ("NextIteration", "RefNextIteration")
 RANDOM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
 SIZES = ("Shape", "ShapeN", "Size")
 VARIABLES = ("VariableV2", "Variable", "VarHandleOp", "ReadVariableOp", "ResourceGather")
+SUMS = ("Add", "AddV2", "AddN", "Sum", "Mean")
 SQUARES = ("Square", "SquaredDifference", "L2Loss")

@@ -11,6 +11,7 @@ from tfsafeops._backprop.dead.hazards import Cause, Hazards, Reach, is_branch_sw
 from tfsafeops._backprop.dead.liveness import Liveness
 from tfsafeops._backprop.dead.numerics import NumericsCheck
 from tfsafeops._graph.copying import copy_op
+from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import inputs_first
 from tfsafeops._tf import autodiff, bodies, gradient_hooks, recomputed, tensors, tf
 from tfsafeops._tf.op_gradients import GradientFunction, as_list
@@ -34,42 +35,51 @@ class GuardedPass(gradient_hooks.Supervisor):
             if _is_mask(seed) and flow.results.count(value) == 1
         }
         beyond = {value: {Cause.OPS: Reach.POSITION} for value in seeded}
-        signed_ends: List[FlowValue] = []
+        signed: List[FlowValue] = []
         outer = gradient_hooks.current()
-        if isinstance(outer, GuardedPass) and outer._inside is not None:
-            # This pass stands in for the gradient of one op of the outer pass.
-            call, is_signed = outer._inside, outer._is_signed
-            beyond.update(dict.fromkeys(flow.results, outer._hazards.reaches_after(call)))
-            if any(map(is_signed, call.arguments.values())):
-                signed_ends += [v for each in flow.sources for v in each.outputs if v.is_target]
-            if call.arguments and all(
-                is_signed(v) for v in call.outputs if v in outer._hazards.used
-            ):
-                signed_ends += flow.results
-        hazards = self._hazards = Hazards(flow, beyond)
+        if isinstance(outer, GuardedPass):
+            signed = outer._hand_down(flow, beyond)
+        hazards = Hazards(flow, beyond)
+        self._hazards: Hazards = hazards
         self._exact = exact.replacements(hazards.moving, hazards.ranges)
-        self._liveness = Liveness(hazards, guards.wanted_masks(hazards), seeded, signed_ends)
+        self._liveness: Liveness = Liveness(hazards, guards.wanted_masks(hazards), seeded, signed)
         self._guards = guards.Guards(hazards, self._liveness)
         self._check = NumericsCheck(hazards) if check_numerics else None
-        signed = self._liveness.signed
-        self._busy: Set[FlowOp] = {*hazards.guarded, *hazards.flooded, *self._exact}
-        self._busy.update(reader for value in signed for reader, _ in value.readers)
-        self._busy.update(hazards.moving if check_numerics else ())
-        self._busy.update(value.source for value in signed)
-        self._busy.update(call for call in flow.owners if self._has_signs(call))
-        # A function's stored backward pass may be stock's, which recomputes with other masks.
-        calls = (each.scope.call for each in flow.sources if recomputed.result_count(each.op))
-        self._busy.update(filter(None, calls))
-        for source in list(self._busy):
-            call = source.scope.call
-            while call is not None and call not in self._busy:
-                self._busy.add(call)
-                call = call.scope.call
+        self._busy = self._ops_with_work()
         self._scopes: List[List[FlowScope]] = [[flow.top]]
         self._inside: Optional[FlowOp] = None
         self._by_type: Dict[str, List[FlowOp]] = collections.defaultdict(list)
         for source in flow.top.sources.values():
             self._by_type[source.op.type].append(source)
+
+    def _hand_down(self, inner: Flow, beyond: Dict[FlowValue, Any]) -> List[FlowValue]:
+        """Tell a pass that stands in for one op's gradient what selects after that op.
+
+        Return the values at its ends whose gradients hold masks.
+        """
+        call = self._inside
+        if call is None:
+            return []
+        beyond.update(dict.fromkeys(inner.results, self._hazards.reaches_after(call)))
+        signed: List[FlowValue] = []
+        if any(map(self._is_signed, call.arguments.values())):
+            signed += [v for source in inner.sources for v in source.outputs if v.is_target]
+        used = [each for each in call.outputs if each in self._hazards.used]
+        return (
+            signed + inner.results if call.arguments and all(map(self._is_signed, used)) else signed
+        )
+
+    def _ops_with_work(self) -> Set[FlowOp]:
+        flow, hazards, signed = self._flow, self._hazards, self._liveness.signed
+        found = {*hazards.guarded, *hazards.flooded, *self._exact}
+        found.update(hazards.moving if self._check else ())
+        found.update(value.source for value in signed)
+        found.update(reader for value in signed for reader, _ in value.readers)
+        found.update(filter(self._has_signs, flow.owners))
+        # A function's stored backward pass may be stock's, which recomputes with other masks.
+        calls = (each.scope.call for each in flow.sources if recomputed.result_count(each.op))
+        found.update(filter(None, calls))
+        return set(reachable(found, lambda source: filter(None, [source.scope.call])))
 
     @contextlib.contextmanager
     def running(self, on_tape: bool = False) -> Iterator[None]:
@@ -154,7 +164,8 @@ class GuardedPass(gradient_hooks.Supervisor):
                 scopes.enter_context(self._within(source, source.scope.bodies.get(source, [])))
                 if self._flow.owners.get(source) is not None:
                     scopes.enter_context(gradient_hooks.traced_anew(self._flow.owners[source]))
-                return as_list(function(*given))
+                found = function(*given)
+            return as_list(found)
 
         if source.arguments or (liveness.carries(source) and self._has_signs(source)):
             return self._through_carrier(source, op, stock, cotangents)
