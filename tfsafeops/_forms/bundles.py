@@ -3,7 +3,7 @@
 import collections
 from typing import Any, Dict, Iterator, List, Sequence, Tuple
 
-from tfsafeops._forms.factored import Heads, Outer
+from tfsafeops._forms.factored import Outer, StackedOuter
 from tfsafeops._forms.form import Dense, Form, elements
 from tfsafeops._forms.placed import Placed
 from tfsafeops._graph.shapes import as_matrix, times
@@ -61,7 +61,9 @@ def _joined(forms: List[Any]) -> Form:
         return forms[0]
     if isinstance(forms[0], Dense):
         return Dense(tf.concat([as_matrix(form.gradients) for form in forms], 1))
-    return Heads(*(tf.stack(list(parts), 2) for parts in zip(*(form.parts for form in forms))))
+    return StackedOuter(
+        *(tf.stack(list(parts), 2) for parts in zip(*(form.parts for form in forms)))
+    )
 
 
 def _split(forms: List[Form], whole: tf.Tensor) -> List[tf.Tensor]:

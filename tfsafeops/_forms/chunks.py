@@ -5,7 +5,7 @@ XLA needs one size for all the chunks, so the last one may overlap the one befor
 
 from typing import Any, Callable, Optional, Sequence, Tuple
 
-from tfsafeops._graph.shapes import leading_size, sizes_of
+from tfsafeops._graph.shapes import leading_size, sizes_from
 from tfsafeops._tf import devices, tf, xla
 
 Select = Callable[[tf.Tensor], tf.Tensor]
@@ -27,7 +27,7 @@ class Chunk:
 
     def __call__(self, tensor: tf.Tensor) -> tf.Tensor:
         static = [self._size if isinstance(self._size, int) else None, *tensor.shape.as_list()[1:]]
-        others = sizes_of(tensor, [0, *static[1:]])[1:]
+        others = sizes_from(tensor, 1)
         chunk = tf.slice(tensor, [self._start] + [0] * len(others), [self._size, *others])
         chunk.set_shape(static)
         return chunk

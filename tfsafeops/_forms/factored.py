@@ -87,7 +87,7 @@ class Outer(Factored):
         # No cond, since XLA wants one shape from both branches.
         count = leading_size(self.sample) * tf.cast(small, tf.int32)
         gradients = self.dense(lambda part: part[:count])
-        return Either(small, Dense(gradients), _ByGram(*self.parts))
+        return FormedOrFactored(small, Dense(gradients), _ByGram(*self.parts))
 
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
         left, right = map(select, self.parts)
@@ -181,7 +181,7 @@ class _ByGram(Outer):
         return _gram_norms([self])
 
 
-class Either(Form):
+class FormedOrFactored(Form):
     """Two forms of the same gradients, of which a run computes only one.
 
     `first` holds no examples unless it is used.
@@ -195,11 +195,13 @@ class Either(Form):
         return children[0]
 
     def converted(self, dtype: tf.DType) -> Form:
-        return Either(self._use_first, self._first.converted(dtype), self._second.converted(dtype))
+        return FormedOrFactored(
+            self._use_first, self._first.converted(dtype), self._second.converted(dtype)
+        )
 
     def scaled(self, weights: tf.Tensor) -> Form:
         first = self._first.scaled(self._for_first(weights))
-        return Either(self._use_first, first, self._second.scaled(weights))
+        return FormedOrFactored(self._use_first, first, self._second.scaled(weights))
 
     def squared_norms(self) -> Norms:
         def first() -> Norms:
@@ -244,15 +246,15 @@ def _flat(part: tf.Tensor) -> tf.Tensor:
     return tf.reshape(part, [-1, *part.shape.as_list()[2:]])
 
 
-class Heads(Factored):
+class StackedOuter(Factored):
     """A stack of matrices' gradients. The parts have the stack's axis after the terms'."""
 
     def __init__(self, left: tf.Tensor, right: tf.Tensor) -> None:
         shape = [*left.shape.as_list()[2:], right.shape.as_list()[3]]
         super().__init__(shape, left, right)
 
-    def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "Heads":
-        return Heads(first, second)
+    def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> "StackedOuter":
+        return StackedOuter(first, second)
 
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
         left, right = (tf.transpose(select(part), [0, 2, 1, 3]) for part in self.parts)

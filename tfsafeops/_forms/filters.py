@@ -6,13 +6,21 @@ import numpy as np
 
 from tfsafeops._forms import bilinear, chunks, placed
 from tfsafeops._forms.chunks import Chunks, Select, everything
-from tfsafeops._forms.factored import Factored, Heads, Outer
+from tfsafeops._forms.factored import Factored, Outer, StackedOuter
 from tfsafeops._forms.form import Dense, Form, Norms, elements
-from tfsafeops._graph.shapes import leading_size, scale_rows, sizes_of, times
+from tfsafeops._graph.shapes import (
+    leading_size,
+    scale_rows,
+    sizes_from,
+    sizes_of,
+    static_shape,
+    times,
+    with_rows,
+)
 from tfsafeops._tf import devices, tf, xla
 
 
-class Window(NamedTuple):
+class FilterWindow(NamedTuple):
     """How a filter of `shape` moves over images whose channels come last."""
 
     shape: Tuple[int, ...]
@@ -22,22 +30,22 @@ class Window(NamedTuple):
     groups: int  # of channels, each with its own share of the filter's outputs
 
 
-def filter_form(images: tf.Tensor, cotangents: tf.Tensor, window: Window) -> Form:
+def filter_form(images: tf.Tensor, cotangents: tf.Tensor, window: FilterWindow) -> Form:
     """Both are `[examples, terms, *image]`."""
     if set(window.shape[:-2]) != {1} or window.groups != 1:
         return Filter(images, cotangents, window)
     if set(window.strides) != {1}:
         images = images[(slice(None), *(slice(None, None, step) for step in window.strides))]
-    batch, *positions, _ = sizes_of(cotangents)
+    positions = times(sizes_from(cotangents, 1)[:-1])
     parts = zip((images, cotangents), window.shape[-2:])
-    matrix = Outer(*(tf.reshape(part, [batch, times(positions), width]) for part, width in parts))
+    matrix = Outer(*(with_rows(part, [positions, width], part) for part, width in parts))
     return placed.reshape(matrix, window.shape)
 
 
 class Filter(Factored):
     """The parts are `[examples, terms, *image]`. Patches are large, and are made in chunks."""
 
-    def __init__(self, images: tf.Tensor, cotangents: tf.Tensor, window: Window) -> None:
+    def __init__(self, images: tf.Tensor, cotangents: tf.Tensor, window: FilterWindow) -> None:
         super().__init__(window.shape, images, cotangents)
         self.window, self.key = window, (window, self.term_shapes)
         positions = elements([self.terms, *self.term_shapes[1][:-1]])
@@ -93,7 +101,7 @@ class Filter(Factored):
             return reduce(self._products(*map(select, parts)))
 
         # A loop takes long to build, and pays only where it saves much memory.
-        is_open = not isinstance(leading_size(parts[1]), int) and self.is_stackable
+        is_open = parts[1].shape.as_list()[0] is None and self.is_stackable
         if is_open and 2 * self._patch_elements <= chunks.CHUNK_ELEMENTS:
             return of_chunk(everything)
         return Chunks(parts[1], self._patch_elements, parts[:1]).concatenate(of_chunk, self.dtype)
@@ -102,28 +110,34 @@ class Filter(Factored):
         window, groups = self.window, self.window.groups
         *extent, channels, outputs = window.shape
         patches = _patches(_as_batch(images), extent, window)
-        leading = [leading_size(cotangents), times(sizes_of(cotangents)[1:-1])]
+        positions = times(sizes_from(cotangents, 1)[:-1])
+
+        def by_position(tensor: tf.Tensor, *sizes: int) -> tf.Tensor:
+            return with_rows(tensor, [positions, *sizes], cotangents)
+
+        size = times(extent) * channels
         if groups == 1:
-            left = tf.reshape(patches, [*leading, times(extent) * channels])
-            return Outer(left, tf.reshape(cotangents, [*leading, outputs]))
-        left = tf.reshape(patches, [*leading, times(extent), groups, channels])
-        left = tf.reshape(
-            tf.transpose(left, [0, 1, 3, 2, 4]), [*leading, groups, times(window.shape[:-1])]
+            return Outer(by_position(patches, size), by_position(cotangents, outputs))
+        left = tf.transpose(by_position(patches, times(extent), groups, channels), [0, 1, 3, 2, 4])
+        return StackedOuter(
+            by_position(left, groups, size), by_position(cotangents, groups, outputs // groups)
         )
-        return Heads(left, tf.reshape(cotangents, [*leading, groups, outputs // groups]))
 
 
-def has_depthwise_kernels(window: Window) -> bool:
+def has_depthwise_kernels(window: FilterWindow) -> bool:
     is_planar = len(window.shape) == 4 and window.strides[1] == window.strides[2]
     return is_planar and window.groups > 1 == window.shape[2] and set(window.dilations) == {1}
 
 
-def _depthwise_gradients(images: tf.Tensor, cotangents: tf.Tensor, window: Window) -> tf.Tensor:
+def _depthwise_gradients(
+    images: tf.Tensor, cotangents: tf.Tensor, window: FilterWindow
+) -> tf.Tensor:
     """The kernel keeps channels apart, so one call serves all examples if they are channels."""
 
     def side_by_side(part: tf.Tensor) -> tf.Tensor:
-        batch, *plane, channels = sizes_of(part)
-        return tf.reshape(tf.transpose(part, [1, 2, 3, 0, 4]), [*plane, batch * channels])
+        *plane, channels = sizes_from(part, 1)
+        depth = -1 if all(static_shape(plane)) else batch * channels
+        return tf.reshape(tf.transpose(part, [1, 2, 3, 0, 4]), [*plane, depth])
 
     (*extent, _, outputs), batch = window.shape, leading_size(cotangents)
     gradients = tf.raw_ops.DepthwiseConv2dNativeBackpropFilter(
@@ -136,7 +150,7 @@ def _depthwise_gradients(images: tf.Tensor, cotangents: tf.Tensor, window: Windo
     return tf.transpose(tf.reshape(gradients, [*extent, batch, 1, outputs]), [2, 0, 1, 3, 4])
 
 
-def _patches(images: tf.Tensor, extent: Sequence[int], window: Window) -> tf.Tensor:
+def _patches(images: tf.Tensor, extent: Sequence[int], window: FilterWindow) -> tf.Tensor:
     def planar(
         planes: tf.Tensor, sizes: Sequence[int], strides: Sequence[int], rates: Sequence[int]
     ) -> tf.Tensor:
@@ -163,7 +177,7 @@ def _gathered(planes: tf.Tensor, axes: List[Tuple[int, int, int]], padding: str)
 
     Each of the two `axes` has the filter's size, its stride and its dilation.
     """
-    batch, *plane, channels = sizes_of(planes)
+    *plane, channels = planes.shape.as_list()[1:]
     margins, places = [], []
     for length, (size, stride, rate) in zip(plane, axes):
         reach = (size - 1) * rate + 1
@@ -174,11 +188,11 @@ def _gathered(planes: tf.Tensor, axes: List[Tuple[int, int, int]], padding: str)
     (height, tall), (width, wide) = (each.shape for each in places)
     padded = tf.pad(planes, [[0, 0], *margins, [0, 0]]) if np.any(margins) else planes
     lines = tf.gather(padded, places[1].astype(np.int32), axis=2)
-    lines = tf.reshape(lines, [batch, (plane[0] + sum(margins[0])) * width, wide * channels])
+    lines = with_rows(lines, [(plane[0] + sum(margins[0])) * width, wide * channels], planes)
     of_patches = places[0][:, None] * width + np.arange(width)[:, None]
     patches = tf.gather(lines, of_patches.astype(np.int32), axis=1)
-    return tf.reshape(patches, [batch, height, width, tall * wide * channels])
+    return with_rows(patches, [height, width, tall * wide * channels], planes)
 
 
 def _as_batch(part: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(part, [-1, *sizes_of(part, [0, 0, *part.shape.as_list()[2:]])[2:]])
+    return tf.reshape(part, [-1, *sizes_from(part, 2)])

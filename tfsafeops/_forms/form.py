@@ -5,6 +5,7 @@ from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Se
 
 from tfsafeops._forms import bilinear
 from tfsafeops._forms.chunks import Chunk, Chunks, Select, everything
+from tfsafeops._graph.ordering import sources_first
 from tfsafeops._graph.shapes import (
     Shape,
     as_matrix,
@@ -79,15 +80,9 @@ class Form:
 
     def dense(self, select: Select = everything) -> tf.Tensor:
         done: Dict[Form, tf.Tensor] = {}
-        pending = [self]
-        while pending:
-            form = pending[-1]
-            missing = [child for child in form.children if child not in done]
-            if missing:
-                pending += missing
-            elif pending.pop() not in done:
-                done[form] = form.formed([done[child] for child in form.children], select)
-                done[form].set_shape([None, *form.shape])
+        for form in sources_first([self], lambda each: [(one, False) for one in each.children]):
+            done[form] = form.formed([done[child] for child in form.children], select)
+            done[form].set_shape([None, *form.shape])
         return done[self]
 
     def pieces(self) -> List["Form"]:

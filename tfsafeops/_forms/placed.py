@@ -14,7 +14,7 @@ Box = Tuple[Tuple[int, int], ...]  # where a block starts and stops along each a
 _MAX_DEPTH = 16  # structure is walked by recursion
 
 
-class Structure(Form):
+class Composite(Form):
     """A form that passes reductions on to its children."""
 
     def __init__(self, shape: Sequence[Optional[int]], children: Sequence[Form]) -> None:
@@ -35,7 +35,7 @@ class Structure(Form):
         return self.with_children([child.scaled(weights) for child in self.children])
 
 
-class Placed(Structure):
+class Placed(Composite):
     """All shapes are static."""
 
     def place(self, children: List[tf.Tensor], stacked: bool) -> tf.Tensor:
@@ -65,7 +65,7 @@ class Placed(Structure):
         return self.place([child.squared_sum() for child in self.children], stacked=False)
 
 
-class Reshaped(Placed):
+class ReshapedForm(Placed):
     def __init__(self, shape: Sequence[Optional[int]], child: Form) -> None:
         super().__init__(shape, [child])
         self.key = child.shape
@@ -80,7 +80,7 @@ class Reshaped(Placed):
         return [tf.reshape(whole, list(self.children[0].shape))]
 
 
-class Transposed(Placed):
+class TransposedForm(Placed):
     def __init__(self, order: Sequence[int], child: Form) -> None:
         super().__init__([child.shape[axis] for axis in order], [child])
         self.order = self.key = tuple(order)
@@ -127,13 +127,13 @@ class Blocks(Placed):
 
 def reshape(form: Form, shape: Sequence[Optional[int]]) -> Form:
     """Give a form of a static shape another."""
-    if isinstance(form, Reshaped):
+    if isinstance(form, ReshapedForm):
         form = form.children[0]
-    return form if form.shape == tuple(shape) else _simplest(Reshaped(shape, form))
+    return form if form.shape == tuple(shape) else _simplest(ReshapedForm(shape, form))
 
 
 def transpose(form: Form, order: Sequence[int]) -> Form:
-    if isinstance(form, Transposed):
+    if isinstance(form, TransposedForm):
         order = [form.order[axis] for axis in order]
         form = form.children[0]
     if list(order) == sorted(order):
@@ -147,7 +147,7 @@ def transpose(form: Form, order: Sequence[int]) -> Form:
         squeezed = reshape(form, [form.shape[axis] for axis in kept])
         moved = transpose(squeezed, [kept.index(axis) for axis in order if axis in kept])
         return reshape(moved, [form.shape[axis] for axis in order])
-    return _simplest(Transposed(order, form))
+    return _simplest(TransposedForm(order, form))
 
 
 def block(form: Form, box: Box, shape: Sequence[int]) -> Form:

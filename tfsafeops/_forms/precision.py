@@ -48,7 +48,7 @@ class Grouped:
         dtype = widest(self._forms)
         self._estimate = self._estimate or self._norms(self._bundles, lambda form: form, dtype)
         squared, magnitude = self._estimate
-        magnitude += UNDERFLOW
+        magnitude = UNDERFLOW if magnitude is None else magnitude + UNDERFLOW
         if floors is not None:
             magnitude -= tf.cast(tf.square(floors), dtype)
         return SquaredNorms(tf.cast(squared, tf.float64), is_accurate(squared, magnitude))

@@ -9,13 +9,13 @@ from tfsafeops._forms import itemised
 from tfsafeops._forms.chunks import Select
 from tfsafeops._forms.factored import Factored, Outer, Rows
 from tfsafeops._forms.form import Dense, Derived, Form, Norms, Scaled, added, opaque, total
-from tfsafeops._forms.placed import Blocks, Box, Placed, Structure, Transposed, transpose
+from tfsafeops._forms.placed import Blocks, Box, Composite, Placed, TransposedForm, transpose
 from tfsafeops._forms.scattered import Scattered
 from tfsafeops._forms.trust import is_accurate, quick_or_careful
 from tfsafeops._tf import devices, tf
 
 
-class Sum(Structure):
+class Sum(Composite):
     """Forms of different kinds. Multiples of one tensor come last."""
 
     def with_children(self, children: Sequence[Form]) -> Form:
@@ -121,7 +121,9 @@ def _without_placements(terms: List[Form]) -> Optional[Form]:
     """
     if len(terms[0].shape) != 2 or None in terms[0].shape:
         return None
-    is_turned = any(isinstance(t, Transposed) and isinstance(t.children[0], Rows) for t in terms)
+    is_turned = any(
+        isinstance(t, TransposedForm) and isinstance(t.children[0], Rows) for t in terms
+    )
     if is_turned and not any(isinstance(term, Rows) for term in terms):
         return transpose(merge([transpose(term, [1, 0]) for term in terms]), [1, 0])
     for at, term in enumerate(terms):

@@ -5,7 +5,7 @@ from typing import Any, Callable, ContextManager, List, Optional
 
 from tfsafeops._forms.factored import Factored, Outer, Rows
 from tfsafeops._forms.form import Dense, Derived, Form, Scaled
-from tfsafeops._forms.placed import Structure
+from tfsafeops._forms.placed import Composite
 from tfsafeops._forms.sums import Sum
 from tfsafeops._tf import tf
 
@@ -16,7 +16,7 @@ def map_terms(
     scope: Callable[[], ContextManager[Any]] = contextlib.ExitStack,
 ) -> Form:
     """Apply `function` to each term, and put the results together again inside `scope`."""
-    if not isinstance(form, Structure):
+    if not isinstance(form, Composite):
         return function(form)
     children = [map_terms(child, function, scope) for child in form.children]
     with scope():
@@ -24,7 +24,7 @@ def map_terms(
 
 
 def terms_of(form: Form) -> List[Form]:
-    if not isinstance(form, Structure):
+    if not isinstance(form, Composite):
         return [form]
     return [term for child in form.children for term in terms_of(child)]
 
@@ -80,6 +80,6 @@ def compacted(form: Form) -> Form:
     """Form the gradients wherever that is cheaper than working on their factors."""
     if isinstance(form, Sum) and any(isinstance(term, Rows) for term in form.children):
         return form  # an embedding, which is never formed for a whole batch
-    if isinstance(form, Structure):
+    if isinstance(form, Composite):
         return form.with_children([compacted(child) for child in form.children])
     return form.compacted() if isinstance(form, Factored) else form

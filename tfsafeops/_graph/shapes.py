@@ -15,6 +15,8 @@ def sizes_of(tensor: tf.Tensor, static: Optional[Shape] = None) -> List[Any]:
     if None not in known:
         return known
     dynamic = tensors.shape(tensor)
+    if dynamic.shape.is_fully_defined():  # one op, where each index would take four
+        dynamic = tf.unstack(dynamic)
     return [dynamic[axis] if size is None else size for axis, size in enumerate(known)]
 
 
@@ -36,6 +38,17 @@ def reshaped(tensor: tf.Tensor, sizes: Sequence[Any]) -> tf.Tensor:
     wanted = static_shape(sizes[1:])
     unchanged = all(wanted) and tensor.shape.ndims and tuple(tensor.shape.as_list()[1:]) == wanted
     return tensor if unchanged else tf.reshape(tensor, list(sizes))
+
+
+def with_rows(tensor: tf.Tensor, sizes: Sequence[Any], like: tf.Tensor) -> tf.Tensor:
+    """Reshape to as many rows as `like` has, each of `sizes`. Static ones spare some ops."""
+    is_static = all(static_shape(sizes)) and like.shape.as_list()[0] is None
+    return tf.reshape(tensor, [-1 if is_static else leading_size(like), *sizes])
+
+
+def sizes_from(tensor: tf.Tensor, axis: int) -> List[Any]:
+    """Return `sizes_of(tensor)[axis:]`, with no op for the earlier ones."""
+    return sizes_of(tensor, [0] * axis + tensor.shape.as_list()[axis:])[axis:]
 
 
 def transposed(tensor: tf.Tensor, order: Sequence[int]) -> tf.Tensor:

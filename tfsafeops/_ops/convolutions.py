@@ -3,7 +3,7 @@
 from typing import Any, Callable, List, Optional, Tuple
 
 from tfsafeops._forms import placed
-from tfsafeops._forms.filters import Window, filter_form, has_depthwise_kernels
+from tfsafeops._forms.filters import FilterWindow, filter_form, has_depthwise_kernels
 from tfsafeops._forms.form import Form
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.shapes import widened
@@ -26,7 +26,7 @@ def _channels(node: Node, transposed: bool) -> Tuple[Node, Optional[int]]:
     return images, images.static_shape[1 if _channels_first(node) else -1]
 
 
-def _window(node: Node, transposed: bool, depthwise: bool) -> Window:
+def _window(node: Node, transposed: bool, depthwise: bool) -> FilterWindow:
     """Describe the op with its channels last. A depthwise filter has a group for each channel."""
     shape: Any = node.inputs[1].static_shape
     order = _channels_last(node, len(shape))
@@ -36,7 +36,7 @@ def _window(node: Node, transposed: bool, depthwise: bool) -> Window:
     groups = (_channels(node, transposed)[1] or shape[-2]) // max(shape[-2], 1)
     if depthwise:
         shape, groups = (*shape[:-2], 1, shape[-2] * shape[-1]), shape[-2]
-    return Window(shape, strides, dilations, node.attr("padding"), groups)
+    return FilterWindow(shape, strides, dilations, node.attr("padding"), groups)
 
 
 def _channels_last(node: Node, rank: int) -> List[int]:

@@ -3,7 +3,7 @@
 from typing import Any, Callable, Dict, Hashable, List, Optional, Sequence
 
 from tfsafeops._forms import placed
-from tfsafeops._forms.factored import Heads, Outer
+from tfsafeops._forms.factored import Outer, StackedOuter
 from tfsafeops._forms.form import Dense, Form
 from tfsafeops._graph.node import (
     Node,
@@ -80,7 +80,7 @@ def _factors(meeting: Meeting) -> Form:
     parts = factor(other, labels, rows), factor(cotangent, output, columns)
     covered = [own.index(label) for label in heads + rows + columns]
     ones = [axis for axis in range(len(own)) if axis not in covered]
-    return arranged((Heads if heads else Outer)(*parts), meeting.operand, covered + ones)
+    return arranged((StackedOuter if heads else Outer)(*parts), meeting.operand, covered + ones)
 
 
 def _has_factors(node: Node, index: int) -> bool:

@@ -7,19 +7,20 @@ tensor, or a list of them. Example `i`'s gradient is `tf.gradients(ys[i], xs)` i
 import contextlib
 from typing import Any, Callable, Hashable, Iterator, List, NamedTuple, Optional, Sequence, Union
 
+from tfsafeops._backprop import callables
 from tfsafeops._backprop.gradients import wants_zeros
 from tfsafeops._graph.shapes import static_shape
-from tfsafeops._per_example import arguments, bounds, callables, privacy
+from tfsafeops._per_example import arguments, bounds, privacy
 from tfsafeops._per_example.clipped_sums import clipped_sums
 from tfsafeops._per_example.clipping import checked_in_run, clipping_rule
 from tfsafeops._per_example.explanation import Explanation, explained
 from tfsafeops._per_example.plan import Method, Plan
-from tfsafeops._per_example.reductions import Batch, ByTarget, building, in_order, reduced
+from tfsafeops._per_example.reductions import BatchGradients, ByTarget, building, in_order, reduced
 from tfsafeops._tf import tf
 from tfsafeops._tf.autograph import without_autograph
 
 Losses = Union[tf.Tensor, Callable[..., tf.Tensor]]
-Results = List[Optional[tf.Tensor]]
+_Tensors = List[Optional[tf.Tensor]]
 
 
 @without_autograph
@@ -31,7 +32,7 @@ def per_example_gradients(
     method: str = "auto",
     unconnected_gradients: Any = "none",
     max_bytes: Optional[int] = 8 << 30,
-) -> Results:
+) -> _Tensors:
     """Return, for each of `xs`, every example's gradient: a tensor of shape `[B] + x.shape`.
 
     Args:
@@ -46,7 +47,7 @@ def per_example_gradients(
     """
     limit = bounds.checked_max_bytes(max_bytes)
 
-    def build(call: _Call, _: None) -> Results:
+    def build(call: _Call, _: None) -> _Tensors:
         with call.building() as batch:
             counted = [
                 choice.target
@@ -54,9 +55,9 @@ def per_example_gradients(
                 if call.zeros or choice.method is not Method.UNCONNECTED
             ]
             with tf.control_dependencies(bounds.within_bytes(batch.count, counted, limit)):
-                return call.results(reduced(batch, Batch.gradients), [batch.count])
+                return call.results(reduced(batch, BatchGradients.gradients), [batch.count])
 
-    settings = _Settings.of("per_example_gradients", method, unconnected_gradients, limit)
+    settings = _CallSettings.of("per_example_gradients", method, unconnected_gradients, limit)
     return settings.run(build, ys, args, xs)
 
 
@@ -76,9 +77,9 @@ def per_example_gradient_norms(
 
     def build(call: _Call, _: None) -> tf.Tensor:
         with call.building() as batch:
-            return call.per_example(tf.sqrt(reduced(batch, Batch.squared_norms)))
+            return call.per_example(tf.sqrt(reduced(batch, BatchGradients.squared_norms)))
 
-    settings = _Settings.of("per_example_gradient_norms", method, unconnected_gradients)
+    settings = _CallSettings.of("per_example_gradient_norms", method, unconnected_gradients)
     return settings.run(build, ys, args, xs)
 
 
@@ -92,7 +93,7 @@ def clipped_gradient_sum(
     method: str = "auto",
     unconnected_gradients: Any = "none",
     allow_mixing: bool = False,
-) -> Results:
+) -> _Tensors:
     """Return, for each of `xs`, the sum of the examples' gradients after clipping, as in DP-SGD.
 
     Args:
@@ -105,10 +106,9 @@ def clipped_gradient_sum(
 
     The other arguments are those of `per_example_gradients`.
     """
-
     rule = clipping_rule(clip_norm)
 
-    def build(call: _Call, bounds: List[Any]) -> Results:
+    def build(call: _Call, bounds: List[Any]) -> _Tensors:
         proof = None if allow_mixing else privacy.separation(call.plan, bounds)
         call.plan.enforce(method)
         options: Any = {"never_empty": True, "zeros": call.zeros, "advice": privacy._ALLOW}
@@ -117,7 +117,7 @@ def clipped_gradient_sum(
         )
 
     own = bool(allow_mixing), type(rule)
-    settings = _Settings.of("clipped_gradient_sum", method, unconnected_gradients, own)
+    settings = _CallSettings.of("clipped_gradient_sum", method, unconnected_gradients, own)
     if not callables.is_traced(ys, args):
         return settings.run(build, ys, args, xs, rule.bounds)
     # As a number, each new bound would take another trace.
@@ -133,17 +133,17 @@ def squared_gradient_sum(
     args: Sequence[Any] = (),
     method: str = "auto",
     unconnected_gradients: Any = "none",
-) -> Results:
+) -> _Tensors:
     """Return, for each of `xs`, the sum of the examples' squared gradients, as Fisher needs.
 
     The arguments are those of `per_example_gradients`.
     """
 
-    def build(call: _Call, _: None) -> Results:
+    def build(call: _Call, _: None) -> _Tensors:
         with call.building() as batch:
-            return call.results(reduced(batch, Batch.squared_sum), [])
+            return call.results(reduced(batch, BatchGradients.squared_sum), [])
 
-    return _Settings.of("squared_gradient_sum", method, unconnected_gradients).run(
+    return _CallSettings.of("squared_gradient_sum", method, unconnected_gradients).run(
         build, ys, args, xs
     )
 
@@ -170,7 +170,7 @@ def per_example_gradient_dots(
             dots = reduced(batch, lambda each: each.dots(checked, leading))
             return call.per_example(dots, leading)
 
-    settings = _Settings.of("per_example_gradient_dots", method, unconnected_gradients)
+    settings = _CallSettings.of("per_example_gradient_dots", method, unconnected_gradients)
     return settings.run(build, ys, args, xs, vectors)
 
 
@@ -184,12 +184,12 @@ def explain(ys: Losses, xs: Any, *, args: Sequence[Any] = ()) -> Explanation:
 
     @without_autograph
     def build(ys: tf.Tensor, xs: Any, _: None) -> Explanation:
-        return explained(_Call(_Settings("explain"), ys, xs).plan)
+        return explained(_Call(_CallSettings("explain"), ys, xs).plan)
 
     return callables.traced_once(build, ys, args, xs)
 
 
-class _Settings(NamedTuple):
+class _CallSettings(NamedTuple):
     """All that a call's graph depends on, apart from tensors."""
 
     function: str
@@ -198,7 +198,9 @@ class _Settings(NamedTuple):
     own: Hashable = None
 
     @classmethod
-    def of(cls, function: str, method: Any, unconnected: Any, own: Hashable = None) -> "_Settings":
+    def of(
+        cls, function: str, method: Any, unconnected: Any, own: Hashable = None
+    ) -> "_CallSettings":
         return cls(function, arguments.checked_method(method), wants_zeros(unconnected), own)
 
     def run(self, build: Callable[["_Call", Any], Any], *given: Any) -> Any:
@@ -212,22 +214,22 @@ class _Settings(NamedTuple):
 class _Call:
     """What the five functions do alike, before and after their own work."""
 
-    def __init__(self, settings: _Settings, ys: Any, xs: Any) -> None:
+    def __init__(self, settings: _CallSettings, ys: Any, xs: Any) -> None:
         self._function, self._method, self.zeros, _ = settings
         self._ys = arguments.checked_loss(self._function, ys)
         self.targets = arguments.checked_targets(self._ys, xs)
         self.plan = Plan(self._ys, self.targets, self._method)
 
     @contextlib.contextmanager
-    def building(self) -> Iterator[Batch]:
+    def building(self) -> Iterator[BatchGradients]:
         self.plan.enforce(self._method)
         with building(self._ys, self._function):
-            yield Batch(self.plan)
+            yield BatchGradients(self.plan)
 
-    def results(self, found: ByTarget, leading: List[Any]) -> Results:
+    def results(self, found: ByTarget, leading: List[Any]) -> _Tensors:
         return self.rounded(in_order(self.plan, found, leading, self.zeros))
 
-    def rounded(self, results: Results) -> Results:
+    def rounded(self, results: _Tensors) -> _Tensors:
         pairs = zip(results, self.targets)
         return [None if each is None else tf.cast(each, target.dtype) for each, target in pairs]
 

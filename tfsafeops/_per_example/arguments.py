@@ -114,24 +114,6 @@ def plain_number(value: Any) -> Union[int, float, None]:
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def is_positive_number(value: Any) -> bool:
-    return (plain_number(value) or 0) > 0
-
-
-def is_list_of_bounds(clip_norm: Any) -> bool:
-    return isinstance(clip_norm, (list, tuple)) or (
-        isinstance(clip_norm, np.ndarray) and clip_norm.ndim == 1
-    )
-
-
-def check_number_of_bounds(clip_norm: Any, count: int) -> None:
-    if len(clip_norm) != count:
-        raise InvalidArgumentError(
-            f"clip_norm is a list of {len(clip_norm)}, but there are {count} variables. Pass one "
-            "bound for each, in their order, or one number for all of them together."
-        )
-
-
 def checked_vectors(
     vectors: Any, xs: Any, targets: List[Target]
 ) -> Tuple[List[tf.Tensor], List[Any]]:

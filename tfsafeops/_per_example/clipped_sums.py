@@ -16,7 +16,7 @@ from tfsafeops._per_example.clipping import Clipped, ClippingRule, checked_in_ru
 from tfsafeops._per_example.loop.isolation import Isolation
 from tfsafeops._per_example.plan import Plan
 from tfsafeops._per_example.reductions import (
-    Batch,
+    BatchGradients,
     ByTarget,
     building,
     in_order,
@@ -56,7 +56,7 @@ def clipped_sums(
 
     def build() -> Clipped:
         with building(plan.ys, "clipped_gradient_sum"):
-            batch = Batch(plan, caller_reruns)
+            batch = BatchGradients(plan, caller_reruns)
             conditions = privacy.conditions_of(proof, batch.count) if proof else []
             checks = [] if caller_reruns else [each.asserted(advice) for each in conditions]
             counted = None if weights is None else tf.cast(weights, tf.float64)
@@ -89,7 +89,7 @@ class _Clipping:
         rule: ClippingRule,
         proof: Optional[Separation],
         counted: Optional[tf.Tensor],
-        batch: Batch,
+        batch: BatchGradients,
     ) -> None:
         self._rule, self._proof, self._counted, self._batch = rule, proof, counted, batch
         forms = {} if batch.looped else batch.forms
@@ -109,7 +109,7 @@ class _Clipping:
         squares, trusted = self._grouped.quick_norms(self._rule.floors())
         found, squares = self._others(squares)
         scales = self._scales(squares)
-        conditions = [trusted, precision.can_scale_quickly(scales), *self._batch.conditions]
+        conditions = [trusted, precision.can_scale_quickly(scales), *(self._batch.conditions or ())]
         if self._counted is not None:
             scales *= self._counted[:, None]
         sums = self._grouped.quick_sums(scales)

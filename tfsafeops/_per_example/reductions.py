@@ -44,7 +44,7 @@ def building(ys: tf.Tensor, name: str) -> Iterator[None]:
         yield
 
 
-class Batch:
+class BatchGradients:
     """With `caller_reruns`, a run that disproves a guess is left to whoever reads `conditions`."""
 
     def __init__(self, plan: Plan, caller_reruns: bool = False) -> None:
@@ -214,10 +214,12 @@ class Batch:
         return working_dtype(self.looped[index].target.dtype)
 
 
-def reduced(batch: Batch, reduction: Callable[[Batch], Any]) -> Any:
+def reduced(batch: BatchGradients, reduction: Callable[[BatchGradients], Any]) -> Any:
     """Return `reduction(batch)`, which a run that disproves a guess takes from the loop."""
     return unless_disproved(
-        batch.conditions or [], reduction(batch), lambda: reduction(Batch(batch.plan.by_loop()))
+        batch.conditions or [],
+        reduction(batch),
+        lambda: reduction(BatchGradients(batch.plan.by_loop())),
     )
 
 

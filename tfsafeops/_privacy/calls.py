@@ -3,8 +3,8 @@
 import functools
 from typing import Any, Callable, List, Optional, Sequence, Tuple
 
+from tfsafeops._backprop import callables
 from tfsafeops._graph.shapes import working_dtype
-from tfsafeops._per_example import callables
 from tfsafeops._per_example.clipping import ClippingRule
 from tfsafeops._privacy import leaks
 from tfsafeops._privacy.rekeying import rekeyed

@@ -18,7 +18,7 @@ _REFUSES_OUTER_TENSORS = (
 _BOOKKEEPING = 3  # a backward loop's first variables: its counter, a limit and the number of steps
 
 
-class Extra:
+class ExtraResult:
     """A `value` of a backward function, which its caller gets as `result`.
 
     `empty()` stands in for it where a branch is not taken. A loop starts from that, and goes on
@@ -37,7 +37,7 @@ class Extra:
 
 Gradients = List[Any]
 # It runs in the backward function, and gets a forward graph and what gives its inputs' gradients.
-Inside = Callable[[tf.Graph, Callable[[], Gradients]], Tuple[Gradients, List[Extra]]]
+Inside = Callable[[tf.Graph, Callable[[], Gradients]], Tuple[Gradients, List[ExtraResult]]]
 
 
 def gradients(
@@ -74,7 +74,7 @@ def _of_call(
         for output, each in zip(body.outputs, cotangents)
         if each is not None
     ]
-    extras: List[Extra] = []
+    extras: List[ExtraResult] = []
 
     def differentiate() -> Gradients:
         ys, grad_ys = [y for y, _ in given], [tf.identity(each) for _, each in given]
@@ -118,7 +118,7 @@ def _of_loop(
     zeros: Container[int],
 ) -> Gradients:
     body = graphs[0]
-    extras: List[Extra] = []
+    extras: List[ExtraResult] = []
     positions = {id(argument): index for index, argument in enumerate(body.inputs)}
     indices = iter(range(len(body.inputs)))
 
@@ -200,7 +200,7 @@ def _as_the_loop_gives(body: tf.Graph, backward: tf.Graph, op: tf.Operation) -> 
 def _of_branches(
     op: tf.Operation, graphs: List[tf.Graph], cotangents: Sequence[Any], inside: Inside
 ) -> Gradients:
-    extras: Dict[tf.Graph, List[Extra]] = {}
+    extras: Dict[tf.Graph, List[ExtraResult]] = {}
     backward: Dict[tf.Graph, tf.Graph] = {}
 
     def differentiate(graph: tf.Graph, given: Any) -> Gradients:

@@ -10,9 +10,10 @@ from tfsafeops._analysis.findings import Kind
 from tfsafeops._analysis.inference import analyse
 from tfsafeops._analysis.result import Analysis
 from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._backprop import callables
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.shapes import leading_size
-from tfsafeops._per_example import callables, privacy
+from tfsafeops._per_example import privacy
 from tfsafeops._per_example.losses.last_ops import BY_HAND, refusal
 from tfsafeops._per_example.losses.locating import NAME_THE_EXAMPLES
 from tfsafeops._per_example.losses.splitting import taken_apart

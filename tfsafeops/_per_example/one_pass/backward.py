@@ -21,7 +21,7 @@ from tfsafeops._per_example.assertions import assertion, collecting
 from tfsafeops._per_example.one_pass.checks import Checks
 from tfsafeops._per_example.one_pass.exits import never_fails
 from tfsafeops._per_example.one_pass.handover import Handover
-from tfsafeops._per_example.one_pass.steps import Steps
+from tfsafeops._per_example.one_pass.steps import StepGradients
 from tfsafeops._tf import contexts, op_gradients, opened, tf, xla
 
 _ADVICE = 'Pass method="loop", which assumes nothing.'
@@ -65,7 +65,7 @@ class BackwardPass:
         self.noted: Dict[Site, NotedGradient] = {}
         self.meetings: Dict[Site, List[Node]] = {}
         self._graph, self._targets, self._conditions = paths.graph, targets, conditions
-        self._checks, self.steps = Checks(self.examples), Steps()
+        self._checks, self.steps = Checks(self.examples), StepGradients()
         self._entries: Dict[Site, Tuple[Node, List[Node]]] = {}  # of weights, into a `RowLoop`
         self._own_gradients: Dict[Site, Callable[..., Any]] = {}
         self._opened: Set[Body] = set()

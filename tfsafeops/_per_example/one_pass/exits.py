@@ -11,7 +11,7 @@ from tfsafeops._graph.node import Node, sizes_for
 from tfsafeops._graph.shapes import transposed
 from tfsafeops._tf import contexts, tf, xla
 
-Sizes = Callable[[], List[Any]]
+_LazySizes = Callable[[], List[Any]]
 
 
 def is_worth_stacking(term: Factored) -> bool:
@@ -45,7 +45,7 @@ class Exit:
         """Concatenate along the axis of the terms."""
         raise NotImplementedError
 
-    def _summed(self, stack: tf.Tensor, sizes: Sizes) -> tf.Tensor:
+    def _summed(self, stack: tf.Tensor, sizes: _LazySizes) -> tf.Tensor:
         raise NotImplementedError
 
 
@@ -57,7 +57,7 @@ class BranchExit(Exit):
         terms, *rest = part.shape.as_list()[1:]
         return self._or_zeros(part, [terms if xla.is_compiling() else 0, *rest])
 
-    def _summed(self, stack: tf.Tensor, sizes: Sizes) -> tf.Tensor:
+    def _summed(self, stack: tf.Tensor, sizes: _LazySizes) -> tf.Tensor:
         return self._or_zeros(stack, sizes())
 
     def _or_zeros(self, tensor: tf.Tensor, sizes: List[Any]) -> tf.Tensor:
@@ -110,7 +110,7 @@ class LoopExit(Exit):
         flow = tf.raw_ops.TensorArrayWriteV3(handle=array, index=0, value=empty, flow_in=flow)
         return array, [tf.constant(1), flow]
 
-    def _summed(self, stack: tf.Tensor, sizes: Sizes) -> tf.Tensor:
+    def _summed(self, stack: tf.Tensor, sizes: _LazySizes) -> tf.Tensor:
         with self._outside():
             zeros = tf.zeros([self._batch, *sizes()], stack.dtype)
         (total,) = contexts.add_loop_variables(self._loop, [zeros], lambda sums: [sums[0] + stack])

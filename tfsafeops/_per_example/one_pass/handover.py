@@ -9,7 +9,7 @@ from tfsafeops._graph.node import Body, Node, sizes_for
 from tfsafeops._graph.shapes import static_shape, transposed
 from tfsafeops._per_example.one_pass.exits import is_worth_stacking
 from tfsafeops._tf import opened, tf, xla
-from tfsafeops._tf.opened import Extra
+from tfsafeops._tf.opened import ExtraResult
 
 
 class Handover:
@@ -21,7 +21,7 @@ class Handover:
     def __init__(self, body: Body, batch: Any, most_steps: Any = None) -> None:
         self._body, self._batch = body, batch
         self._room = _limit_for_xla(body) if most_steps is None else most_steps
-        self.extras: List[Extra] = []
+        self.extras: List[ExtraResult] = []
         self._places: Optional[tf.Tensor] = None
 
     def always(self, holds: tf.Tensor) -> Callable[[], tf.Tensor]:
@@ -122,7 +122,7 @@ class Handover:
         return lambda: tf.gather(result(), tf.range(self._batch))
 
     def _extra(self, *fields: Any) -> Callable[[], tf.Tensor]:
-        extra = Extra(*fields)
+        extra = ExtraResult(*fields)
         self.extras.append(extra)
         return lambda: extra.result
 

@@ -2,6 +2,7 @@
 
 from typing import Callable
 
+from tfsafeops._backprop.dead import exact
 from tfsafeops._forms import transforms
 from tfsafeops._forms.chunks import Chunks
 from tfsafeops._forms.examples import Examples, Unfolding
@@ -42,7 +43,7 @@ def of_own_entries(
 def _input_gradient(node: Node, op: tf.Operation, index: int, cotangent: tf.Tensor) -> tf.Tensor:
     """Return what the op's own gradient function makes of one cotangent of `node`."""
     operand = node.inputs[index]
-    gradient = op_gradients.input_gradient(op, index, {node.tensor.value_index: cotangent})
+    gradient = exact.input_gradient(op, index, {node.tensor.value_index: cotangent})
     if gradient is None:
         gradient = tf.zeros(sizes_for(operand), cotangent.dtype)
     return shaped_like(operand, widened(tf.convert_to_tensor(gradient)))

@@ -10,7 +10,7 @@ from tfsafeops._per_example.one_pass.handover import Handover
 from tfsafeops._tf import contexts, opened, tf
 
 
-class Steps:
+class StepGradients:
     """Stacks the steps' gradients of `entries`: the weights as a loop's body has them."""
 
     def __init__(self) -> None:
