@@ -1,4 +1,4 @@
-"""Writes the tables and the chart of docs/performance.md from the benchmarks' JSON files.
+"""Writes the results in docs/performance.md and the README from the benchmarks' JSON files.
 
 Files of one TensorFlow and device are merged, and a later table replaces an earlier one. The
 chart shows the first such group.
@@ -17,7 +17,7 @@ from benchmarks import tables
 from benchmarks.targets import Results
 
 BEGIN, END = "<!-- begin results -->", "<!-- end results -->"
-_PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+_ROOT = Path(__file__).parents[1]
 _CHARTED = ("per-example", "lstm")
 
 
@@ -68,8 +68,7 @@ def draw_chart(results: Results, path: Path) -> bool:
     return True
 
 
-def _parts(files: Sequence[Results], chart: Path) -> Iterator[str]:
-    runs = merge([each for each in files if "tables" in each])
+def _parts(runs: Sequence[Results], files: Sequence[Results], chart: Path) -> Iterator[str]:
     if runs:
         yield "\n".join(f"- {tables.heading(run)}" for run in runs)
         if draw_chart(runs[0], chart):
@@ -90,20 +89,27 @@ def _parts(files: Sequence[Results], chart: Path) -> Iterator[str]:
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("files", metavar="JSON", nargs="+", type=Path)
-    parser.add_argument("--page", type=Path, default=_PAGE, help="default: docs/performance.md")
+    parser.add_argument("--page", type=Path, default=_ROOT / "docs" / "performance.md")
+    parser.add_argument("--readme", type=Path, default=_ROOT / "README.md")
     options = parser.parse_args(arguments)
     try:
         files = [json.loads(path.read_bytes()) for path in options.files]
-        text = options.page.read_text("utf-8")
+        texts = {path: path.read_text("utf-8") for path in (options.page, options.readme)}
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if not all(isinstance(each, dict) and {"tables", "dp_sgd"} & set(each) for each in files):
         parser.error("each file must come from a benchmark's --json")
-    if BEGIN not in text or END not in text:
-        parser.error(f"{options.page} must mark the place of the results with {BEGIN} and {END}")
-    parts = _parts(files, options.page.with_suffix(".png"))
-    before, after = text.partition(BEGIN)[0], text.rpartition(END)[2]
-    options.page.write_text("\n\n".join([before + BEGIN, *parts, END + after]), "utf-8")
+    for path, text in texts.items():
+        if BEGIN not in text or END not in text:
+            parser.error(f"{path} must mark the place of the results with {BEGIN} and {END}")
+    runs = merge([each for each in files if "tables" in each])
+    parts = {
+        options.page: _parts(runs, files, options.page.with_suffix(".png")),
+        options.readme: [tables.summary(runs)],
+    }
+    for path, text in texts.items():
+        before, after = text.partition(BEGIN)[0], text.rpartition(END)[2]
+        path.write_text("\n\n".join([before + BEGIN, *parts[path], END + after]), "utf-8")
 
 
 if __name__ == "__main__":

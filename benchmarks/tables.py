@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks import sizes
 from benchmarks.comparison import Row
-from benchmarks.targets import TARGETS, Results, Target, ratios
+from benchmarks.targets import HEADLINES, MEAN, TARGETS, Results, Target, ratios
 
 SECTIONS = {
     "per-example": "Per-example work",
@@ -93,3 +93,16 @@ def targets_table(section: str, runs: Sequence[Results]) -> str:
         rows.append([*heads, version, *(_ratio(target, case, found.get(case)) for case in cases)])
         previous = target
     return _markdown(["Ratio", "Target", "TensorFlow", *cases], rows) if rows else ""
+
+
+def summary(runs: Sequence[Results]) -> str:
+    """For each headline that was measured, the range of its ratio over all cases and runs."""
+    rows = []
+    for call, baseline, targets in HEADLINES:
+        found = [ratios(target, run) for target in targets for run in runs]
+        values = [ratio for each in found for case, ratio in each.items() if case != MEAN]
+        if values:
+            ends = dict.fromkeys(f"{end:.2f}" for end in (np.min(values), np.max(values)))
+            takes = f"{' to '.join(ends)} times {baseline}"
+            rows.append([call, "failed" if np.isnan(values).any() else takes])
+    return _markdown(["Call", "Takes"], rows) if rows else ""

@@ -156,6 +156,42 @@ TARGETS = [
 ]
 
 
+def _times(section: str, ours: str, *others: str, **options: Any) -> Target:
+    return Target("", ours, others, np.inf, section=section, **options)
+
+
+_STEP = functools.partial(_times, "architectures", names.PRIVATE_STEP)
+_FORMS = (names.LSTM_ONE_MASK, names.GRU_ONE_MASK)
+# The README's table: a call, what it is compared with, and the ratios whose range it gives.
+HEADLINES = [
+    (
+        "`clipped_gradient_sum`, five small models",
+        "`tf.gradients`",
+        [_times("per-example", names.CLIPPED, names.PLAIN)],
+    ),
+    ("A private step, real architectures", "a step of `fit`", [_STEP(names.PLAIN_STEP)]),
+    ("The same step", "the fastest mode of Opacus", [_STEP(*names.OPACUS_STEPS, combine=min)]),
+    (
+        "`lstm_layer` and `gru_layer`, compiled",
+        "Keras' layers with recurrent dropout",
+        [_times("lstm", names.COMPILED.format(f), names.KERAS.format(f)) for f in _FORMS],
+    ),
+    (
+        "`dynamic_rnn`, compiled",
+        "`tf.nn.dynamic_rnn`",
+        [
+            _times("lstm", names.COMPILED_RNN.format(c), names.STOCK_RNN.format(c))
+            for c in names.CELLS
+        ],
+    ),
+    (
+        "`gradients`",
+        "`tf.gradients`",
+        [_times("drop-in", names.SAFE, names.STOCK, cases=["lstm", "cnn", "transformer"])],
+    ),
+]
+
+
 def ratios(target: Target, results: Results) -> Dict[str, float]:
     """By case. NaN where one of our own rows failed. A peer that failed proves nothing."""
     found = {}

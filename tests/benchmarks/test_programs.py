@@ -24,7 +24,10 @@ def test_the_suite_runs_agrees_and_makes_its_page(tmp_path):
     assert "disagrees" not in result.stdout and "failed" not in result.stdout
 
     page.write_text(f"Method\n\n{report.BEGIN}\nstale\n{report.END}\n\nMore\n")
-    report.main([str(path), str(path), "--page", str(page)])
+    readme = tmp_path / "README.md"
+    readme.write_text(page.read_text())
+    report.main([str(path), str(path), "--page", str(page), "--readme", str(readme)])
+    assert "times `tf.gradients`" in readme.read_text() and "Opacus" not in readme.read_text()
     text = page.read_text()
     assert text.startswith("Method\n") and text.endswith("\nMore\n") and "stale" not in text
     assert text.count("Clipped sum / plain gradient") == 1

@@ -39,3 +39,14 @@ def test_a_layer_is_held_to_the_geometric_mean_and_a_peer_that_raises_proves_not
     }
     assert cells("lstm", "Keras / compiled", **cases) == ["1.00", "6.25", "**2.50**"]
     assert cells("lstm", "PyTorch", **cases) == []
+
+
+def test_the_summary_has_a_range_for_each_headline_that_was_measured():
+    def table(case, seconds):
+        rows = {names.PLAIN: [2], names.CLIPPED: [seconds]}
+        rows = [{"name": name, "peer": False, "seconds": each} for name, each in rows.items()]
+        return {"section": "per-example", "case": case, "rows": rows}
+
+    runs = [{"tables": [table("mlp", 2.2), table("cnn", 2.4)]}, {"tables": [table("mlp", 1.8)]}]
+    (line,) = tables.summary(runs).splitlines()[2:]
+    assert "0.90 to 1.20 times `tf.gradients`" in line and tables.summary([]) == ""

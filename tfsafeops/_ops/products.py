@@ -90,6 +90,28 @@ def _has_factors(node: Node, index: int) -> bool:
     return all(label in elsewhere for label in input_labels(node, index))
 
 
+def _gradient_of_one_matrix(node: Node) -> Optional[Callable[..., Any]]:
+    """Where one matrix serves a whole stack, a CPU's kernel would read all of it for each entry."""
+    stack, matrix = (each.tensor for each in node.inputs)
+    if node.body or node.attr("adj_x") or not matrix.shape.is_fully_defined():
+        return None
+    *ones, rows, columns = shape = matrix.shape.as_list()
+    is_real = stack.dtype.is_floating and stack.dtype == matrix.dtype == node.tensor.dtype
+    if not is_real or set(ones) - {1} or 0 in shape or (stack.shape.ndims or 0) < len(shape):
+        return None
+    is_turned = node.attr("adj_y")
+    inner, outer = (columns, rows) if is_turned else (rows, columns)
+
+    def gradient(op: tf.Operation, cotangent: tf.Tensor) -> List[tf.Tensor]:
+        sides = [tf.reshape(op.inputs[0], [-1, inner]), tf.reshape(cotangent, [-1, outer])]
+        weights = tf.reshape(op.inputs[1], [rows, columns])
+        of_stack = tf.matmul(sides[1], weights, transpose_b=not is_turned)
+        of_matrix = tf.matmul(*(sides[::-1] if is_turned else sides), transpose_a=True)
+        return [tf.reshape(of_stack, tf.shape(op.inputs[0])), tf.reshape(of_matrix, shape)]
+
+    return gradient
+
+
 def _matmul(*transposes: str) -> Callable[[Node], Signature]:
     def signature(node: Node) -> Signature:
         batches = [dims(operand)[:-2] for operand in node.inputs]
@@ -160,8 +182,10 @@ define(
             (s.floats(2, 3, 4), s.weight(2, 2, 4)),
             (s.floats(1, 3, 4), s.weight(2, 2, 4)),
             (s.weight(1, 2, 4), s.floats(3, 4)),
+            (s.floats(3, 4), s.weight(1, 2, 4)),
         ]
     ],
+    gradient=_gradient_of_one_matrix,
     attributes="adj_x adj_y grad_x grad_y",
     **_MATMUL,
 )

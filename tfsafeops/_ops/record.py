@@ -196,7 +196,7 @@ class OnePassFacts(NamedTuple):
     rules: Mapping[int, Rule] = {}
     # What those rules need to hold in a run. They must not fail if it does not.
     assumes: Callable[[Node], List[tf.Tensor]] = lambda node: []
-    # What takes the place of the op's gradient function, where that cannot run. Only the
+    # What takes the place of the op's gradient function, where that is slow or cannot run. Only the
     # gradients of the examples' inputs matter.
     gradient: Callable[[Node], Optional[Callable[..., Any]]] = lambda node: None
     # For a shared output: its form to that of an input. None takes the op's own gradient.

@@ -86,7 +86,7 @@ class BackwardPass:
                 self._open(node)
             if not isinstance(state, Layout):
                 continue
-            own_gradient = record_of(node).one_pass.gradient(node)
+            own_gradient = None if node.override else record_of(node).one_pass.gradient(node)
             if own_gradient is not None:
                 self._own_gradients[site_of(node)] = own_gradient
                 self._watch(node)
