@@ -66,5 +66,6 @@ class EagerSequences(threading.local):
         self._open = [_LastStep(draw, old, new, is_on_a_tape(new)), *others]
         if len(self._open) > MAX_OPEN_SEQUENCES:
             oldest = self._open.pop()
-            self._waiting[id(oldest.new_state)] = oldest.draw, oldest.was_on_a_tape
-            weakref.finalize(oldest.new_state, self._waiting.pop, id(oldest.new_state), None)
+            waiting, key = self._waiting, id(oldest.new_state)
+            waiting[key] = oldest.draw, oldest.was_on_a_tape
+            weakref.finalize(oldest.new_state, lambda: waiting.pop(key, None))

@@ -26,7 +26,8 @@ _KEEP_VALUES = re.compile(
     r"Tensor(Array|List).*|Transpose|Unpack"
 )
 _BYSTANDERS = ("IdentityN", "Shape", "ShapeN", "Size", "TensorListPushBack", "ZerosLike")
-_BLOCK_LSTMS = ("LSTMBlockCell", "BlockLSTM", "BlockLSTMV2")
+# With their defaults of forget_bias and cell_clip, which an export may leave out.
+_BLOCK_LSTMS = {"LSTMBlockCell": (1.0, 3.0), "BlockLSTM": (1.0, 3.0), "BlockLSTMV2": (0.0, 0.0)}
 _WITH_TANH_AND_SIGMOID = re.compile("GRUBlockCell|CudnnRNN(V.)?")
 _KERNEL_OF_0_2 = "TfsafeopsRecurrenceV1"  # in saved graphs, from before there were notes
 _ITS_ACTIVATIONS = {0: "tanh", 1: "sigmoid", 4: "relu"}
@@ -82,17 +83,13 @@ class GraphReader:
             ends = self._ends_from(bias, has_quarters=True, has_peepholes=cell.has_peepholes)
         else:
             return None
-        blocks = [end.node.definition.attr for end in ends if end.node.op in _BLOCK_LSTMS]
-        found = {
-            Behaviour(
-                forget_bias=each["forget_bias"].f, cell_clip=max(each["cell_clip"].f, 0) or None
-            )
-            for each in blocks
-        }
+        found = {_of_a_block(end.node) for end in ends if end.node.op in _BLOCK_LSTMS}
         gates = [end for end in ends if end.gate is not None]
         if gates:
             found.add(self._from_gates(cell, gates))
-        return IRREGULAR if len(found) > 1 else next(iter(found), None)
+        if len(found) > 1:
+            return IRREGULAR
+        return found.pop() if found else None
 
     def _from_gates(self, cell: CellWeights, ends: List[_End]) -> Behaviour:
         forget_gates = [end for end in ends if end.gate == _FORGET_GATE]
@@ -161,12 +158,18 @@ class GraphReader:
                 yield step, node.op in FORWARDERS or bool(_KEEP_VALUES.fullmatch(node.op))
 
 
+def _of_a_block(node: InlinedOp) -> Behaviour:
+    pairs = zip(map(node.attr, ("forget_bias", "cell_clip")), _BLOCK_LSTMS[node.op])
+    forget_bias, clip = (default if given is None else given.f for given, default in pairs)
+    return Behaviour(forget_bias=forget_bias, cell_clip=clip if clip > 0 else None)
+
+
 def _from_activations(nodes: List[InlinedOp], kind: str) -> Optional[Behaviour]:
     """Tell the candidate's activation from the gates' by their numbers: there are more gates."""
     for node in nodes:
         if node.op == _KERNEL_OF_0_2:
-            numbers = (node.definition.attr[name].i for name in ("activation", "gate"))
-            return Behaviour(*map(_ITS_ACTIVATIONS.get, numbers))
+            activation, gate = (node.definition.attr[name].i for name in ("activation", "gate"))
+            return Behaviour(_ITS_ACTIVATIONS.get(activation), _ITS_ACTIVATIONS.get(gate))
         if _WITH_TANH_AND_SIGMOID.fullmatch(node.op):
             return Behaviour()
     names = [node.op.lower() for node in set(nodes)]

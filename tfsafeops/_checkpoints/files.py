@@ -7,7 +7,7 @@ import tempfile
 from typing import Any, Iterator
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import]
 
 from tfsafeops._tf import saving, tf
 from tfsafeops.errors import CheckpointError, InvalidArgumentError

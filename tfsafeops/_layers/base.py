@@ -164,10 +164,10 @@ class Recurrent(_Stock):
             masks, equations.gates, batch, input_dim, recurrent_shape, dtype
         )
 
-        kernel, recurrent_kernel, bias, *state = (
-            None if each is None else cast_to(dtype, each)
-            for each in (cell.kernel, cell.recurrent_kernel, cell.bias, *state)
+        kernel, recurrent_kernel, *state = (
+            cast_to(dtype, each) for each in (cell.kernel, cell.recurrent_kernel, *state)
         )
+        bias = None if cell.bias is None else cast_to(dtype, cell.bias)
         checks.check_state(self.name, [each.shape for each in state], widths, batch)
         if "weight" in masks:
             recurrent_kernel = recurrent_kernel * masks["weight"]
@@ -183,8 +183,8 @@ class Recurrent(_Stock):
         )
         activations = simplest(self.activation), simplest(self.recurrent_activation)
         if not tf.executing_eagerly():
-            names = map(notes.name_of, activations)
-            behaviour = notes.Behaviour(*names, 0.0, self.cell_clip, self.projection_clip)
+            activation, gate = map(notes.name_of, activations)
+            behaviour = notes.Behaviour(activation, gate, 0.0, self.cell_clip, self.projection_clip)
             notes.leave(cell.kernel, behaviour)
         use_cudnn = getattr(self, "use_cudnn", "auto")
         results = run_recurrence(

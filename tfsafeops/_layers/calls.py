@@ -15,9 +15,8 @@ class _Keras2Recurrent(Recurrent):
     @without_autograph
     def __call__(self, inputs: Any, initial_state: Any = None, *args: Any, **kwargs: Any) -> Any:
         shapes = [getattr(each, "shape", None) for each in tf.nest.flatten(initial_state)]
-        if all(
-            shape is not None for shape in shapes
-        ):  # before Keras takes them for the layer's own
+        # Keras would take these shapes for the layer's own.
+        if shapes and all(shape is not None for shape in shapes):
             checks.check_state(self.name, shapes, self._state_widths(), None)
         return super().__call__(inputs, initial_state, *args, **kwargs)
 

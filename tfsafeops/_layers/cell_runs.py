@@ -188,9 +188,14 @@ class CellRun(NamedTuple):
                 f"features, but now gets {rows[0]}. Use a cell for each layer, as "
                 "tso.multi_rnn_cell does."
             )
-        masks = self._sequence_masks(rows, inputs.dtype)
+        (of_inputs, of_state), (bias, recurrent_bias) = tf.split(kernel, rows), biases
+        input_masks, recurrent_masks = self._sequence_masks(rows, inputs.dtype)
         operands = Operands(
-            inputs, state, *tf.split(kernel, rows), *biases, *masks, self.present, extras=extras
+            *(inputs, state, of_inputs, of_state, bias, recurrent_bias),
+            input_masks=input_masks,
+            recurrent_masks=recurrent_masks,
+            present=self.present,
+            extras=extras,
         )
         activation = simplest(stock_cells.activation_of(cell))
         spec = RecurrenceSpec(equations, activation, tf.sigmoid, True, self.time_major)

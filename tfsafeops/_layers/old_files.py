@@ -7,7 +7,7 @@ import numpy as np
 
 from tfsafeops._layers.notes import name_of
 from tfsafeops._recurrence.activations import keras_2_hard_sigmoid
-from tfsafeops._tf.keras import KERAS_3
+from tfsafeops._tf.keras import KERAS_3, keras
 from tfsafeops.errors import CheckpointError, InvalidArgumentError
 
 Config = Dict[str, Any]
@@ -34,6 +34,10 @@ def for_this_keras(config: Config) -> Config:
     for name in ("kernel_initializer", "recurrent_initializer", "bias_initializer"):
         if isinstance(config.get(name), dict):
             config[name]["config"].pop("dtype", None)
+            # Early versions of Keras 3 export Orthogonal, but do not find it by that name.
+            stock = getattr(keras.initializers, config[name].get("class_name", ""), None)
+            if stock is not None:
+                config[name]["class_name"] = stock.__name__
     for name in ("activation", "recurrent_activation"):
         if config.get(name) == "hard_sigmoid":
             config[name] = keras_2_hard_sigmoid

@@ -126,7 +126,7 @@ def _variant_of(stock: Any, variant: Dict[str, Any], dtype: Any) -> Any:
     arguments = {name: getattr(stock, name) for name in names | {"implementation", "name"}}
     if variant.get("layer_norm"):  # its shift takes the place of the bias
         arguments["use_bias"] = False
-    cell = cls(**arguments, dtype=dtype, trainable=stock.trainable)
+    cell: Any = cls(**arguments, dtype=dtype, trainable=stock.trainable)
     for name in ("projection", "peepholes", "layer_norm"):
         setattr(cell, name, variant.get(name, DEFAULTS[name]))
     if cell.projection:
