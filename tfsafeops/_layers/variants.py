@@ -115,6 +115,7 @@ class WithVariantCell(_StockRNN):
     """Stands between Keras' `LSTM` or `GRU` and its `RNN`, where the new cell is handed over."""
 
     def __init__(self, cell: Any, *args: Any, variant: Dict[str, Any], **kwargs: Any) -> None:
+        kwargs.pop("implementation", None)  # the GRU of early Keras 3 leaves it in
         if variant:
             cell = _variant_of(cell, variant, kwargs.get("dtype"))
         super().__init__(cell, *args, **kwargs)
