@@ -243,6 +243,12 @@ ONLY_UNPROVED = {
         Kind.UNKNOWN_OP,
         lambda s: opaque(s.x[:, 0]) * s.first / tf.reduce_sum(tf.to_float(s.lengths)),
     ),
+    "a mask that makes a mean behind one": (
+        Kind.UNKNOWN_OP,
+        lambda s: (
+            opaque(s.x[:, 0]) * s.first * tf.where_v2(s.x[:, 0] > 0, 1 / tf.reduce_sum(s.x), 0)
+        ),
+    ),
     "a mean that is added to each loss": (
         Kind.MIXES,
         lambda s: 2 * (s.first + tf.reduce_mean(tf.square(s.hidden))),

@@ -98,8 +98,8 @@ def _compared(
     for _, operand in operands:
         if operand in statistics and not axes.get(operand):
             # Weights that are divided by their sum make a mean, which one example has too.
-            is_factor = has(node, Trait.LINEAR) and not _adds(node) and operand.rank == 0
-            if not ((is_factor and operand not in learned) or _is_a_term(graph, node, axes)):
+            is_a_count = operand.rank == 0 and operand not in learned and not _adds(node)
+            if not (is_a_count or _is_a_term(graph, node, axes)):
                 return findings.reads_all(statistics[operand], node)
     return None
 

@@ -89,10 +89,11 @@ def prove(
         warn_of_scaling(analysis.graph)
     if inputs is None:
         return LossProof(plan, found)
-    if found or scalar:  # a table of all pairs can be taken apart, into each example with itself
-        found = [*comparisons(scalar or analysis.graph, of_statistics=bool(found)), *found]
+    # A table of all pairs can be taken apart too, into each example with itself.
+    compared = comparisons(scalar or analysis.graph, bool(found)) if found or scalar else []
+    writes = effects.kept_from(loss, inputs, metrics)
     slow = [choice.finding for choice in plan.chosen(Method.LOOP).values()] if plan else []
-    return LossProof(plan, [*effects.kept_from(loss, inputs, metrics), *found, *filter(None, slow)])
+    return LossProof(plan, [*compared, *writes, *found, *filter(None, slow)])
 
 
 def _check_loss(loss: Any) -> None:
