@@ -70,7 +70,7 @@ class SizeOrigins:
         self._seen: Set[Any] = set()
 
     def follow(self, first: Union[Size, Axis, LoopSteps, Node], reading: SizeReading) -> None:
-        start: _Step = first, reading
+        start: _Step = (first, reading)
         solve([start], self._behind)
 
     def _behind(self, step: _Step) -> List[_Step]:
