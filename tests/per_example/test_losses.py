@@ -134,6 +134,7 @@ LOSSES = {
     "of shape [1]": lambda m: tf.reshape(
         tf.reduce_sum(m.losses * m.mask) / tf.reduce_sum(m.mask), [1]
     ),
+    "in and out of shape [1]": lambda m: tf.reduce_mean(m.losses)[None][0],
     "with its axes kept": lambda m: tf.reduce_mean(m.losses, keepdims=True),
     "over a named size": lambda m: (
         tf.reduce_sum(m.losses) / tf.to_float(tf.shape(m.x, name="batch")[0])

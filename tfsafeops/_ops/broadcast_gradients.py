@@ -26,12 +26,14 @@ def as_one_op(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
     else:
         while _is_inner(chain[-1].inputs[0]):
             chain.append(chain[-1].inputs[0].op)
-        # A chain that starts with a known shape may have lost an axis before we see it.
-        starts_whole = chain[-1].type == "Sum" or chain[-1].inputs[1].op.type in (
-            "Shape",
-            "Reshape",
+        first = chain[-1]
+        # A sum alone may not align the axes at the end, and a reshape to a constant may drop some.
+        is_whole = (
+            first.inputs[1].op.type in ("Shape", "Reshape")
+            or len(chain) > 2
+            and first.type == "Sum"
         )
-        if len(chain) == 1 or _is_found(shape) or not starts_whole or _sums_alone(chain):
+        if len(chain) == 1 or _is_found(shape) or not is_whole:
             return None
     steps = [op.type for op in chain if op.type != "Reshape"]
     if len(steps) != 1 or any(map(op_gradients.gradient_override, chain)):
@@ -46,11 +48,6 @@ def as_any_in_shape(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
         return None
     shape = axes.op.inputs[axes.value_index]
     return (UNBROADCAST, [flags, shape]) if shape.shape == [flags.shape.ndims or 0] else None
-
-
-def _sums_alone(chain: List[tf.Operation]) -> bool:
-    """A sum that `_sums_to` did not know may be along axes that do not align at the end."""
-    return len(chain) == 2 and chain[-1].type == "Sum"
 
 
 def _sums_to(op: tf.Operation, shape: tf.Tensor) -> bool:

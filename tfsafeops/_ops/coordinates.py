@@ -33,7 +33,7 @@ class _Digit(NamedTuple):
     after: Size
 
 
-class _Reshaped(NamedTuple):
+class _SparseReshape(NamedTuple):
     """The rows of a sparse tensor are likely those before its reshape, or parts of them."""
 
     keeps_rank: bool
@@ -47,7 +47,7 @@ class Route:
 
     def __init__(self, reader: Node, indices: Node, column: Column) -> None:
         self.uses: List[CoordinateUse] = []
-        self.steps: List[Union[Listing, _Digit, _Reshaped]] = []
+        self.steps: List[Union[Listing, _Digit, _SparseReshape]] = []
         self.lists: List[Node] = []  # whose entries are taken as they come
         self._is_exact = True
         self._follow(reader, indices, column)
@@ -103,7 +103,7 @@ class Route:
         elif node.kind == "SparseReshape" and column == 0:
             self._follow(node, node.inputs[0], 0)
             if not _keeps_rows(node):
-                self.steps.append(_Reshaped(dims(node)[1] == dims(node.inputs[0])[1]))
+                self.steps.append(_SparseReshape(dims(node)[1] == dims(node.inputs[0])[1]))
         elif node.kind == "DynamicPartition" and node.inputs[1].rank == 1:
             self.steps.append(listing_of_part(node))
             self._follow(node, node.inputs[0], column)

@@ -6,6 +6,7 @@ padding of a ragged tensor or of a sparse one's lengths.
 
 from typing import Any, List, NamedTuple, Optional, Tuple
 
+from tfsafeops._graph.solver import leaves
 from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import op_gradients, tensors, tf
 
@@ -15,7 +16,7 @@ PADDED_SEGMENTS = "<padded-segments>"
 PART_OF_A_GATHER = "<part-of-a-gather>"
 
 
-class Part(NamedTuple):
+class LookupPart(NamedTuple):
     """The rows for the first or the second input of `join`. The tensors cover both."""
 
     tables: List[tf.Tensor]
@@ -44,7 +45,7 @@ def as_part(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
     return part and (PART_OF_A_GATHER, [*part.tables, part.join.inputs[part.position]])
 
 
-def part_of(tensor: tf.Tensor) -> Optional[Part]:
+def part_of(tensor: tf.Tensor) -> Optional[LookupPart]:
     whole, begin, size = tensor.op.inputs
     gather = _producer(whole, "Cast")
     if gather.type == "Reshape" and _is_same_shape(gather.inputs[0], whole):
@@ -65,7 +66,7 @@ def part_of(tensor: tf.Tensor) -> Optional[Part]:
     box = _entries(begin, ids, count), _entries(size, ids, count)
     if ids.shape.ndims != 1 or box not in boxes:
         return None
-    return Part(list(tables), join, boxes.index(box), rows, homes, gather.outputs[0].dtype)
+    return LookupPart(list(tables), join, boxes.index(box), rows, homes, gather.outputs[0].dtype)
 
 
 def as_padded_rows(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
@@ -150,20 +151,16 @@ def _is_shape_of(shape: tf.Tensor, tensor: tf.Tensor) -> bool:
 
 def _only_source(results: List[tf.Tensor]) -> Optional[tf.Operation]:
     """Return the one vector's op from which `results` are computed entry by entry."""
-    pending, sources = [each.op for each in results], set()
-    seen = set(pending)
-    while pending:
-        op = pending.pop()
-        is_flat = (
-            op.type == "Reshape" and op.inputs[0].shape.ndims == op.outputs[0].shape.ndims == 1
-        )
-        if not (is_flat or type_has(op.type, Trait.ELEMENTWISE | Trait.SELECTS | Trait.IDENTITY)):
-            sources |= set() if op.type == "Const" and op.outputs[0].shape.ndims == 0 else {op}
-            continue
-        operands = {each.op for each in op.inputs[: 1 if is_flat else None]} - seen
-        seen |= operands
-        pending += operands
-    return sources.pop() if len(sources) == 1 else None
+
+    def operands(op: tf.Operation) -> List[tf.Operation]:
+        if op.type == "Reshape" and op.inputs[0].shape.ndims == op.outputs[0].shape.ndims == 1:
+            return [op.inputs[0].op]
+        by_entry = type_has(op.type, Trait.ELEMENTWISE | Trait.SELECTS | Trait.IDENTITY)
+        return [each.op for each in op.inputs if by_entry]
+
+    sources = leaves([each.op for each in results], operands)
+    vectors = [op for op in sources if op.type != "Const" or op.outputs[0].shape.ndims != 0]
+    return vectors[0] if len(vectors) == 1 else None
 
 
 def as_one_gather(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:

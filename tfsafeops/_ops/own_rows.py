@@ -10,6 +10,7 @@ import numpy as np
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node, dims, entries
 from tfsafeops._graph.size import Size, expect_equal, likely, product
+from tfsafeops._graph.solver import leaves
 from tfsafeops._ops.elementwise import ADD, MUL, SUB
 from tfsafeops._ops.record import OwnRows, Trait, has, is_a
 from tfsafeops._ops.slices import only_adds_axes
@@ -19,7 +20,7 @@ from tfsafeops._tf import tensors
 
 def by_offsets(node: Node, batch: Size, table: Node) -> Optional[OwnRows]:
     """Return the layout of a flat table, if the indices are `range(batch) * rows` plus anything."""
-    terms = _terms(node.inputs[1])
+    terms = leaves([_source(node.inputs[1])], _terms)
     _expect_a_counter(terms, batch)
     for term in terms:
         count, scales = _factors(term)
@@ -30,15 +31,9 @@ def by_offsets(node: Node, batch: Size, table: Node) -> Optional[OwnRows]:
     return None
 
 
-def _terms(indices: Node) -> List[Node]:
-    pending, terms = [indices], []
-    while pending:
-        term = _source(pending.pop())
-        if is_a(term, ADD, SUB):
-            pending += term.inputs[: 1 if is_a(term, SUB) else 2][::-1]
-        else:
-            terms.append(term)
-    return terms
+def _terms(node: Node) -> List[Node]:
+    added = node.inputs if is_a(node, ADD) else node.inputs[:1] if is_a(node, SUB) else []
+    return list(map(_source, added))
 
 
 def _factors(term: Node) -> Tuple[Node, List[Any]]:

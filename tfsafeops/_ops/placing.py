@@ -8,6 +8,7 @@ from typing import Iterable, List, Optional, Tuple
 from tfsafeops._graph.layout import Items, Layout, Listing, unified
 from tfsafeops._graph.node import Node, dims
 from tfsafeops._graph.size import Size, likely, product
+from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.coordinates import Column, Route, chosen, listing_of, listing_of_part
 from tfsafeops._ops.record import Claim, CoordinateUse, Placing, Trait, behind, has, is_a
 from tfsafeops._ops.regrouping import regrouped
@@ -212,16 +213,19 @@ def _padded(node: Node, sizes: Iterable[Size], batch: Size) -> Optional[Layout]:
 
 def _before_flattening(node: Node) -> List[Size]:
     """Return the sizes that a reshape joined into the first axis of `node`, if one did."""
-    pending, seen = [(node, 0)], set()
-    while pending:
-        each, axis = place = pending.pop()
-        if place in seen or not each.dims or axis >= len(each.dims):
-            continue
-        seen.add(place)
-        pending += each.axes_behind(axis)
-        if each.kind == "Reshape" and axis == 0 and each.inputs[0].dims:
-            before = each.inputs[0].dims
-            if likely(before[0]) != likely(each.dims[0]):
-                return list(before)
-            pending.append((each.inputs[0], 0))
+
+    def reshaped_from(each: Node, axis: int) -> List[Size]:
+        is_first = each.kind == "Reshape" and axis == 0 and each.dims
+        return list(each.inputs[0].dims or ()) if is_first else []
+
+    def earlier(place: Tuple[Node, int]) -> List[Tuple[Node, int]]:
+        each, axis = place
+        if axis >= (each.rank or 0):
+            return []
+        return [(each.inputs[0], 0)] if reshaped_from(*place) else each.axes_behind(axis)
+
+    for each, axis in reachable([(node, 0)], earlier):
+        before = reshaped_from(each, axis)
+        if before and likely(before[0]) != likely(dims(each)[0]):
+            return before
     return []

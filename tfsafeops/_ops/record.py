@@ -20,36 +20,40 @@ WHOLE = "each example gets all of the input"  # what `regroup` may say in place 
 
 
 class Trait(enum.Flag):
-    """What the proofs ask of an op, apart from its axes."""
+    """What is true of an op, apart from its axes."""
 
     NONE = 0
+    # How the output is made of the inputs' entries.
     IDENTITY = enum.auto()  # it gives input 0 as it is
     COPIES = enum.auto()  # and its gradient too
-    JOIN = enum.auto()  # it gives one of its inputs, as control flow decides
     KEEPS_ORDER = enum.auto()  # it gives the entries of input 0 in order, perhaps repeated
+    PICKS = enum.auto()  # each entry of the output is one of the inputs' entries
+    SELECTS = enum.auto()  # input 0 chooses between the other two
+    JOIN = enum.auto()  # it gives one of its inputs, as control flow decides
+    FILLS = enum.auto()  # its entries are all alike
     ELEMENTWISE = enum.auto()  # with broadcasting
     BROADCASTS = enum.auto()  # along its labels, though it is not elementwise
     COMPARES = enum.auto()
     LOGICAL = enum.auto()  # it makes flags of flags
-    SELECTS = enum.auto()  # input 0 chooses between the other two
     REDUCES = enum.auto()
-    LAYER = enum.auto()  # input 0 is usually a batch, and input 1 a weight
+    SUMS = enum.auto()  # along the labels that the output lacks
+    LINEAR = enum.auto()  # in each input whose zero gives zero, or in all together
+    # What it does with items, such as the entries of a sparse tensor.
+    LISTS = enum.auto()  # it makes items, and the rows that they belong to
+    POOLS = enum.auto()  # it makes a row of the items that name it
+    ARRAY = enum.auto()  # it makes, changes or reads a TensorArray or a tensor list
+    # Where its values and sizes come from.
+    FED = enum.auto()  # it brings data into the graph
+    KEYED = enum.auto()  # it makes random values of its settings alone
+    READS_VARIABLE = enum.auto()  # it has state, but changes none
     READS_SHAPE = enum.auto()
-    SIZED_BY_VALUES = enum.auto()
+    SIZED_BY_VALUES = enum.auto()  # its inputs' values decide how large the output is
+    # What only guides a guess, or the building of the loop method.
+    LAYER = enum.auto()  # input 0 is usually a batch, and input 1 a weight
+    LOOKS_UP = enum.auto()  # it makes a row of each id
     STATIC = enum.auto()  # XLA knows its value while it compiles
     UNIQUE = enum.auto()  # a copy of it would be another one, uninitialised or unfed
     ANY_ROWS = enum.auto()  # its gradient takes the batch's size from its operands alone
-    READS_VARIABLE = enum.auto()  # it has state, but changes none
-    FILLS = enum.auto()  # its entries are all alike
-    FED = enum.auto()  # it brings data into the graph
-    KEYED = enum.auto()  # it makes random values of its settings alone
-    ARRAY = enum.auto()  # it makes, changes or reads a TensorArray or a tensor list
-    PICKS = enum.auto()  # each entry of the output is one of the inputs' entries
-    LOOKS_UP = enum.auto()  # it makes a row of each id
-    POOLS = enum.auto()  # it makes a row of the items that name it
-    LISTS = enum.auto()  # it makes items, and the rows that they belong to
-    SUMS = enum.auto()  # along the labels that the output lacks
-    LINEAR = enum.auto()  # in each input whose zero gives zero, or in all together
 
 
 class OwnRows(NamedTuple):

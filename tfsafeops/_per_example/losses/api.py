@@ -14,8 +14,8 @@ from tfsafeops._backprop import callables
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.shapes import leading_size
 from tfsafeops._per_example import privacy
-from tfsafeops._per_example.losses.last_ops import BY_HAND, refusal
 from tfsafeops._per_example.losses.locating import NAME_THE_EXAMPLES
+from tfsafeops._per_example.losses.one_example import BY_HAND, refusal
 from tfsafeops._per_example.losses.splitting import taken_apart
 from tfsafeops._per_example.reductions import building
 from tfsafeops._tf import tensors, tf

@@ -13,8 +13,9 @@ from tfsafeops._ops.elementwise import DIV, MUL, REAL_DIV
 from tfsafeops._ops.record import Trait, behind, has, is_a
 from tfsafeops._ops.slices import only_adds_axes
 from tfsafeops._ops.sources import constant_in
-from tfsafeops._per_example.losses.last_ops import SIZE_OF_ONE, LossSplitter
+from tfsafeops._per_example.losses.last_ops import LossSplitter
 from tfsafeops._per_example.losses.locating import ExampleLocator
+from tfsafeops._per_example.losses.one_example import SIZE_OF_ONE
 from tfsafeops._per_example.reductions import building
 from tfsafeops._tf import callers, tf
 from tfsafeops.errors import SafetyWarning
