@@ -51,7 +51,7 @@ define(
     ),
     traits=Trait.SUMS | Trait.LINEAR,
     keeps_zero=all,
-    shape=lambda node: entries(node.inputs[1]),
+    shape=lambda node: values.sizes_in(node.inputs[1]),
     sizing=(1,),
     regroup=_before_unbroadcast,
     blocks=lambda node, index: f"{node} is part of a gradient that all examples share",

@@ -255,7 +255,7 @@ def _define_shaped(
             return Signature(output, {})
         return Signature(output, {spread: aligned(dims(node.inputs[spread]), output)})
 
-    facts.update(shape=lambda node: entries(node.inputs[setting]), sizing=(setting,))
+    facts.update(shape=lambda node: values.sizes_in(node.inputs[setting]), sizing=(setting,))
     return define(types, axes, example, **facts)
 
 

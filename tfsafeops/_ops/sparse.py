@@ -288,7 +288,7 @@ def _reshaped(node: Node) -> Signature:
 def _new_shape(node: Node) -> np.ndarray:
     if not node.tensor.value_index:
         raise UnknownAxes
-    return values.array(None if size == -1 else size for size in entries(node.inputs[2]))
+    return values.array(values.sizes_in(node.inputs[2]))
 
 
 define(

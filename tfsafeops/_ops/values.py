@@ -3,7 +3,7 @@
 A value is an object array whose entries are sizes, or None where they are unknown.
 """
 
-from typing import Any, Callable, Optional
+from typing import Any, Callable, List, Optional
 
 import numpy as np
 
@@ -33,6 +33,11 @@ def vector(node: Node) -> list:
     if operand(node).ndim != 1:
         raise UnknownAxes
     return entries(node.inputs[0])
+
+
+def sizes_in(shape: Node) -> List[Optional[Size]]:
+    """Return the entries of a shape, with None where a reshape is left to find the size."""
+    return [None if size == -1 else size for size in entries(shape)]
 
 
 def combined(function: Callable[[Any, Any], Optional[Size]]) -> Callable[[Node], np.ndarray]:
