@@ -1,0 +1,1 @@
+"""Programs that run as they are, from the root of the repository."""
