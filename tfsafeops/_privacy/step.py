@@ -2,20 +2,21 @@
 
 import math
 import weakref
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 
 from tfsafeops._per_example.clipping import ClippingRule
 from tfsafeops._privacy import keys
-from tfsafeops._privacy.data import form_of, rows_of
-from tfsafeops._privacy.examples import leaves, take
+from tfsafeops._privacy.data import form_of
+from tfsafeops._privacy.examples import leaves
 from tfsafeops._privacy.objectives import Objective
 from tfsafeops._privacy.replicas import Replicas
 from tfsafeops._privacy.step_ops import StepOps
 from tfsafeops._tf import callers, optimizers, tf, tracing
 from tfsafeops.errors import Error, FallbackWarning, InvalidArgumentError
 
+Arrays = List[np.ndarray]
 _MISFITS = (TypeError, ValueError, tf.errors.InvalidArgumentError)
 
 
@@ -29,6 +30,12 @@ class Context(NamedTuple):
     seed: Optional[int]
     session: Any = None
     feed: Any = None
+
+
+class Outcome(NamedTuple):
+    figures: List[np.ndarray]  # with a row (loss, norm, is clipped) for each example
+    logs: Dict[str, Any]  # the last values of a model's metrics
+    void: List[Arrays]  # pieces that were not added, since one pass did not hold for them
 
 
 class Program:
@@ -66,21 +73,25 @@ class Step:
             self._discard(context)
         self._holds_sums = True
 
-    def add(
-        self, context: Context, part: tuple, fresh_keys: Iterator[Any]
-    ) -> Tuple[List[np.ndarray], Dict[str, Any]]:
-        """Add a part's clipped gradients. Return its examples' figures, and the last logs."""
+    def add(self, context: Context, part: tuple, fresh_keys: Iterator[Any]) -> Outcome:
+        """Add the clipped gradients of a part's examples."""
         program = self._program_for(context, part, [part])
-        figures, logs, void = self._run(context, program, part, fresh_keys)
-        for each in void:
+        arrays = [
+            np.asarray(a, s.dtype.as_numpy_dtype) for a, s in zip(leaves(part), program.specs)
+        ]
+        outcome = Outcome([], {}, [])
+        self._run(context, program, arrays, fresh_keys, outcome)
+        while outcome.void:
             if program.rerun is None:
                 with context.objective.building():
-                    program.rerun = self._built_rerun(context, program, each)
-            found = self._run(context, program.rerun, each, fresh_keys)[0]
-            figures += found
-            if all(np.isfinite(rows).all() for rows in found):
+                    program.rerun = self._built_rerun(context, program, part)
+            program.rerun.rows = program.rerun.rows or program.rows
+            rerun = Outcome([], {}, [])
+            self._run(context, program.rerun, outcome.void.pop(), fresh_keys, rerun)
+            outcome.figures.extend(rerun.figures)
+            if np.isfinite(rerun.figures).all():
                 self._warn("a batch broke an assumption about its sizes, or overflowed float32.")
-        return figures, logs
+        return outcome
 
     def update(self, context: Context, key: np.ndarray, deviation: float, divisor: float) -> None:
         self._updates[context.optimizer](context, [key, np.float64(deviation), np.float64(divisor)])
@@ -116,58 +127,49 @@ class Step:
         return [each for each in self._programs if all(s.shape.ndims for s in each.specs)]
 
     def _run(
-        self, context: Context, program: Program, part: tuple, fresh_keys: Iterator[Any]
-    ) -> Tuple[List[np.ndarray], Dict[str, Any], List[tuple]]:
-        """Also return the pieces of `part` that were not added, since one pass did not hold."""
-        count, replicas = rows_of(part), self._replicas.count
+        self, context: Context, program: Program, arrays: Arrays, fresh_keys: Any, outcome: Outcome
+    ) -> None:
+        count, replicas = len(arrays[0]), self._replicas.count
         size = 1 if program.is_alone else program.rows or math.ceil(count / replicas)
-        pieces = [take(part, slice(start, start + size)) for start in range(0, count, size)]
-        figures, logs, void = [], {}, []
-        for start in range(0, len(pieces), replicas):
-            some = pieces[start : start + replicas]
+        bounds = np.array(context.rule.bounds)
+        for first in range(0, count, size * replicas):
+            starts = range(first, first + size * replicas, size)
+            pieces = [[each[start : start + size] for each in arrays] for start in starts]
+            given = [
+                [*_filled(each, arrays, program.rows), bounds, next(fresh_keys)] for each in pieces
+            ]
             try:
-                results = self._run_once(context, program, some, fresh_keys)
+                results = program.run(context, given)
             except tf.errors.InvalidArgumentError as error:
-                rest = take(part, slice(start * size, None))
-                more = self._run_filled(context, program, rest, fresh_keys, error)
-                return figures + more[0], more[1], void + more[2]
+                rest = [each[first:] for each in arrays]
+                return self._run_filled(context, program, rest, fresh_keys, outcome, error)
             program.has_run = True
-            for piece, result in zip(some, results):
-                logs = result.get("logs", {})
-                if result["holds"]:
-                    figures.append(result["figures"][: rows_of(piece)])
-                else:
-                    void.append(piece)
-        return figures, logs, void
+            for piece, result in zip(pieces, results):
+                outcome.logs.update(result["logs"])
+                if result.get("holds", True):
+                    outcome.figures.append(result["figures"][: len(piece[0])])
+                elif len(piece[0]):
+                    outcome.void.append(piece)
 
     def _run_filled(
-        self, context: Context, program: Program, part: tuple, fresh_keys: Any, error: Exception
-    ) -> Any:
+        self,
+        context: Context,
+        program: Program,
+        arrays: Arrays,
+        fresh_keys: Any,
+        outcome: Outcome,
+        error: Exception,
+    ) -> None:
         """A graph may fix its batch size inside, as by `zero_state(32)`. Only a run shows that."""
         is_sure = program.is_alone and program.has_run
         if program.rows or is_sure or self._replicas.count > 1:
             raise error
         program.rows = context.usual_rows
         try:
-            return self._run(context, program, part, fresh_keys)
+            self._run(context, program, arrays, fresh_keys, outcome)
         except tf.errors.InvalidArgumentError:
             program.rows = None
             raise error from None
-
-    def _run_once(
-        self, context: Context, program: Program, pieces: List[tuple], fresh_keys: Iterator[Any]
-    ) -> List[Dict[str, Any]]:
-        given = []
-        for replica in range(self._replicas.count):
-            is_idle = replica >= len(pieces)
-            piece = take(pieces[0], slice(1)) if is_idle else pieces[replica]
-            count = rows_of(piece)
-            rows = np.arange(program.rows or count)
-            piece = piece if len(rows) == count else take(piece, rows % count)
-            weights = np.asarray(rows < (0 if is_idle else count), float)
-            arrays = map(_as_spec_says, leaves(piece), program.specs)
-            given.append([*arrays, weights, np.array(context.rule.bounds), next(fresh_keys)])
-        return program.run(context, given)
 
     def _control_specs(self, context: Context) -> List[tf.TensorSpec]:
         bounds = tf.TensorSpec([len(context.rule.bounds)], tf.float64)
@@ -227,5 +229,13 @@ def rows_in(specs: Sequence[tf.TensorSpec]) -> Optional[int]:
     return next(filter(None, sizes), None)
 
 
-def _as_spec_says(array: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
-    return np.asarray(array, spec.dtype.as_numpy_dtype)
+def _filled(piece: Arrays, spare: Arrays, rows: Optional[int]) -> Arrays:
+    """Return `piece` with copies up to a fixed batch size, and then each row's weight.
+
+    A replica that has no example is given a `spare` one.
+    """
+    count = len(piece[0])
+    positions = np.arange(rows or count or 1)
+    if len(positions) > count:
+        piece = [each[positions % (count or 1)] for each in (piece if count else spare)]
+    return [*piece, np.asarray(positions < count, float)]

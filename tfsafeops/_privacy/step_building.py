@@ -63,9 +63,7 @@ class _EagerStep(Step):
         return self._traced_program(context, part, specs, is_rerun=False)
 
     def _built_rerun(self, context: Context, program: Program, part: tuple) -> Program:
-        rerun = self._traced_program(context, part, program.specs, is_rerun=True)
-        rerun.rows = program.rows
-        return rerun
+        return self._traced_program(context, part, program.specs, is_rerun=True)
 
     def _traced_program(
         self, context: Context, part: tuple, specs: List[tf.TensorSpec], is_rerun: bool
@@ -153,7 +151,7 @@ class _SessionStep(Step):
 
         program = Program(specs, runner(first, forward.logs, forward.updates), is_alone)
         program.rerun = Program(specs, runner(alone, {}, ()), is_alone=True)
-        program.rows = program.rerun.rows = program.rows or first.rows
+        program.rows = program.rows or first.rows
         self._fed = fed
         self._warn(cause_of(proof))
         return program

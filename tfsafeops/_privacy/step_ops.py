@@ -26,9 +26,9 @@ class Controls(NamedTuple):
 
 
 class Addition(NamedTuple):
-    """`results` has "figures", with a row (loss, norm, is clipped) for each example, and "holds".
+    """`results` has "figures", with a row (loss, norm, is clipped) for each example.
 
-    Unless that is true, `op` has added nothing.
+    If it also has "holds", and that is false, `op` has added nothing.
     """
 
     results: Dict[str, Any]
@@ -88,7 +88,8 @@ class StepOps:
         assert proof.plan is not None and proof.losses is not None
         is_used = [each.method is not Method.UNCONNECTED for each in proof.plan.choices]
         added = self._added(clipped, proof.losses, is_used, replica, clipped.holds)
-        return added._replace(rows=proof.losses.shape.as_list()[0])
+        rows = proof.losses.shape.as_list()[0]
+        return Addition({**added.results, "holds": clipped.holds}, added.op, rows)
 
     def alone(
         self, loss: tf.Tensor, proof: Optional[LossProof], controls: Controls, replica: int
@@ -136,7 +137,7 @@ class StepOps:
         figures = tf.stack([tf.reshape(tf.cast(each, tf.float64), [-1]) for each in columns], 1)
         is_certain = condition is None or tf.get_static_value(condition)
         op = add() if is_certain else tf.group(tf.cond(condition, add, tf.no_op))
-        return Addition({"figures": figures, "holds": clipped.holds}, op)
+        return Addition({"figures": figures}, op)
 
     def _note_use(self, is_used: List[bool]) -> None:
         """A variable without a gradient is left as it is, as by any optimizer."""

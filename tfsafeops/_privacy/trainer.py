@@ -288,8 +288,8 @@ class PrivateTrainer:
         figures, logs = [np.zeros([0, 3])], {}
         self._step.begin(context)
         for part in itertools.chain.from_iterable(batch):
-            found, logs = self._step.add(context, part, keys)
-            figures += found
+            outcome = self._step.add(context, part, keys)
+            figures, logs = figures + outcome.figures, outcome.logs
         self.ledger.record(self.noise_multiplier, self._rate)  # before any weight can show the step
         deviation = self.noise_multiplier and self.noise_multiplier * context.rule.sensitivity
         key = host_key(self._seed, "noise", self._done)
