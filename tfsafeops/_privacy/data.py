@@ -5,6 +5,7 @@ It is read in parts. A part is a tuple of nests of arrays, with examples of one 
 
 import collections.abc
 import concurrent.futures
+import functools
 import math
 import zlib
 from typing import Any, Callable, Dict, Iterator, List, Optional, TypeVar
@@ -212,9 +213,10 @@ def read_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
     """Have a thread make the next item while the caller works on this one."""
     with concurrent.futures.ThreadPoolExecutor(1, "tfsafeops-reader") as pool:
         end: Any = object()
-        pending = pool.submit(next, items, end)
+        advance = functools.partial(next, items, end)
+        pending = pool.submit(advance)
         while pending.result() is not end:
-            item, pending = pending.result(), pool.submit(next, items, end)
+            item, pending = pending.result(), pool.submit(advance)
             yield item
 
 

@@ -48,7 +48,8 @@ class Reader:
 
     def read(self) -> Tuple[Any, int]:
         """Return arrays in the structure of an element, and the number of examples."""
-        element, columns, count, size, start = None, [], 0, 0, time.monotonic()
+        element, count, size, start = None, 0, 0, time.monotonic()
+        columns: List[List[np.ndarray]] = []
         for element in self._elements:
             arrays = [_array(each) for each in tf.nest.flatten(element)]
             columns = columns or [[] for _ in arrays]

@@ -24,7 +24,7 @@ from tfsafeops._tf import tf, tracing, training
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops.errors import InvalidArgumentError
 
-Triple = Tuple[Any, Any, Any]  # inputs, targets and sample weights
+Triple = Tuple[Any, ...]  # inputs, targets and sample weights
 
 
 class Validation(NamedTuple):
@@ -59,7 +59,9 @@ def training_and_validation(
                 "x gives its examples one by one, so y, sample_weight and validation_split cannot "
                 "be used. Have it give (x, y) or (x, y, weight), and pass validation_data."
             )
-        return training_data(x, "x", _as_triple), validation and Validation(validation, False)
+        return training_data(x, "x", _as_triple), None if validation is None else Validation(
+            validation, False
+        )
     named = dict(zip(("x", "y", "sample_weight"), given))
     named, count = as_arrays(named, "x, y and sample_weight", uneven=True)
     arrays = tuple(named.values())
@@ -87,7 +89,7 @@ def as_the_model_takes_it(
 
     if trainee.preprocess is not None:
         data = Preprocessed(data, _Preprocessor(trainee.preprocess, arguments.checked_seed(seed)))
-    return Mapped(data, prepared)  # type: ignore[arg-type]
+    return Mapped(data, prepared)
 
 
 class _Preprocessor:

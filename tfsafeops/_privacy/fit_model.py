@@ -41,6 +41,10 @@ class ModelLoss(Objective):
     def build(self, specs: tuple) -> None:
         self.trainee.build(specs)
 
+    def make_variables(self, inputs: tuple) -> None:
+        x, y, weights = inputs
+        self.trainee.loss_and_logs(x, y, weights, with_metrics=True)
+
     def variables(self) -> List[Any]:
         return self.trainee.weights()
 

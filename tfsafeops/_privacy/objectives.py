@@ -35,6 +35,10 @@ class Objective:
     def build(self, specs: tuple) -> None:
         """Make what variables can be made without a forward pass."""
 
+    def make_variables(self, inputs: tuple) -> None:
+        """Make the others, in a function that never runs."""
+        self.forward(inputs, with_metrics=True)
+
     def variables(self) -> List[Any]:
         """Return those to train. They may not exist before the first forward pass."""
         raise NotImplementedError

@@ -8,6 +8,7 @@ from tfsafeops._tf import VERSION, tf, tracing
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops.errors import InvalidArgumentError, UnsupportedGraphError
 
+_ROWS = tf.TensorSpec([None, None], tf.float64)
 _SUPPORTED = {"MirroredStrategy", "CollectiveAllReduceStrategy", "OneDeviceStrategy"}
 
 
@@ -18,10 +19,11 @@ class Replicas:
         """The strategy is the current one, or else that under which any of `holders` was made."""
         self.strategy = tracing.strategy_of(holders)
         self.count, self.worker, self.workers = 1, 0, 1
+        self._gather: Any = None
         if self.strategy is None:
             return
         kinds = {kind.__name__ for kind in type(self.strategy).__mro__}
-        if not (is_eager and VERSION >= (2, 3) and kinds & _SUPPORTED):
+        if not (is_eager and VERSION >= (2, 4) and kinds & _SUPPORTED):
             raise UnsupportedGraphError(
                 f"This training cannot run under {type(self.strategy).__name__}. The strategy must "
                 "be a MirroredStrategy or a MultiWorkerMirroredStrategy, in TensorFlow 2's eager "
@@ -55,9 +57,17 @@ class Replicas:
             return rows
         # A first column tells real rows from the one that spares a replica an empty tensor.
         marked = np.pad(np.insert(rows.astype(float), 0, 1, axis=1), [(0, 1), (0, 0)])
-        given = self._spread(lambda n: tf.constant(marked[-1:] if n % self.count else marked))
-        found = self.strategy.gather(given, axis=0).numpy()
+        self._gather = self._gather or tracing.traced(self._gathering(), [_ROWS])
+        found = self._gather(marked)
         return found[found[:, 0] == 1, 1:]
+
+    def _gathering(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        @without_autograph
+        def gather(rows: tf.Tensor) -> tf.Tensor:
+            given = self._spread(lambda number: rows[-1:] if number % self.count else rows)
+            return self.strategy.gather(given, axis=0)
+
+        return gather
 
     def check_alike(self, numbers: Sequence[float], fault: str) -> None:
         found = self.gathered(np.array([numbers], float))

@@ -220,8 +220,8 @@ def _candidates(
             yield [tf.TensorSpec([rows, *shape], s.dtype) for shape, s in zip(shapes, demanded)]
 
 
-def _fits(spec: tf.TensorSpec, shape: Sequence[int]) -> bool:
-    return spec.shape.is_compatible_with([None, *shape])
+def _fits(spec: tf.TensorSpec, shape: Sequence[Any]) -> bool:
+    return spec.shape[1:].is_compatible_with(shape)
 
 
 def rows_in(specs: Sequence[tf.TensorSpec]) -> Optional[int]:

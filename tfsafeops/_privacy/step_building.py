@@ -55,11 +55,9 @@ class _EagerStep(Step):
         if objective.makes_variables:
             objective.build(with_leaves(part, specs))
         if objective.makes_variables:  # such a function is traced twice, and this one is quick
-
-            def make(_: int, *inputs: tf.Tensor) -> None:
-                objective.forward(with_leaves(part, inputs), with_metrics=True)
-
-            self._traced(make, specs)
+            self._traced(
+                lambda _, *given: objective.make_variables(with_leaves(part, given)), specs
+            )
         return self._traced_program(context, part, specs, is_rerun=False)
 
     def _built_rerun(self, context: Context, program: Program, part: tuple) -> Program:
@@ -97,9 +95,9 @@ class _EagerStep(Step):
         return program
 
     def _built_update(self, context: Context) -> Callable[[Context, List[Any]], Any]:
-        def update(replica: int, *given: tf.Tensor) -> None:
+        def update(replica: int, key: tf.Tensor, deviation: Any, divisor: Any) -> None:
             with compiled_in_graphs():
-                self._ops.update(context.optimizer, *given, replica)  # type: ignore[call-arg,arg-type]
+                self._ops.update(context.optimizer, key, deviation, divisor, replica)
 
         run, replicas = self._traced(update, _UPDATE_SPECS), self._replicas.count
         return lambda _, given: run([given] * replicas)

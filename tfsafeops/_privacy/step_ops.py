@@ -85,17 +85,17 @@ class StepOps:
         clipped = proof.clipped_sums(
             self._fed(controls), weights=controls.weights, caller_reruns=True, never_empty=True
         )
-        assert proof.plan is not None and proof.losses is not None
+        assert proof.plan is not None
         is_used = [each.method is not Method.UNCONNECTED for each in proof.plan.choices]
-        added = self._added(clipped, proof.losses, is_used, replica, clipped.holds)
-        rows = proof.losses.shape.as_list()[0]
+        added = self._added(clipped, proof.plan.ys, is_used, replica, clipped.holds)
+        rows = proof.plan.ys.shape.as_list()[0]
         return Addition({**added.results, "holds": clipped.holds}, added.op, rows)
 
     def alone(
         self, loss: tf.Tensor, proof: Optional[LossProof], controls: Controls, replica: int
     ) -> Addition:
         """The batch holds one example, and copies of it if its size is fixed."""
-        losses = None if proof is None else proof.losses
+        losses = proof.plan.ys if proof and proof.plan else None
         if losses is not None and (losses.shape.num_elements() or 1) > 1:
             loss = tf.reshape(losses, [-1])[0]
         elif loss.shape.num_elements() != 1:

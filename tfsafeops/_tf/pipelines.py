@@ -11,11 +11,13 @@ INFINITE, UNKNOWN = -1, -2
 
 def stages(dataset: Any) -> Iterator[List[str]]:
     """Yield each chain of transformations from the last to a source, such as ["Batch", "Range"]."""
-    name = re.sub("^_|Dataset(V.)?(Adapter)?$", "", type(dataset).__name__)
-    is_adapter = type(dataset).__name__ == "DatasetV1Adapter"
-    inputs = [dataset._dataset] if is_adapter else dataset._inputs()
-    for chain in (each for before in inputs for each in stages(before)) if inputs else [[]]:
-        yield chain if is_adapter else [name, *chain]
+    name = re.sub("^_|Dataset(V.)?$", "", type(dataset).__name__)
+    if type(dataset).__name__ == "DatasetV1Adapter":
+        yield from stages(dataset._dataset)
+    elif not dataset._inputs():
+        yield [name]
+    else:
+        yield from ([name, *chain] for before in dataset._inputs() for chain in stages(before))
 
 
 class Elements:

@@ -65,7 +65,10 @@ class Trainee:
     @property
     def makes_variables(self) -> bool:
         """Whether the next `forward` does."""
-        parts = [getattr(self.model, name, None) for name in ("_compile_loss", "_compile_metrics")]
+        names = ["_compile_loss", "_compile_metrics"]
+        if not KERAS_3 and tf.distribute.has_strategy():  # for `forward` to know all the metrics
+            names = ["compiled_loss", "compiled_metrics"]
+        parts = [getattr(self.model, name, None) for name in names]
         return not all(getattr(each, "built", True) for each in (self.model, *parts))
 
     def build(self, specs: Any) -> None:
@@ -135,11 +138,11 @@ class Trainee:
     def metric_variables(self) -> List[Any]:
         return [tensors.backing_variable(each) for one in self.metrics() for each in one.variables]
 
-    def standardized(self, part: Tuple[Any, Any, Any]) -> Tuple[Any, Any, Any]:
+    def standardized(self, part: tuple) -> tuple:
         """Return inputs, targets and weights as the model takes them."""
         return part
 
-    def dtypes(self, part: Tuple[Any, Any, Any]) -> List[tf.DType]:
+    def dtypes(self, part: tuple) -> List[tf.DType]:
         return [_dtype_for(each) for each in tf.nest.flatten(part) if each is not None]
 
     @contextlib.contextmanager
@@ -161,7 +164,7 @@ class Trainee:
             if tf.distribute.has_strategy():  # a result would wait for the other workers
                 for metric in self.metrics():
                     stack.enter_context(shadowed(metric, "result", lambda: 0.0))
-            loss, logs = self._loss_and_logs(x, y, weights, with_metrics)
+            loss, logs = self.loss_and_logs(x, y, weights, with_metrics)
         if not tf.distribute.has_strategy():
             return loss, dict(logs), []
         is_scaled = not KERAS_3 or hasattr(_module_of(keras.losses.Loss), _SCALING)
@@ -171,13 +174,19 @@ class Trainee:
             [],
         )
 
-    def _loss_and_logs(self, x: Any, y: Any, weights: Any, with_metrics: bool) -> Tuple[Any, Logs]:
+    def loss_and_logs(self, x: Any, y: Any, weights: Any, with_metrics: bool) -> Tuple[Any, Logs]:
         model = self.model
         if definers(
             model, "train_step"
         ):  # that of transformers, which finds the labels and the loss
             losses: List[Any] = []
-            with shadowed(model.optimizer, "minimize", lambda loss, *_, **__: losses.append(loss)):
+
+            def minimize(loss: Any, *_: Any, **__: Any) -> None:
+                losses.append(loss)
+                stack.close()  # before another replica gets its turn
+
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(shadowed(model.optimizer, "minimize", minimize))
                 logs = model.train_step((x, y, weights))
             return losses[0], logs
         outputs = self._outputs(x, training=True)
@@ -253,7 +262,7 @@ class Trainee:
         epoch, step = self.model._maybe_load_initial_counters_from_ckpt(-1, initial_epoch)
         return int(epoch), int(step)
 
-    def evaluate(self, data: Tuple[Any, Any, Any], batch_size: Optional[int], calls: Any) -> Logs:
+    def evaluate(self, data: tuple, batch_size: Optional[int], calls: Any) -> Logs:
         return self._evaluate(data, batch_size, calls, return_dict=True)
 
     def _evaluate(self, data: Any, batch_size: Optional[int], calls: Any, **options: Any) -> Any:
@@ -295,10 +304,10 @@ class _FedModel(Trainee):
     def metrics(self) -> List[Any]:
         return self.model._get_training_eval_metrics()
 
-    def standardized(self, part: Tuple[Any, Any, Any]) -> Tuple[Any, Any, Any]:
+    def standardized(self, part: tuple) -> tuple:
         return tuple(self.model._standardize_user_data(*part))
 
-    def dtypes(self, part: Tuple[Any, Any, Any]) -> List[tf.DType]:
+    def dtypes(self, part: tuple) -> List[tf.DType]:
         x, y, weights = part
         dtypes = [each.dtype for each in self.model._feed_inputs] or super().dtypes((x, None, None))
         if isinstance(x, dict):
@@ -392,7 +401,7 @@ class _FedModel(Trainee):
         """Asking for it initialises the variables that are new."""
         return tf.keras.backend.get_session()
 
-    def evaluate(self, data: Tuple[Any, Any, Any], batch_size: Optional[int], calls: Any) -> Logs:
+    def evaluate(self, data: tuple, batch_size: Optional[int], calls: Any) -> Logs:
         values = self._evaluate(data, batch_size, calls)
         return dict(zip(self.model.metrics_names, values if isinstance(values, list) else [values]))
 
