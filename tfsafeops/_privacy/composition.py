@@ -20,11 +20,11 @@ _ROUNDING = 2e-15  # of one term of a transform
 
 
 class _Losses(NamedTuple):
-    """`count` steps, each with a loss of `points` intervals at the chances `exp(log_masses)`."""
+    """A step that is taken some `times`. Its loss is `points` intervals, with these chances."""
 
     points: np.ndarray
     log_masses: np.ndarray
-    count: int
+    times: int
 
 
 def epsilon(history: Sequence[Tuple[float, float, int]], delta: float) -> float:
@@ -91,7 +91,7 @@ def _composed(steps: Sequence[_Losses], interval: float, delta: float) -> Option
     """Return the epsilon of `steps`, or None if the grid is too fine for them."""
 
     def log_moment(tilt: float) -> float:
-        return sum(each.count * _log_moment(each, tilt * interval) for each in steps)
+        return sum(each.times * _log_moment(each, tilt * interval) for each in steps)
 
     def by_moments(tilt: float) -> float:
         """Rényi's bound, as Canonne, Kamath and Steinke (2020) convert it."""
@@ -142,10 +142,10 @@ def _tilted_sum(steps: Sequence[_Losses], tilt: float, size: int) -> np.ndarray:
         masses = np.exp(each.log_masses + tilt * each.points - _log_moment(each, tilt))
         own = np.fft.rfft(np.bincount(each.points % size, masses, size))
         # Most terms of a high power vanish, and are slow to work out.
-        stays = np.abs(own) > 1e-40 ** (1 / each.count)
-        spectrum[stays] *= own[stays] ** each.count
+        stays = np.abs(own) > 1e-40 ** (1 / each.times)
+        spectrum[stays] *= own[stays] ** each.times
         spectrum[~stays] = 0
-    count = sum(each.count for each in steps)
+    count = sum(each.times for each in steps)
     return np.fft.irfft(spectrum, size) + _ROUNDING * (1 + count * np.abs(spectrum).mean())
 
 

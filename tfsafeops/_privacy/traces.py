@@ -19,7 +19,7 @@ _REMEDY = (
 
 
 class _Sizes(NamedTuple):
-    count: Any  # type: ignore[assignment]
+    examples: Any
     widths: Dict[str, List[Any]]  # of each input, apart from the examples' axis
     counting: Set[str]  # the constants that equal the count, or one over it
 
@@ -45,7 +45,7 @@ class Traces:
                         f"with {changed[0][1]}. If the longest example sets that size, the others' "
                         f"gradients may depend on it. {_REMEDY}"
                     )
-            if _differ(before.count, now.count) and before.counting & now.counting:
+            if _differ(before.examples, now.examples) and before.counting & now.counting:
                 raise ExamplesMixError(
                     f"'{min(before.counting & now.counting)}' is the batch's size as a Python "
                     "number, such as x.shape[0], so each example's gradient depends on how many "

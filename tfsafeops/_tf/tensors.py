@@ -17,7 +17,7 @@ def backing_variable(value: Any) -> Any:
     """Return the `tf.Variable` behind a variable of Keras 3, and anything else as it is."""
     # Asking tf.keras would choose the Keras. The public `value` is a cast under mixed precision.
     base = sys.modules.get("keras.src.backend.common.variables")  # the first name is 3.6's
-    keras_3_variable = getattr(base, "KerasVariable", None) or getattr(base, "Variable", ())
+    keras_3_variable: Any = getattr(base, "KerasVariable", None) or getattr(base, "Variable", ())
     return value._value if isinstance(value, keras_3_variable) else value
 
 
