@@ -133,6 +133,23 @@ def test_an_op_that_takes_no_key_is_refused():
         Masked(truncated).gradient()
 
 
+@pytest.mark.eager
+@needs_tf2
+@pytest.mark.parametrize("mask", [dropout, in_a_loop])
+def test_a_stateful_op_may_read_the_masks(mask):
+    w = tf.Variable(tf.ones([WIDTH]))
+    optimizer = private(tensorflow.keras.optimizers.SGD(), clip_norm=1e3, expected_batch_size=1)
+
+    def losses(x):
+        masked = mask(x * w)
+        tf.print(tf.reduce_max(masked))
+        return tf.reduce_sum(masked, 1)
+
+    batch = (tf.ones([1, WIDTH]),)
+    pairs = [optimizer.compute_gradients(losses, [w], args=batch)[0] for _ in "ab"]
+    assert_secret_masks(*(gradient.numpy() for gradient, _ in pairs))
+
+
 @pytest.mark.slow
 @pytest.mark.eager
 @needs_tf2

@@ -58,12 +58,14 @@ def rekeyed(
     if living.has_any_been_run(readers):
         return tf.nest.pack_sequence_as(outputs, rekeying.copied(ops, random, roots))
     replaced = {}
-    for op in random:
-        with contexts.inside(op.graph, contexts.context_of(op)):
-            for old, new in zip(op.outputs, rekeying.replacement(op, list(op.inputs)) or ()):
-                if new is not old and old.dtype != tf.resource:
-                    replaced[id(old)] = new
-                    _rewire(old, new, roots[0].graph)
+    graphs, chosen = tensors.enclosing_graphs(roots[0].graph)[::-1], set(random)
+    for op in [each for graph in graphs for each in graph.get_operations() if each in chosen]:
+        with rebuilding.in_place_of(op):
+            found = rekeying.replacement(op, list(op.inputs))
+        for old, new in zip(op.outputs, found or ()):
+            if new is not old and old.dtype != tf.resource:
+                replaced[id(old)] = new
+                _rewire(old, new, roots[0].graph)
     return tf.nest.pack_sequence_as(outputs, [replaced.get(id(each), each) for each in roots])
 
 

@@ -1,14 +1,36 @@
-"""Building a call, a v2 cond or a v2 loop again, from the graphs of its functions."""
+"""Building an op again: in its place, and from the graphs of its functions if it has any."""
 
+import contextlib
 import functools
-from typing import Any, Callable, List, Sequence
+from typing import Any, Callable, Iterator, List, Sequence
 
-from tfsafeops._tf import bodies, calls, internal, tf
+from tfsafeops._tf import bodies, calls, contexts, internal, tensors, tf
 
 # Given a function's graph, its arguments and some of its tensors, it builds those tensors again.
 Replay = Callable[[tf.Graph, Sequence[tf.Tensor], Sequence[tf.Tensor]], List[tf.Tensor]]
 
 _COUNTER, _LIMIT = 0, 1  # a v2 loop's first two variables
+
+
+@contextlib.contextmanager
+def in_place_of(op: tf.Operation) -> Iterator[None]:
+    """Build ops in the context of `op`, and have a function list them right after it.
+
+    A function runs its stateful ops in the order of that list. At its end, a new one would wait
+    for the very ops that read it.
+    """
+    graph = op.graph
+    before = len(graph.get_operations()) if graph.building_function else None
+    with contexts.inside(graph, contexts.context_of(op)):
+        yield
+    if before is None:
+        return
+    ops, store = graph.get_operations(), tensors.private_store(graph, "order")
+    if not store:
+        stock = graph.get_operations
+        graph.get_operations = lambda: store["first"] + stock()[len(store["first"]) :]
+    after = ops.index(op) + 1
+    store["first"] = ops[:after] + ops[before:] + ops[after:before]
 
 
 def rebuilt(op: tf.Operation, inputs: Sequence[tf.Tensor], replay: Replay) -> List[tf.Tensor]:
