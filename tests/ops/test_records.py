@@ -240,12 +240,10 @@ def test_the_checker_notices_a_spoiled_record(kind, spoil, monkeypatch, scopes):
 
 
 def test_a_record_tells_where_data_and_keyed_values_come_from():
-    """No run can show that these traits are missing, so the ops' definitions do."""
-    graph = tf.get_default_graph()
-    for kind in set(KINDS) - {"Const"} - set(VARIABLE.types) - {"HashTableV2"}:
+    """No run can show that these traits are missing, so the ops' types do."""
+    for kind in set(KINDS) - {"Const", "HashTableV2", *VARIABLE.types}:
         record = RECORDS[kind]
-        names = [] if kind[0] == "<" else [each.name for each in graph._get_op_def(kind).input_arg]
-        assert bool(record.traits & Trait.KEYED) == bool({"seed", "counter"} & set(names)), kind
+        assert bool(record.traits & Trait.KEYED) == kind.startswith("Stateless"), kind
         if record.axes is None and not (record.stands_for or record.inference.value):
             assert record.traits & (Trait.FED | Trait.SIZED_BY_VALUES), kind
 

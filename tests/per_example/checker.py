@@ -136,7 +136,7 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, op
 
 def _clipped_as_in_training(ys, xs, method):
     """This gives norms and sums at once, and builds no second try, which would take longer."""
-    plan, bound = Plan(ys, checked_targets(ys, xs), method), 0.3
+    plan, bound = Plan(ys, checked_targets(ys, xs), method), 0.25
     proof = privacy.separation(plan, bound)
     clipped = clipped_sums(plan, clipping_rule(bound), proof, caller_reruns=method == "one_pass")
     return {"bound": tf.constant(bound), "norms": clipped.norms, "clipped": clipped.sums}

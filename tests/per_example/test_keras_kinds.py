@@ -98,6 +98,23 @@ def critic_with_a_gradient_penalty():
 
 
 @listed
+def hessian_by_the_inputs():
+    network = stack(tf.keras.layers.Dense(3, "tanh"), tf.keras.layers.Dense(1, use_bias=False))
+
+    def losses(x):
+        x = tf.convert_to_tensor(x)
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                u = network(x) * tf.einsum("...d,de->...e", x, tf.ones([2, 1]))
+            slopes = inner.gradient(u, x)
+        return tf.linalg.trace(outer.batch_jacobian(slopes, x)) ** 2
+
+    return network, losses, [normal(2)]
+
+
+@listed
 def ragged_words():
     network = stack(tf.keras.layers.Embedding(7, 3), tf.keras.layers.Dense(2))
     table, head = network.layers

@@ -6,7 +6,7 @@ between these ops, but each chain of them is as a whole one sum to a shape, or o
 
 from typing import List, Optional, Tuple
 
-from tfsafeops._tf import op_gradients, tf
+from tfsafeops._tf import op_gradients, tensors, tf
 
 UNBROADCAST = "<unbroadcast>"
 _SUMS = ("Sum", "Any")  # the second finds the entries that a gradient can reach
@@ -41,19 +41,27 @@ def as_one_op(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
     return UNBROADCAST if steps[0] in _SUMS else "BroadcastTo", [chain[-1].inputs[0], shape]
 
 
-def as_any_in_shape(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
-    """A mask that keeps its axes needs no reshape to fit a tensor that was broadcast."""
-    flags, axes = tensor.op.inputs
+def as_unbroadcast(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+    """A sum that keeps its axes needs no reshape to fit the tensor that was broadcast."""
+    whole, axes = tensor.op.inputs
     if axes.op.type != "BroadcastGradientArgs" or not tensor.op.get_attr("keep_dims"):
         return None
     shape = axes.op.inputs[axes.value_index]
-    return (UNBROADCAST, [flags, shape]) if shape.shape == [flags.shape.ndims or 0] else None
+    return (UNBROADCAST, [whole, shape]) if shape.shape == [whole.shape.ndims or 0] else None
 
 
 def _sums_to(op: tf.Operation, shape: tf.Tensor) -> bool:
     """Say whether `op` sums where `shape` was broadcast. A product broadcasts its first axes."""
-    axes = op.inputs[1] if op.type in _SUMS else None
-    if axes is None or axes.op.type != "BroadcastGradientArgs":
+    if op.type not in _SUMS:
+        return False
+    whole, axes = op.inputs
+    if axes.op.type in ("Add", "AddV2"):
+        left, right = axes.op.inputs
+        if left.op.type == "Const" and not tensors.constant(left.op).any():  # of an einsum
+            axes = right
+        elif shape.op.type == "ConcatV2" and shape.shape == [whole.shape.ndims or 0]:
+            axes, shape = left, shape.op.inputs[1]  # a Jacobian has one more axis in front
+    if axes.op.type != "BroadcastGradientArgs":
         return False
     own = axes.op.inputs[axes.value_index]
     return own is shape or (own.op.type == "StridedSlice" and own.op.inputs[0] is shape)

@@ -33,6 +33,7 @@ from tfsafeops._ops.record import (
     has,
     is_a,
     rank_changed_by,
+    record_of,
 )
 from tfsafeops._ops.sample import Example, Sample
 from tfsafeops._ops.sources import CONSTANT, IDENTITY, VARIABLE
@@ -176,6 +177,18 @@ def _quotient(left: Size, right: Size) -> Optional[Size]:
     return exact if is_whole(exact) else None
 
 
+def _cast_value(node: Node) -> np.ndarray:
+    """A Jacobian shifts the axes that are not negative, by adding a comparison to them."""
+    flags = node.inputs[0]
+    masks = record_of(flags).lengths.masks
+    if masks is None:
+        return values.operand(node)
+    position, result = masks
+    return values.of_integers(lambda *pair: int((pair[position] >= pair[1 - position]) == result))(
+        flags
+    )
+
+
 def _cast(node: Node, index: int, form: Form) -> Form:
     return transforms.cast(form, working_dtype(node.inputs[0].tensor.dtype))
 
@@ -211,12 +224,13 @@ CAST = _define(
     "Cast",
     lambda s, op: (
         op(s.floats(2, 3), tf.float64),
+        tf.ones([s.size, 1 + op(tf.constant(2) >= 2, tf.int32)]),
         op(s.size, tf.int64) * 0 + op(s.ids(3), tf.int64),
     ),
     Trait.KEEPS_ORDER | Trait.LINEAR,
     keeps_zero=all,
     attributes="Truncate",
-    value=values.operand,
+    value=_cast_value,
     pull=_cast,
 )
 

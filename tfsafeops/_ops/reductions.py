@@ -26,7 +26,7 @@ from tfsafeops._graph.signature import (
 )
 from tfsafeops._graph.size import product
 from tfsafeops._ops import values
-from tfsafeops._ops.broadcast_gradients import as_any_in_shape
+from tfsafeops._ops.broadcast_gradients import as_unbroadcast
 from tfsafeops._ops.record import OpRecord, Trait, define
 from tfsafeops._ops.sample import Example, Sample
 from tfsafeops._tf import op_gradients, tf
@@ -89,7 +89,12 @@ def _of_equal_sizes(node: Node) -> np.ndarray:
 
 _SPREADING: Any = {"keeps_zero": all, "pull": _spread_back}
 _define_reduction(
-    "Sum", _two_ways, Trait.LINEAR | Trait.SUMS, of_sums=lambda x, total: total(x), **_SPREADING
+    "Sum",
+    _two_ways,
+    Trait.LINEAR | Trait.SUMS,
+    of_sums=lambda x, total: total(x),
+    stands_for=as_unbroadcast,
+    **_SPREADING,
 )
 MEAN = _define_reduction(
     "Mean",
@@ -101,7 +106,7 @@ MEAN = _define_reduction(
 MAX = _define_reduction("Max", _two_ways, value=_of_equal_sizes, **_SPREADING)
 MIN = _define_reduction("Min", _two_ways, **_SPREADING)
 QUANTIFIER = _define_reduction(
-    "All Any", lambda s, op: op(s.floats(2, 3) > 0, 1), stands_for=as_any_in_shape
+    "All Any", lambda s, op: op(s.floats(2, 3) > 0, 1), stands_for=as_unbroadcast
 )
 _define_reduction("ArgMax ArgMin", lambda s, op: op(s.floats(2, 3), 2))
 _define_reduction("EuclideanNorm", _two_ways)

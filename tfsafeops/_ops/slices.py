@@ -234,6 +234,11 @@ def _piece_value(node: Node) -> np.ndarray:
     return values.array(items[sum(sizes[:piece]) :][: sizes[piece]])
 
 
+def _equal_piece_value(node: Node) -> np.ndarray:
+    pieces = np.split(values.operand(node, 1), len(node.op.outputs), integers(node.inputs[0])[0])
+    return pieces[node.tensor.value_index]
+
+
 def _before_split(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
     if axes(node.inputs[0], len(dims(node))) != [layout.axis]:
         raise UnknownAxes
@@ -242,7 +247,11 @@ def _before_split(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
 
 define(
     "Split",
-    example=lambda s, op: op(1, s.floats(4, 3), 2),
+    example=lambda s, op: (
+        op(1, s.floats(4, 3), 2),
+        tf.ones(op(0, tf.shape(s.floats(2, 3, 1)), 2)[0]),
+    ),
+    value=_equal_piece_value,
     regroup=_before_split,
     **_splitting(data=1, axis=0),
 )
