@@ -36,7 +36,7 @@ class BackwardShard : Shard<T> {
                 Index rows)
       : Shard<T>(problem, first, rows), p_(problem), weights_(weights) {
     for (int k = 0; k < StateCount(p_.cell); ++k) {
-      for (V** matrices : {later_, given_, earlier_}) matrices[k] = Take(this->OfState(k).size);
+      for (V** matrices : {later_, copies_, earlier_}) matrices[k] = Take(this->OfState(k).size);
     }
     of_sum_ = Take(u_.size), of_read_ = Take(h_.size), inner_ = Take(u_.size);
     recalled_ = Take(this->widest_.size);
@@ -103,6 +103,7 @@ class BackwardShard : Shard<T> {
   Index noted_;
   // The gradients of the state after this step, of the cell's new state, and of the state before.
   V *later_[kMaxStates], *given_[kMaxStates], *earlier_[kMaxStates];
+  V* copies_[kMaxStates];  // for `given_`, where it differs from `later_`
   V *of_sum_, *of_read_, *inner_, *recalled_;
   // Each sequence's totals over the steps. The last two point into the first.
   V *of_peepholes_[kMaxPeepholes + 2 * kMaxNorms], **of_gains_, **of_shifts_;

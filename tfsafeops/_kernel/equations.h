@@ -22,18 +22,19 @@ void BackwardShard<T>::Retreat() {
   const int states = StateCount(p_.cell);
   for (int k = 0; k < states; ++k) {
     const Extent extent = this->OfState(k);
-    V *later = later_[k], *given = given_[k];
+    V *later = later_[k], *given = given_[k] = later;
     this->MaskAtStep(later, extent, p_.extras.state_masks[k]);
     if (k == 0 && p_.of_sequence) {
-      this->LoadRows(given, extent, p_.of_sequence, step_ * p_.outputs, p_.steps * p_.outputs);
-      for (Index i = 0; i < extent.size; ++i) later[i] += given[i];
+      this->LoadRows(of_read_, extent, p_.of_sequence, step_ * p_.outputs, p_.steps * p_.outputs);
+      for (Index i = 0; i < extent.size; ++i) later[i] += of_read_[i];
     }
-    std::copy_n(later, extent.size, given);
+    if (p_.present || p_.extras.zoneout[k]) {  // then `later` is needed again
+      std::copy_n(later, extent.size, given = given_[k] = copies_[k]);
+    }
     this->WhereSkipped(given, extent, nullptr);
     if (const V* z = this->AtStep(p_.extras.zoneout[k], extent)) {
       for (Index i = 0; i < extent.size; ++i) given[i] *= T(1) - z[i];
     }
-    std::fill_n(earlier_[k], extent.size, V{});
   }
   p_.cell == kLstm ? StepLstm() : p_.cell == kGru ? StepGru() : StepResetAfterGru();
   for (int k = 0; k < states; ++k) {
@@ -116,6 +117,7 @@ void BackwardShard<T>::StepLstm() {
     Multiply<T>({zeros_, 0}, dh, rows_, weights_.projection, 0, inner_);
     dh = inner_;
   }
+  std::fill_n(earlier_[0], h_.size, V{});
   Through(3, dh, earlier_[0], true);
   const V* h_by_c = Slope(5);
   for (Index i = 0; i < u_.size; ++i) dc[i] += dh[i] * h_by_c[i];

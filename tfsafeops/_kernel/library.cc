@@ -23,7 +23,7 @@ void Register(const OpEntry& op) {
   const Status status = NewStatus();
   tf.RegisterOpDefinition(builder, status.get());
   Check(status);
-  TF_KernelBuilder* kernel = tf.NewKernelBuilder(specs.name, "CPU", op.create, op.compute, op.destroy);
+  auto* kernel = tf.NewKernelBuilder(specs.name, "CPU", op.create, op.compute, op.destroy);
   tf.RegisterKernelBuilder(specs.name, kernel, status.get());
   Check(status);
 }

@@ -42,7 +42,8 @@ template <typename Op>
 class Registration {
  public:
   explicit Registration(OpDefinition definition) {
-    AllOps().push_back({definition, Create, Compute, [](void* op) { delete static_cast<Op*>(op); }});
+    const auto destroy = [](void* op) { delete static_cast<Op*>(op); };
+    AllOps().push_back({definition, Create, Compute, destroy});
   }
 
  private:

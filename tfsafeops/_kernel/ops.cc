@@ -104,7 +104,9 @@ class ForwardOp : public RecurrenceOp<ForwardOp> {
     Require(!p.recurrent_bias || cell_ == kResetAfterGru, "This cell has no recurrent bias.");
     p.input_masks = TakeMasks(call, "input masks", p, p.features);
     const int states = StateCount(cell_);
-    for (int k = 0; k < states; ++k) p.first[k] = call.Input<T>("a state", {p.batch, p.StateSize(k)});
+    for (int k = 0; k < states; ++k) {
+      p.first[k] = call.Input<T>("a state", {p.batch, p.StateSize(k)});
+    }
     TakeLastInputs(call, p);
 
     for (int k = 0; k < states; ++k) p.last[k] = call.Output<T>({p.batch, p.StateSize(k)});

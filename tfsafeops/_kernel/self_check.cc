@@ -26,7 +26,8 @@ std::vector<T> Results(const Loops<T>& loops, int seed, const Trial& trial) {
   Forward<T> f{};
   f.cell = Cell(seed % kCellCount);
   f.activation = Activation(seed % kActivationCount), f.gate = kSigmoid;
-  f.batch = 1 + below(seed % 4 ? 14 : trial.most_sequences), f.steps = 2 + below(trial.most_steps - 1);
+  f.batch = 1 + below(seed % 4 ? 14 : trial.most_sequences);
+  f.steps = 2 + below(trial.most_steps - 1);
   // The first problem of each cell is plain, and the second has every variant.
   const auto maybe = [&] { return seed < 2 * kCellCount ? seed >= kCellCount : below(2) > 0; };
   const bool is_lstm = f.cell == kLstm, projects = is_lstm && maybe(), norms = maybe();
@@ -108,7 +109,8 @@ const Verdicts& Checked() {
   static const Threads alone{1, [](Index count, const std::function<void(Index)>& task) {
                                for (Index index = 0; index < count; ++index) task(index);
                              }};
-  static const Verdicts verdicts = Judge(SupportedInstructionSets(), {2 * kCellCount, 14, 2, alone});
+  static const Verdicts verdicts =
+      Judge(SupportedInstructionSets(), {2 * kCellCount, 14, 2, alone});
   return verdicts;
 }
 
