@@ -24,7 +24,7 @@ from tests.layers.reference import (
     uses_kernel,
 )
 from tests.layers.test_eager import STYLES, outputs_and_gradients
-from tests.support import needs_keras_2, needs_kernel, needs_tf2, run, session
+from tests.support import TF1, needs_keras_2, needs_kernel, needs_tf2, run, session
 from tfsafeops._recurrence import compiled
 from tfsafeops._tf import devices, native
 
@@ -54,15 +54,17 @@ def test_a_graph_has_the_kernel_only_if_it_is_asked_for(no_warnings):
         return [uses_kernel(tso.gru_layer(2, compiled=c)(fed(X))) for c in (None, False, True)]
 
     with compiled.compiled_in_graphs():
-        assert used() == [True, False, True]
-        assert not uses_kernel(tso.gru_layer(2, activation="elu")(fed(X)))
+        assert used() == [False, False, True]  # as an export has it
+        types = [op.type for op in tf.get_default_graph().get_operations()]
+        assert types.count(compiled.FORWARD_OP) == 1 + TF1
     assert used() == [False, False, True]
 
 
-def test_another_process_is_not_expected_to_have_the_kernel(monkeypatch):
+def test_another_process_is_not_expected_to_have_the_kernel(monkeypatch, created):
     monkeypatch.setattr(devices, "eager_device", lambda: "/job:worker/task:0")
     with compiled.compiled_in_graphs():
-        assert not uses_kernel(tso.gru_layer(2)(fed(X)))
+        tso.gru_layer(2)(fed(X))
+    assert not created
 
 
 def test_without_the_kernel_only_true_warns(monkeypatch, no_warnings):

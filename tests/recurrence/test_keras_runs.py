@@ -6,6 +6,7 @@ import tensorflow
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
+from tests.cli.launch import python
 from tests.layers.reference import assert_all_close, keras, normal, random_weights
 from tests.support import TF1, needs_kernel, needs_tf2
 from tfsafeops._recurrence.compiled import BACKWARD_OP, FORWARD_OP
@@ -93,6 +94,28 @@ def test_the_graph_is_exported_without_the_kernel_and_still_trains(created):
             before = session.run(model.output.name, feed)
             session.run(step, feed)
             assert not np.allclose(before, session.run(model.output.name, feed))
+
+
+@in_graph_mode
+@pytest.mark.slow
+def test_a_saved_model_made_after_fit_private_runs_on_tensorflow_alone(created, tmp_path):
+    folder = str(tmp_path / "export")
+    with tf.Session() as session:
+        model = model_with(None)
+        options = {"clip_norm": 1.0, "batch_size": 3, "noise_multiplier": 1.0, "delta": 1e-3}
+        tso.fit_private(model, X, Y, epochs=1, verbose=0, **options)
+        assert BACKWARD_OP in created
+        tf.saved_model.simple_save(session, folder, {"x": model.input}, {"y": model.output})
+        np.savez(tmp_path / "data.npz", x=X, y=model.predict(X))
+    program = f"""if True:
+        import numpy as np, tensorflow as tf
+        with tf.Session() as session, np.load("data.npz") as data:
+            tf.saved_model.load(session, ["serve"], {folder!r})
+            found = session.run({model.output.name!r}, {{{model.input.name!r}: data["x"]}})
+            np.testing.assert_allclose(found, data["y"], atol=1e-5)
+    """
+    result = python("-c", program, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.eager

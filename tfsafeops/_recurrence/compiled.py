@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from typing import Dict, Iterator, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from tfsafeops._kernel import library
 from tfsafeops._recurrence.activations import Activation, keras_2_hard_sigmoid, tanh
@@ -19,11 +19,13 @@ from tfsafeops._recurrence.operands import (
     SumGradients,
 )
 from tfsafeops._recurrence.steps import Tensors
-from tfsafeops._tf import callers, devices, keras_runs, native, tf
+from tfsafeops._tf import callers, devices, fixed_gradients, keras_runs, native, tf, unexported
 from tfsafeops._tf.keras import KERAS_3, keras
 from tfsafeops.errors import FallbackWarning
 
 FORWARD_OP, BACKWARD_OP = "TfsafeopsRecurrenceV1", "TfsafeopsRecurrenceGradV1"
+
+Create = Callable[..., List[tf.Tensor]]  # as `native.create`
 
 
 class _Preference(threading.local):
@@ -37,7 +39,8 @@ _preference = _Preference()
 def compiled_in_graphs() -> Iterator[None]:
     """Have this thread's layers with `compiled=None` use the kernel in graphs too, if they can.
 
-    It is for graphs that are never exported. A function that was traced before is not affected.
+    It is for functions that are never exported, and for parts of a TensorFlow 1 graph that no
+    export of it needs to run. A function that was traced before is not affected.
     """
     before, _preference.in_graphs = _preference.in_graphs, True
     try:
@@ -56,11 +59,10 @@ def failure() -> str:
     return reason and f"does not fit this TensorFlow ({reason})"
 
 
-def is_chosen(compiled: Optional[bool], dtype: tf.DType, spec: RecurrenceSpec) -> bool:
-    """Say whether a layer on a CPU uses the kernel. Warn if it asked to, and cannot."""
+def chosen(compiled: Optional[bool], dtype: tf.DType, spec: RecurrenceSpec) -> Optional[Engine]:
+    """Return the engine of a layer on a CPU, if it uses the kernel. Warn if it asked in vain."""
     if compiled is None:
-        is_ours = tf.executing_eagerly() or _preference.in_graphs or keras_runs.in_own_function()
-        return is_ours and devices.is_local_cpu() and not obstacle(dtype, spec)
+        return _by_default() if devices.is_local_cpu() and not obstacle(dtype, spec) else None
     reason = compiled and obstacle(dtype, spec)
     if reason:
         callers.warn(
@@ -68,7 +70,15 @@ def is_chosen(compiled: Optional[bool], dtype: tf.DType, spec: RecurrenceSpec) -
             f"compiled kernel {reason}. Pass compiled=None to silence this.",
             FallbackWarning,
         )
-    return compiled and not reason
+    return COMPILED if compiled and not reason else None
+
+
+def _by_default() -> Optional[Engine]:
+    if fixed_gradients.in_eager_program():
+        is_ours = tf.executing_eagerly() or _preference.in_graphs or keras_runs.in_own_function()
+        return COMPILED if is_ours else None
+    can_hide = unexported.CAN_HIDE and not tf.get_default_graph().building_function
+    return UNEXPORTED if _preference.in_graphs and can_hide else None
 
 
 def obstacle(dtype: tf.DType, spec: RecurrenceSpec) -> str:
@@ -102,14 +112,14 @@ def _shared(cell: Equations, operands: Operands) -> Tuple[Tensors, Tensors, Dict
 
 
 def _forward(
-    operands: Operands, spec: RecurrenceSpec, record: bool
+    create: Create, operands: Operands, spec: RecurrenceSpec, record: bool
 ) -> Tuple[Results, Optional[ForwardRecord]]:
     cell, inputs = spec.cell, operands.inputs
     shared, extras, attributes = _shared(cell, operands)
     own = [operands.kernel, operands.bias, operands.recurrent_bias, operands.input_masks]
     states, values = len(operands.state), len(operands.like_values(cell))
     records = record * (values + len(cell.slope_order) + bool(extras))  # the last has all notes
-    outputs = native.create(
+    outputs = create(
         FORWARD_OP,
         [inputs, *shared, *with_gaps_filled(own, inputs.dtype), *operands.state, *extras],
         states + spec.sequence + records,
@@ -131,7 +141,7 @@ def _forward(
 
 
 def _backward(
-    cell: Equations, operands: Operands, record: ForwardRecord, gradients: Results
+    create: Create, cell: Equations, operands: Operands, record: ForwardRecord, gradients: Results
 ) -> SumGradients:
     shared, extras, attributes = _shared(cell, operands)
     given = with_gaps_filled([gradients.sequence, *gradients.state], operands.kernel.dtype)
@@ -140,7 +150,7 @@ def _backward(
     if operands.extras.vectors:
         shapes += [[None, 1, sum(int(each.shape[0]) for each in operands.extras.vectors.values())]]
     states = len(operands.state)
-    outputs = native.create(
+    outputs = create(
         BACKWARD_OP,
         [*record.slopes, *shared, *given, *extras],
         states + len(shapes),
@@ -151,6 +161,17 @@ def _backward(
     return SumGradients(outputs[:states], outputs[states:])
 
 
-COMPILED = Engine("Compiled", _forward, _backward, BLOCKED.swap, time_axis=1)
+def _engine(name: str, is_exported: bool) -> Engine:
+    def create(*arguments: Any) -> List[tf.Tensor]:
+        outputs = native.create(*arguments)
+        if not is_exported:
+            unexported.hide(outputs[0].op)
+        return outputs
+
+    loops = functools.partial(_forward, create), functools.partial(_backward, create)
+    return Engine(name, *loops, BLOCKED.swap, time_axis=1)
+
+
+COMPILED, UNEXPORTED = _engine("Compiled", True), _engine("CompiledUnexported", False)
 
 failure()  # now, so that a graph with these ops can be imported

@@ -7,7 +7,7 @@ from typing import Any, Callable, List, Optional, Tuple
 from tfsafeops._backprop.fused import FUSED_OPS, Axes, FusedOp, Gradients, Role
 from tfsafeops._recurrence import cudnn, second_order
 from tfsafeops._recurrence.blocked import BLOCKED
-from tfsafeops._recurrence.compiled import COMPILED
+from tfsafeops._recurrence.compiled import COMPILED, UNEXPORTED
 from tfsafeops._recurrence.equations import CELLS
 from tfsafeops._recurrence.gradient import Backward, Forward, backward
 from tfsafeops._recurrence.op_format import (
@@ -83,7 +83,7 @@ def _run(
 def _compiled(
     op_format: OpFormat, operands: Operands, spec: RecurrenceSpec, differentiable: bool
 ) -> Tuple[Results, Callable[[Gradients], Gradients]]:
-    op_format = op_format._replace(engine=COMPILED)
+    op_format = op_format._replace(engine=UNEXPORTED)
     results, record = _run(op_format, operands, spec, differentiable)
     inputs = with_gaps_filled(op_format.flat(results, operands), operands.kernel.dtype)
     forward = Forward(op_format, inputs, sizes_of(operands), record, note_of(spec))
@@ -143,7 +143,7 @@ def _register(op_format: OpFormat) -> None:
     second_order.register(op_format)
 
 
-_ENGINES = [STACKED, CUDNN]
+_ENGINES = [STACKED, CUDNN, UNEXPORTED, UNEXPORTED.windowed()]
 for _engine in (BLOCKED, COMPILED):
     _ENGINES += [_engine, _engine.deferred(), _engine.windowed()]
 for _parts in itertools.product(_ENGINES, CELLS, (False, True), (False, True)):

@@ -57,7 +57,11 @@ def run_recurrence(
             "projection, peepholes, clipping, layer norm, zoneout, unroll, XLA or export. Pass "
             'use_cudnn="auto".'
         )
-    if engine in (BLOCKED, kernel.COMPILED) and stop_early and operands.present is not None:
+    if (
+        engine in (BLOCKED, kernel.COMPILED, kernel.UNEXPORTED)
+        and stop_early
+        and operands.present is not None
+    ):
         # XLA needs a fixed length, and may yet compile any function.
         is_in_function = tf.get_default_graph().building_function or xla.is_compiling()
         if (zero_output_for_mask or not spec.sequence) and not is_in_function:
@@ -93,7 +97,7 @@ def _choose_engine(
     if fixed_gradients.tracing_for_saved_model():
         return None
     under_xla, on_gpu = xla.is_compiling(), devices.building_for_gpu()
-    is_compiled = not (under_xla or on_gpu) and kernel.is_chosen(compiled, dtype, spec)
+    with_kernel = None if under_xla or on_gpu else kernel.chosen(compiled, dtype, spec)
     if not all(is_elementwise(each, operands.units, dtype) for each in activations):
         return None
     if under_xla:
@@ -103,7 +107,7 @@ def _choose_engine(
     in_eager_program = fixed_gradients.in_eager_program()
     if on_gpu:
         return CUDNN if in_eager_program and allow_cudnn and cudnn.fits(operands, spec) else STACKED
-    engine = kernel.COMPILED if is_compiled else BLOCKED
+    engine = with_kernel or BLOCKED
     return engine.deferred() if in_eager_program and not fixed_gradients.is_taping() else engine
 
 

@@ -1,7 +1,7 @@
 """The kernel in Keras' runs of a TensorFlow 1 graph, which the user may export at any time.
 
 The graph holds the portable loops, whose results pass through `placeholder_with_default`. When
-Keras prepares a run, the kernel's ops are built beside them, out of the sight of exports, and are
+Keras prepares a run, the kernel's ops are built beside them, hidden from exports, and are
 connected to those placeholders for that run alone.
 """
 
@@ -62,7 +62,7 @@ def _connections(graph: tf.Graph, fetched: Sequence[tf.Operation]) -> keras_runs
     if not hasattr(graph, _ALL):
         return []
     needed = set(reachable(fetched, lambda op: [*(t.op for t in op.inputs), *op.control_inputs]))
-    with keras_runs.hidden_from_exports(graph):
+    with graph.as_default(), graph.control_dependencies(None), graph.name_scope("stand_in"):
         return [pair for each in _of_graph(graph).values() for pair in each.connections(needed)]
 
 

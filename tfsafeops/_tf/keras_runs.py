@@ -1,20 +1,18 @@
-"""What Keras' `fit`, `evaluate` and `predict` run, which no export holds."""
+"""Tells what Keras' `fit`, `evaluate` and `predict` will run, and has a hand in their sessions."""
 
-import contextlib
 import functools
 import re
 import sys
 import traceback
-from typing import Any, Callable, Iterator, List, Sequence, Set, Tuple
+from typing import Any, Callable, List, Sequence, Tuple
 
-from tfsafeops._tf import VERSION, internal, tf
+from tfsafeops._tf import internal, tf, unexported
 
 _KERAS = re.compile(r"(tensorflow(_core)?\.python\.|tf_)?keras\.")
 _TRAINING = re.compile(_KERAS.pattern + r".*\.(training\w*|trainer)$")
 _FUNCTIONS = re.compile(
     r"(train|test|predict|distributed)_function|run_step|(one|multi)_step_on_(data|iterator)\w*"
 )
-_HIDDEN = "_tfsafeops_hidden"
 
 Connections = List[Tuple[tf.Tensor, tf.Tensor]]  # placeholders, and what to read in their place
 
@@ -47,7 +45,7 @@ def builds_in_the_users_graph() -> bool:
     """Whether Keras is calling a layer in a TensorFlow 1 graph, outside its loops and branches."""
     graph = tf.get_default_graph()
     return (
-        VERSION < (2, 0)
+        unexported.CAN_HIDE
         and not (tf.executing_eagerly() or graph.building_function)
         and graph._get_control_flow_context() is None
         and _is_called_from(_KERAS)
@@ -80,29 +78,3 @@ def connect_in_sessions(
         self._feed_symbols, self._symbol_vals = symbols, values  # which its next call compares
 
     function_class._make_callable = _make_callable
-
-
-@contextlib.contextmanager
-def hidden_from_exports(graph: tf.Graph) -> Iterator[None]:
-    """Build ops that sessions know, but no `GraphDef`. No other op may come to read them."""
-    if not hasattr(graph, _HIDDEN):
-        setattr(graph, _HIDDEN, set())
-        graph._as_graph_def = functools.partial(
-            _without, getattr(graph, _HIDDEN), graph._as_graph_def
-        )
-    last = graph.version
-    try:
-        with graph.as_default(), graph.control_dependencies(None), graph.name_scope("tfsafeops/"):
-            yield
-    finally:
-        for number in range(last + 1, graph.version + 1):
-            if number in graph._nodes_by_id:  # which some exports walk
-                getattr(graph, _HIDDEN).add(graph._nodes_by_id.pop(number).name)
-
-
-def _without(hidden: Set[str], as_graph_def: Any, *args: Any, **kwargs: Any) -> Any:
-    definition, version = as_graph_def(*args, **kwargs)
-    for index in reversed(range(len(definition.node))):
-        if definition.node[index].name in hidden:
-            del definition.node[index]
-    return definition, version
