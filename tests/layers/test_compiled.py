@@ -160,7 +160,7 @@ def test_a_sequence_gives_the_same_bits_in_any_batch_and_on_any_threads():
 def test_a_feed_of_the_wrong_shape_is_an_error():
     pair = Pair("lstm", 3, 2, "float32", {"input": False, "recurrent": True}, padded=True)
     ops = [op for op in tf.get_default_graph().get_operations() if "Tfsafeops" in op.type]
-    assert len(ops) == 2
+    assert [op.op_def.is_stateful for op in ops] == [False, False]
     with quick_session() as opened:
         pair.load(opened)
         for op in ops:

@@ -18,7 +18,7 @@ void Register(const OpEntry& op) {
   for (const char* spec : specs.inputs) tf.OpDefinitionBuilderAddInput(builder, spec);
   for (const char* spec : specs.outputs) tf.OpDefinitionBuilderAddOutput(builder, spec);
   for (const char* spec : specs.attributes) tf.OpDefinitionBuilderAddAttr(builder, spec);
-  tf.OpDefinitionBuilderSetIsStateful(builder, specs.is_stateful);
+  if (specs.is_stateful) tf.OpDefinitionBuilderSetIsStateful(builder, true);  // it ignores a false
   tf.OpDefinitionBuilderSetShapeInferenceFunction(builder, tf.ShapeInferenceContextSetUnknownShape);
   const Status status = NewStatus();
   tf.RegisterOpDefinition(builder, status.get());

@@ -31,4 +31,5 @@ def create(
     attrs = {name: tf.AttrValue(i=value) for name, value in integers.items()}
     attrs["T"] = tf.AttrValue(type=dtype.as_datatype_enum)
     graph = tf.get_default_graph()
-    return list(graph.create_op(op_type, list(inputs), [dtype] * outputs, attrs=attrs).outputs)
+    op = graph.create_op(op_type, list(inputs), [dtype] * outputs, name="compiled", attrs=attrs)
+    return list(op.outputs)
