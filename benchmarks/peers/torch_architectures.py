@@ -75,9 +75,12 @@ class _Step:
         if x.is_floating_point():
             logits = self._model(x.permute(0, 3, 1, 2)).logits
             return functional.cross_entropy(logits, self._labels, reduction="none")
-        # Opacus needs a row of positions for each example.
+        # Opacus needs a row of positions and types for each example.
         places = torch.arange(x.shape[1], device=x.device).repeat(len(x), 1)
-        logits = self._model(x, attention_mask=torch.ones_like(x), position_ids=places).logits
+        types = {"token_type_ids": torch.zeros_like(x)} if self._case == "bert" else {}
+        logits = self._model(
+            x, attention_mask=torch.ones_like(x), position_ids=places, **types
+        ).logits
         if self._case == "bert":
             return functional.cross_entropy(logits, self._labels, reduction="none")
         losses = functional.cross_entropy(

@@ -97,7 +97,7 @@ class Worker:
             self._makers.update(torch_architectures.PEERS)
         before = _reset_peak() or 0
         peer = self._peers[name] = self._makers[name](case, size, self._device)
-        self._held_bytes[name] = (_reset_peak() or 0) - before
+        self._held_bytes[name] = max((_reset_peak() or 0) - before, 0)
         return peer.first_seconds
 
     def first_run(self, name: str) -> Row:
