@@ -51,6 +51,31 @@ def test_the_norms_of_a_tied_table_need_no_gradient_of_its_size(name):
     assert max(each.num_elements() or 0 for each in stacks) < 290 * 40
 
 
+LAYERS = {
+    "dense": lambda d, x: tf.tensordot(x, d.weight(12, 12), 1) + d.weight(12),
+    "scale": lambda d, x: x * d.weight(12),
+    "stack": lambda d, x: tf.matmul(x, d.weight(1, 12, 12)),
+    "convolution": lambda d, x: tf.nn.conv1d(x, d.weight(1, 12, 12), 1, "SAME"),
+}
+
+
+@pytest.mark.parametrize("name", quick_only(["dense", "scale"], LAYERS))
+def test_a_factor_that_is_not_finite_at_a_step_that_is_not_selected(name):
+    data = Data()
+    x = data.floats(2, 12)
+    outputs = LAYERS[name](data, tf.log(tf.abs(x)))
+    is_present = np.array([True, False])[:, None]
+    ys = tf.reduce_sum(tf.where_v2(is_present, tf.sin(outputs), np.float64(0)), [1, 2])
+    xs = tf.trainable_variables()
+    fetches = [
+        tso.per_example_gradient_norms(ys, xs, method="one_pass"),
+        *tso.clipped_gradient_sum(ys, xs, 1.0, method="one_pass"),
+    ]
+    padded = run(fetches, {x: data.feed[x] * is_present})
+    for found, expected in zip(padded, run(fetches, data.feed)):
+        np.testing.assert_allclose(found, expected)
+
+
 def _ragged(data, lengths, words=9, width=4):
     ids = data.fed(data.random.randint(words, size=sum(lengths)), [None])
     rows = tf.RaggedTensor.from_row_splits(

@@ -23,11 +23,12 @@ from tfsafeops._tf import devices, tf, xla
 TermMap = Callable[[tf.Tensor, tf.Tensor], Tuple[tf.Tensor, tf.Tensor]]
 
 _WIDE = 4096
-ROOM = 2  # gradients are formed if they take at most so many times the memory of their terms
 
 
 class Factored(Form):
     """Two parts of shape `[examples, terms, ...]`. The gradient is linear in the second."""
+
+    room = 2  # gradients are formed if they take at most so many times the memory of their terms
 
     def __init__(self, shape: Shape, first: tf.Tensor, second: tf.Tensor) -> None:
         super().__init__(shape, second)
@@ -63,7 +64,7 @@ class Factored(Form):
     def is_compact_when_formed(self, terms: Any) -> Any:
         """Say whether the gradients are hardly larger than that many terms, and so cheaper."""
         return terms >= -(
-            -elements(self.shape) // max(ROOM * sum(map(elements, self.term_shapes)), 1)
+            -elements(self.shape) // max(self.room * sum(map(elements, self.term_shapes)), 1)
         )
 
     def compacted(self) -> Form:

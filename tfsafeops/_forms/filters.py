@@ -45,6 +45,8 @@ def filter_form(images: tf.Tensor, cotangents: tf.Tensor, window: FilterWindow) 
 class Filter(Factored):
     """The parts are `[examples, terms, *image]`. Patches are large, and are made in chunks."""
 
+    room = 3  # otherwise the patches are made twice
+
     def __init__(self, images: tf.Tensor, cotangents: tf.Tensor, window: FilterWindow) -> None:
         super().__init__(window.shape, images, cotangents)
         self.window, self.key = window, (window, self.term_shapes)
