@@ -5,8 +5,8 @@ from typing import Any, Callable, ContextManager, List, Optional
 
 from tfsafeops._forms.factored import Factored, Outer, Rows
 from tfsafeops._forms.form import Dense, Derived, Form, Scaled
-from tfsafeops._forms.placed import Composite
-from tfsafeops._forms.sums import Sum
+from tfsafeops._forms.placed import Blocks, Composite, block
+from tfsafeops._forms.sums import Sum, merge
 from tfsafeops._tf import tf
 
 
@@ -52,13 +52,25 @@ def sliced(form: Form, axis: int, start: int, stop: int) -> Form:
     def cut(part: tf.Tensor) -> tf.Tensor:
         return part[..., start:stop]
 
-    if isinstance(form, Sum) and all(isinstance(each, (Outer, Rows)) for each in form.children):
+    if (start, stop) == (0, form.shape[axis]):
+        return form
+    shape = (*form.shape[:axis], stop - start, *form.shape[axis + 1 :])
+    if isinstance(form, Blocks):
+        pieces = []
+        for box, child in zip(form.boxes, form.children):
+            first, low, high = box[axis][0], max(box[axis][0], start), min(box[axis][1], stop)
+            if low < high:
+                moved = (*box[:axis], (low - start, high - start), *box[axis + 1 :])
+                pieces.append(block(sliced(child, axis, low - first, high - first), moved, shape))
+        if pieces:
+            return merge(pieces)
+    keeps_factors = (Outer, Rows, Blocks)
+    if isinstance(form, Sum) and all(isinstance(each, keeps_factors) for each in form.children):
         return form.with_children([sliced(each, axis, start, stop) for each in form.children])
     if isinstance(form, Rows) and axis == 0:
         return form.moved(lambda ids: ids - start, stop - start)
     if isinstance(form, (Outer, Rows)):
         return form.mapped(lambda left, right: (left, cut(right)) if axis else (cut(left), right))
-    shape = (*form.shape[:axis], stop - start, *form.shape[axis + 1 :])
     return derive(
         form, shape, lambda stack: stack[(*[slice(None)] * (1 + axis), slice(start, stop))]
     )
