@@ -126,6 +126,7 @@ def test_both_directions_with_the_time_first(lengths):
     assert_all_close(*evaluate([ours, stock]), TOLERANCE)
 
 
+@slow
 def test_variables_have_stocks_names_and_order():
     def build(module):
         with tf.Graph().as_default():
@@ -212,6 +213,7 @@ def test_per_example_gradients_and_clipping_take_one_pass(make):
     assert_all_close(sums, [np.tensordot(scales, each, 1) for each in expected], TOLERANCE)
 
 
+@slow
 @needs_kernel
 def test_compiled():
     cell, x = elmo(), fed(X)

@@ -33,19 +33,16 @@ def config(class_name, name, **options):
 def write(path, *layers):
     """Each of `layers` is a config and its weights."""
     shape = {"batch_input_shape": [None, None, X.shape[2]], "dtype": "float32"}
-    nodes = [{"class_name": "InputLayer", "config": {"name": "x", **shape}, "inbound_nodes": []}]
-    for layer, _ in layers:
-        nodes.append({**layer, "inbound_nodes": [[[nodes[-1]["config"]["name"], 0, 0, {}]]]})
-    names = [node["config"]["name"] for node in nodes]
-    graph = {"layers": [{**node, "name": name} for node, name in zip(nodes, names)], "name": "m"}
-    graph.update(input_layers=[["x", 0, 0]], output_layers=[[names[-1], 0, 0]])
+    configs = [layer for layer, _ in layers]
+    configs[0] = {**configs[0], "config": {**configs[0]["config"], **shape}}
+    names = [each["config"]["name"] for each in configs]
     with h5py.File(str(path), "w") as file:
-        model = json.dumps({"class_name": "Model", "config": graph})
+        model = json.dumps({"class_name": "Sequential", "config": configs})
         file.attrs["model_config"] = np.bytes_(model)
         weights = file.create_group("model_weights")
         weights.attrs.update(keras_version=np.bytes_("2.0.9"), backend=np.bytes_("tensorflow"))
-        weights.attrs["layer_names"] = np.array(names[1:], "S")
-        for name, (_, arrays) in zip(names[1:], layers):
+        weights.attrs["layer_names"] = np.array(names, "S")
+        for name, (_, arrays) in zip(names, layers):
             group = weights.create_group(name)
             group.attrs["weight_names"] = np.array([f"w{k}" for k in range(len(arrays))], "S")
             group.update({f"w{k}": array for k, array in enumerate(arrays)})

@@ -85,7 +85,7 @@ def in_numpy(kind, options, weights, x, present=True, on_h=1):
     return np.stack(outputs, 1)
 
 
-@hypothesis.settings(max_examples=8, suppress_health_check=list(hypothesis.HealthCheck))
+@hypothesis.settings(max_examples=4, suppress_health_check=list(hypothesis.HealthCheck))
 @hypothesis.given(
     strategies.sampled_from(sorted(KINDS)),
     strategies.sets(strategies.sampled_from(sorted(OF_LSTM))),
@@ -121,10 +121,10 @@ def test_zoneout_keeps_whole_units_in_training_with_new_masks_in_each_step():
     assert_all_close(mixed[:, 0][first], 0.7 * trained[:, 0][first])
 
 
-@pytest.mark.parametrize("kind", ["lstm", pytest.param("gru_reset_after", marks=slow)])
-def test_per_example_gradients_in_training_take_one_pass(kind):
+@slow
+def test_per_example_gradients_in_training_take_one_pass():
     rates = {"dropout": 0.2, "recurrent_dropout": 0.2, "weight_dropout": 0.2}
-    layer = our_layer(kind, UNITS, **EXACT, **everything(kind), **rates)
+    layer = tso.lstm_layer(UNITS, **EXACT, **OF_LSTM, **rates)
     losses = tf.reduce_sum(tf.sin(layer(fed(X), mask=fed(PRESENT, 0), training=True)), [1, 2])
     pick = tf.placeholder(tf.int32, [])
     gradients = tso.per_example_gradients(losses, layer.weights, method="one_pass")

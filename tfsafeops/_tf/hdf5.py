@@ -1,4 +1,4 @@
-"""Where Keras takes a layer's weights out of an `.h5` file. It has no hook for converting them."""
+"""Where Keras reads an `.h5` file. It has no hook for converting what it finds there."""
 
 import functools
 import re
@@ -74,6 +74,36 @@ def _in_keras_3(module: Any, cls: type, convert: Convert) -> None:
     module.load_weights_from_hdf5_group_by_name = noting(
         module.load_weights_from_hdf5_group_by_name, by_name
     )
+
+
+@functools.lru_cache(maxsize=None)
+def let_keras_3_read_old_sequentials(cls: type) -> None:
+    """Only loads whose `custom_objects` name `cls` are affected."""
+    module: Any = sys.modules.get("keras.src.legacy.saving.saving_utils") if KERAS_3 else None
+    if module is None:
+        return
+    stock = module.model_from_config
+
+    @functools.wraps(stock)
+    def model_from_config(config: Any, custom_objects: Any = None) -> Any:
+        is_sequential = isinstance(config, dict) and config.get("class_name") == "Sequential"
+        if is_sequential and cls in (custom_objects or {}).values():
+            config = {**config, "config": _with_an_input_layer(config["config"])}
+        return stock(config, custom_objects=custom_objects)
+
+    module.model_from_config = model_from_config
+
+
+def _with_an_input_layer(sequential: Any) -> Dict[str, Any]:
+    """Keras 3 misreads a first layer's `batch_input_shape`, and the bare list of Keras 2.0."""
+    config = {"name": None, "layers": sequential} if isinstance(sequential, list) else sequential
+    for first in config["layers"][:1]:
+        own = first["config"]
+        if first["class_name"] != "InputLayer" and "batch_input_shape" in own:
+            given = {key: own.get(key) for key in ("batch_input_shape", "dtype")}
+            start = {"class_name": "InputLayer", "config": given}
+            return {**config, "layers": [start, *config["layers"]]}
+    return config
 
 
 def _layers_in(outer: Any, cls: type) -> List[Any]:
