@@ -25,6 +25,7 @@ from tests.support import (
     run,
     weight,
 )
+from tfsafeops._tf.tensors import ancestors
 
 cells = tf.nn.rnn_cell
 
@@ -263,3 +264,21 @@ def test_colocate_must_be_a_bool():
         colocate="no"
     ):
         pass
+
+
+@needs_keras_2
+def test_fast_rnn_takes_the_fused_recurrence_with_the_cells_own_variables():
+    cell, x = tf.nn.rnn_cell.GRUCell(3), tf.random_normal([2, 4, 5])
+
+    def outputs():
+        return tf.nn.dynamic_rnn(cell, x, dtype=tf.float32)[0]
+
+    def is_fused(tensor):
+        return any(op.type == "IdentityN" for op in ancestors(tensor))
+
+    with tso.patch(fast_rnn=True):
+        fused = outputs()
+    with tso.patch():
+        stock = outputs()
+    assert is_fused(fused) and not is_fused(stock) and len(tf.trainable_variables()) == 4
+    np.testing.assert_allclose(*run([fused, stock]), atol=1e-6)

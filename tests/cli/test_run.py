@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -163,3 +164,23 @@ def test_the_program_chooses_its_keras_after_importing_tensorflow(tmp_path):
     result = tfsafeops("run", "train.py", cwd=tmp_path)
     assert result.stdout.split() == ["tf_keras", "False"], result.stderr
     assert "share their weights" in result.stderr
+
+
+@pytest.mark.slow
+def test_check_numerics_names_the_scripts_line(tmp_path):
+    lines = [
+        "import tensorflow.compat.v1 as tf",
+        "tf.disable_eager_execution()",
+        "w = tf.Variable([0.0, 1.0])",
+        "loss = tf.asin(w)",
+        "update = tf.train.GradientDescentOptimizer(1).minimize(loss)",
+        "with tf.Session() as session: session.run(w.initializer), session.run(update)",
+    ]
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    result = tfsafeops("run", "--check-numerics", "--fast-rnn", "train.py", cwd=tmp_path)
+    assert result.returncode == 1 and re.search(r"slope of Asin .*train.py:4", result.stderr)
+
+
+def test_an_unknown_option_is_not_taken_for_the_program():
+    result = tfsafeops("run", "--fast", "train.py")
+    assert result.returncode == 2 and "--fast-rnn" in result.stderr

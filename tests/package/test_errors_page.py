@@ -65,12 +65,14 @@ def test_a_gradient_for_a_mapped_element(map_fn):
 def test_a_second_derivative_of_a_loop():
     x, cell = tf.constant(X), tf.nn.rnn_cell.BasicRNNCell(2)
 
-    def curvature(state):
-        return tso.gradients(tso.gradients(state, x)[0] ** 2, x)[0]
+    def curvature(library, state):
+        return library.gradients(library.gradients(state, x)[0] ** 2, x)[0]
 
-    assert run(curvature(tf.nn.static_rnn(cell, tf.unstack(x, axis=1), dtype=x.dtype)[1])).any()
+    unrolled = tf.nn.static_rnn(cell, tf.unstack(x, axis=1), dtype=x.dtype)[1]
+    found = run([curvature(tso, last_state(cell, x)), curvature(tf, unrolled)])
+    np.testing.assert_allclose(*found, atol=1e-5)
     with quoted(TypeError, "Second-order gradient for while loops not supported"):
-        curvature(last_state(cell, x))
+        curvature(tf, last_state(cell, x))
 
 
 def test_a_second_cell():

@@ -5,6 +5,7 @@ import inspect
 import threading
 from typing import Any, Callable, ContextManager, Iterator, List, Optional
 
+from tfsafeops._backprop.dead.numerics import check_eagerly
 from tfsafeops._backprop.dead.supervision import GuardedPass
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.sums import safe_sums
@@ -80,7 +81,10 @@ def _call_safe_gradients(stock: Callable[..., Any], args: tuple, kwargs: dict) -
 
 def _call_tape(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     if _current_request() is None:
-        return stock(*args, **kwargs)
+        found = stock(*args, **kwargs)
+        if _checks_numerics():
+            check_eagerly(found)
+        return found
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     checks = _checks_numerics() and gradient_hooks.current() is None
     guarded = GuardedPass(

@@ -57,6 +57,10 @@ def test_a_tape_is_checked_under_the_patch():
 
     with tso.patch(check_numerics=True), blames("slope of Acos 'culprit'"):
         step()
+    with tso.patch(check_numerics=True), blames("number 0 is not finite.*tf.function"):
+        step.python_function()
+    with tso.patch(check_numerics=True), pytest.raises(tso.UnsupportedGraphError, match="XLA"):
+        tensorflow.function(step.python_function, autograph=False, jit_compile=True)()
 
 
 def hazards(graph):

@@ -52,6 +52,7 @@ CASES = {
     "branch": (lambda x: tf.where(x > 0.1, tf.log(x), x), GRID),
     "else branch": (lambda x: tf.where(x < 0.1, x, tf.rsqrt(x) * x + tf.sin(x**1.5)), GRID),
     "rows": (lambda x: tf.where(SECOND, tf.log(x), x), ROWS),
+    "counted": (lambda x: tf.log(x)[:, 2] / tf.cast(2 * tf.size(x) - 1, x.dtype), GRID),
     "overflow": (lambda x: where(x < 1, tf.exp(900 * (x - 1)) * x), GRID),
     "maximum": (lambda x: tf.maximum(tf.log(x * x), -3), GRID),
     "clip": (lambda x: tf.clip_by_value(1 / tf.square(x), 0.2, 3), GRID),

@@ -8,6 +8,7 @@ from tfsafeops._backprop.dead.ranges import Ranges, constant
 from tfsafeops._tf import op_gradients, tensors, tf
 from tfsafeops._tf.gradient_hooks import ShownOp
 from tfsafeops._tf.op_gradients import GradientFunction, as_list
+from tfsafeops._tf.selecting import kept
 
 Exact = Callable[[tf.Operation, GradientFunction, tf.Tensor], List[Any]]
 
@@ -15,19 +16,19 @@ Exact = Callable[[tf.Operation, GradientFunction, tf.Tensor], List[Any]]
 def _of_norm(op: tf.Operation, stock: GradientFunction, gradient: tf.Tensor) -> List[Any]:
     """A norm has slope 0 at 0, which is its least subgradient."""
     is_positive = masks.nonzero(op.outputs[0])
-    outputs = [masks.kept(is_positive, op.outputs[0], 1)]
+    outputs = [kept(is_positive, op.outputs[0], 1)]
     inputs = list(op.inputs)
     if op.type == "Pow":
-        inputs[0] = masks.kept(masks.nonzero(inputs[0]), inputs[0], 1)
-    return as_list(stock(ShownOp(op, inputs, outputs), masks.kept(is_positive, gradient, 0)))
+        inputs[0] = kept(masks.nonzero(inputs[0]), inputs[0], 1)
+    return as_list(stock(ShownOp(op, inputs, outputs), kept(is_positive, gradient, 0)))
 
 
 def _of_zeroth_power(op: tf.Operation, stock: GradientFunction, gradient: tf.Tensor) -> List[Any]:
     """Stock's slope of `x ** 0` is `0 / x`."""
     base, exponent = op.inputs
     counts = masks.nonzero(exponent)
-    shown = ShownOp(op, [base, masks.kept(counts, exponent, 1)], op.outputs)
-    return as_list(stock(shown, masks.kept(counts, gradient, 0)))
+    shown = ShownOp(op, [base, kept(counts, exponent, 1)], op.outputs)
+    return as_list(stock(shown, kept(counts, gradient, 0)))
 
 
 def _of_running_product(
@@ -44,12 +45,12 @@ def _of_running_product(
         return tf.cumsum(products * gradient, axis, exclusive, not reverse)
 
     is_regular = masks.nonzero(factors)
-    result = sums(op.outputs[0]) / masks.kept(is_regular, factors, 1)
+    result = sums(op.outputs[0]) / kept(is_regular, factors, 1)
     zeros_so_far = tf.cumsum(tf.cast(~is_regular, tf.float32), axis, reverse=reverse)
     for count in (1, 2):
         is_other = is_regular | tf.not_equal(zeros_so_far, count)
-        products = tf.math.cumprod(masks.kept(is_other, factors, 1), axis, exclusive, reverse)
-        result = masks.kept(is_other, result, sums(products))
+        products = tf.math.cumprod(kept(is_other, factors, 1), axis, exclusive, reverse)
+        result = kept(is_other, result, sums(products))
     stock(op, gradient)  # for whoever watches the pass. Nothing reads its result.
     return [result, None]
 

@@ -5,7 +5,7 @@ from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
 from tfsafeops._backprop.dead import rules
 from tfsafeops._backprop.dead.rules import DeadRule, Family
 from tfsafeops._graph.walk import pushed_value
-from tfsafeops._tf import bodies, op_gradients, tensors, tf
+from tfsafeops._tf import bodies, contexts, op_gradients, tensors, tf
 
 _LINK = rules.rule_of("Merge")
 _STACK_LINK = "TsoStackLink"  # it hands the gradient of a popped value to the pushed one
@@ -55,6 +55,13 @@ class FlowScope:
             self.move_to({own: named[own.name] for own in self.sources if own.name in named})
             self.graph = op.graph
         return self.sources.get(op)
+
+    def repeats(self, op: tf.Operation) -> bool:
+        """Whether `op`, which is one of this scope's, runs in a loop."""
+        if contexts.innermost_loop(contexts.context_of(op)) is not None:
+            return True
+        call = self.call
+        return call is not None and (call.op.type in bodies.LOOPS or call.scope.repeats(call.op))
 
     def move_to(self, copies: Dict[tf.Operation, tf.Operation]) -> None:
         self.sources = {copies.get(op, op): source for op, source in self.sources.items()}

@@ -2,18 +2,19 @@
 
 import functools
 import math
-from typing import Any, List, Sequence, Set
+from typing import Any, Dict, List, Sequence, Set
 
 from tfsafeops._backprop.dead import masks
 from tfsafeops._backprop.dead.flow import FlowOp, FlowValue
 from tfsafeops._backprop.dead.hazards import Hazards
-from tfsafeops._backprop.dead.liveness import Live, Liveness
+from tfsafeops._backprop.dead.liveness import Live, Liveness, keeps_shape
 from tfsafeops._backprop.dead.masks import Mask
 from tfsafeops._backprop.dead.rules import Family
 from tfsafeops._backprop.dead.zeros import constant_zeros
 from tfsafeops._tf import tf
 from tfsafeops._tf.gradient_hooks import ShownOp
 from tfsafeops._tf.op_gradients import GradientFunction, as_list
+from tfsafeops._tf.selecting import kept
 
 _HARMLESS = 0.5  # within the domain of every op that is shown it
 
@@ -30,14 +31,13 @@ def _goes_by_structure(hazards: Hazards, source: FlowOp) -> bool:
 class Guards:
     def __init__(self, hazards: Hazards, liveness: Liveness) -> None:
         self._hazards, self._liveness = hazards, liveness
+        self._zeros: Dict[FlowValue, Mask] = {}
         self._dirty: Set[FlowValue] = set()  # their gradients' dead entries are not zero yet
 
     def without_flood(self, source: FlowOp, gradient: tf.Tensor) -> tf.Tensor:
         """Drop an infinite gradient where the op's result is a zero that does not move."""
-        zeros = constant_zeros(self._hazards, source.outputs[0])
-        return (
-            gradient if zeros is None else masks.kept(~zeros | tf.is_finite(gradient), gradient, 0)
-        )
+        zeros = constant_zeros(self._hazards, source.outputs[0], self._zeros)
+        return gradient if zeros is None else kept(~zeros | tf.is_finite(gradient), gradient, 0)
 
     def differentiate(
         self,
@@ -72,6 +72,18 @@ class Guards:
                 found[index] = self._cleaned(source, op, index, live, found[index], gradient)
         return found
 
+    def through_selection(self, source: FlowOp, gradient: Any, found: List[Any]) -> List[Any]:
+        """Hand the whole gradient to a branch whose own guard selects, which saves a pass."""
+        for index in (1, 2):
+            value = source.inputs[index]
+            is_left = keeps_shape(source, index) and self._is_left_to_source(source, index)
+            if is_left and found[index] is not None and value not in self._liveness.signed:
+                live = self._liveness.of(value)
+                if live.is_firm and live.mask is not None:
+                    self._dirty.add(value)
+                    found[index] = tf.convert_to_tensor(gradient)
+        return found
+
     def _live(self, twins: Sequence[FlowOp], op: tf.Operation, gradient: tf.Tensor) -> Live:
         """Beside a value that is NaN or has overflowed, a zero gradient is never one by chance.
 
@@ -97,7 +109,7 @@ class Guards:
         if mask is None:
             return found
         is_unary = source.rule.family is Family.ENTRYWISE and _others_are_scalars(source, index)
-        if not (is_unary and source.rule.selects is None):
+        if not keeps_shape(source, index):
             mask = masks.fitted(mask, found)
         if not live.is_firm:
             is_regular = tf.is_finite(found)
@@ -106,10 +118,10 @@ class Guards:
                 # The slope may come out finite there, but its own slope does not.
                 is_regular &= tf.is_finite(op.outputs[0])
                 is_regular &= _is_inside(op.inputs[index], -math.inf, singularity.poles)
-            return masks.kept(mask | is_regular, found, 0)
+            return kept(mask | is_regular, found, 0)
         # The incoming gradient is zero just there, and a full tensor is quicker than a scalar.
-        is_zero = is_unary and source.outputs[0] not in self._dirty
-        return masks.kept(mask, found, given if is_zero else 0)
+        is_zero = keeps_shape(source, index) and source.outputs[0] not in self._dirty
+        return kept(mask, found, given if is_zero else 0)
 
     def _is_left_to_source(self, source: FlowOp, index: int) -> bool:
         """Whether the op before will clean the same entries, so that a chain is cleaned once."""
@@ -122,7 +134,7 @@ class Guards:
             and before.rule.family is source.rule.family is Family.ENTRYWISE
             and len(hazards.readers(value)) == 1
             and hazards.is_direct(value)
-            and hazards.is_direct(source.outputs[0])
+            and (source not in hazards.guarded or hazards.is_direct(source.outputs[0]))
             and sum(each.moves for each in before.inputs.values()) == 1
             and all(_others_are_scalars(before, i) for i, v in before.inputs.items() if v.moves)
         )
@@ -143,19 +155,27 @@ class Guards:
             if mask is None:
                 continue
             if not live.is_firm:
-                is_regular = tf.is_finite(operand)
+                is_regular = _is_finite_along(operand, mask, source.rule.family is Family.PRODUCT)
                 if singularity is not None and is_singular:
                     is_regular &= _is_inside(operand, singularity.domain[0], singularity.poles)
                 mask |= is_regular
-            inputs[index] = masks.kept(mask, operand, _HARMLESS)
+            inputs[index] = kept(mask, operand, _HARMLESS)
         if source.op.type in ("Pow", "SqrtGrad", "RsqrtGrad"):  # their gradients read the result
-            outputs[0] = masks.kept(live.mask | tf.is_finite(outputs[0]), outputs[0], _HARMLESS)
+            outputs[0] = kept(live.mask | tf.is_finite(outputs[0]), outputs[0], _HARMLESS)
         return ShownOp(op, inputs, outputs)
 
 
 def _of_input(source: FlowOp, op: tf.Operation, index: int, live: Live) -> Mask:
     assert source.rule.back is not None
     return source.rule.back(op, index, live.mask)
+
+
+def _is_finite_along(operand: tf.Tensor, mask: tf.Tensor, goes_by_rows: bool) -> tf.Tensor:
+    """A product is spoilt by whole rows, and their sums are quicker to test than their entries."""
+    if goes_by_rows and mask.shape and mask.shape.ndims == operand.shape.ndims:
+        axes = [axis for axis, size in enumerate(mask.shape.as_list()) if size == 1]
+        operand = tf.reduce_sum(operand, axes, keepdims=True)
+    return tf.is_finite(operand)
 
 
 def _is_inside(operand: tf.Tensor, least: float, poles: Sequence[float]) -> tf.Tensor:

@@ -12,7 +12,7 @@ from tfsafeops._backprop.dead import ranges, rules
 from tfsafeops._backprop.dead.flow import Flow, FlowOp, FlowValue
 from tfsafeops._backprop.dead.rules import Family, Selects, Singularity
 from tfsafeops._graph.ordering import sources_first
-from tfsafeops._graph.solver import reachable, solve
+from tfsafeops._graph.solver import leaves, reachable, solve
 from tfsafeops._tf import bodies, contexts, tf
 
 
@@ -272,11 +272,23 @@ class Hazards:
             for reader, index in self.readers(value)
             for output in reader.outputs
             if output in self.used
+            and not self.holds_state(reader, index)
             and (
                 _passed(reader, index, self.reach(output))
                 or (reader.rule.family is not Family.ENTRYWISE and self.reach(value))
             )
         ]
+
+    def holds_state(self, source: FlowOp, index: int) -> bool:
+        """Whether the op keeps a loop's state, or gives zeros, past the end of a sequence.
+
+        That drops the padding. To look for more of it would cost a recurrent model half its speed.
+        """
+        if source.rule.selects is not Selects.BY_CONDITION or not source.scope.repeats(source.op):
+            return False
+        other = ranges.origin(source.inputs[3 - index])
+        is_state = other.source.rule.family is Family.CARRIER or not other.moves
+        return is_state and self.causes.get(source.inputs[index]) == Cause.DATA
 
 
 def is_branch_switch(op: tf.Operation) -> bool:
@@ -312,12 +324,13 @@ def _moving_inputs(value: FlowValue) -> Iterable[FlowValue]:
 
 def _is_computed(indices: FlowValue) -> bool:
     """Whether indices depend on the data, and not on constants and sizes alone."""
-    source = indices.source
-    if source.op.type in ("Const", *rules.SIZES):
-        return False
-    made_of = list(source.inputs.values())
-    is_plain = source.op.type in ("Pack", "StridedSlice", "Sub", "Add", "AddV2", "Identity")
-    return not is_plain or any(map(_is_computed, made_of))
+
+    def parts(value: FlowValue) -> List[FlowValue]:
+        is_plain = value.source.op.type in ("Pack", "StridedSlice", "Sub", "Identity", *rules.SUMS)
+        return list(value.source.inputs.values()) if is_plain else []
+
+    origins = leaves([indices], parts)
+    return any(each.source.op.type not in ("Const", *rules.SIZES) for each in origins)
 
 
 def _holds_floats(tensor: tf.Tensor) -> bool:

@@ -16,6 +16,7 @@ from tfsafeops._backprop.dead.rules import Family, Selects
 from tfsafeops._graph.ordering import sources_first
 from tfsafeops._graph.solver import reachable
 from tfsafeops._tf import tf
+from tfsafeops._tf.selecting import kept
 
 _INTEGERS = {2: tf.int16, 4: tf.int32, 8: tf.int64}
 
@@ -45,6 +46,7 @@ class Liveness:
         self._hazards, self._seeds = hazards, seeds
         self._known: Dict[FlowValue, Live] = {}
         self._linear: Dict[FlowOp, List[Mask]] = {}
+        self._choices: Dict[tuple, Mask] = {}
         self._results = set(hazards.flow.results)
         wanted = wanted + signed
         needed = reachable(wanted, self._following)
@@ -62,8 +64,9 @@ class Liveness:
             return []
         return [
             output
-            for reader, _ in self._hazards.readers(value)
+            for reader, index in self._hazards.readers(value)
             if reader.rule.back or reader.rule.family in (Family.LINEAR, Family.CARRIER)
+            if not self._hazards.holds_state(reader, index)
             for output in self._outputs(reader)
         ]
 
@@ -90,7 +93,7 @@ class Liveness:
 
     def of(self, value: FlowValue) -> Live:
         def unknown(each: FlowValue) -> Iterable[Tuple[FlowValue, bool]]:
-            is_settled = each in self._known or each in self.signed
+            is_settled = each in self._known or each in self.signed or self._is_carried(each)
             return () if is_settled else ((later, False) for later in self._following(each))
 
         for each in sources_first([value], unknown):
@@ -105,16 +108,18 @@ class Liveness:
         if is_result and value not in self._seeds:
             return Live()
         parts = [Live(masks.nonzero(self._seeds[value]), False)] if is_result else []
-        for reader, index in self._hazards.readers(value):
+        readers = self._hazards.readers(value)
+        for reader, index in readers:
             part = self._of_input(reader, index)
             if part.mask is None:
                 return Live()
             parts.append(part)
         if not parts:
             return Live(tf.constant(False))
-        found = [masks.fitted(each.mask, value.tensor) for each in parts]
-        distinct = {id(mask): mask for mask in found}.values()
-        return Live(functools.reduce(tf.logical_or, distinct), all(p.is_firm for p in parts))
+        found = {id(each.mask): each.mask for each in parts}.values()
+        if is_result or not all(keeps_shape(*each) for each in readers):
+            found = {id(each): masks.fitted(each, value.tensor) for each in found}.values()
+        return Live(functools.reduce(tf.logical_or, found), all(each.is_firm for each in parts))
 
     def _of_input(self, reader: FlowOp, index: int) -> Live:
         """Return what `reader` alone makes live of an input. It may be broadcast."""
@@ -131,10 +136,19 @@ class Liveness:
             mask = outputs[0].mask
             mask = mask if mask is None else rule.back(op, index, mask)
         if selects and rule.chosen:
-            mask = masks.both(mask, rule.chosen(op, index))
+            mask = masks.both(mask, self._chosen(reader, index))
             if rule.selects is Selects.BY_FACTOR:
                 is_firm = is_firm and _is_cast_condition(reader.inputs[1 - index])
         return Live(mask, is_firm)
+
+    def _chosen(self, reader: FlowOp, index: int) -> Mask:
+        assert reader.rule.chosen is not None
+        key: tuple = (reader, index)
+        if reader.rule.selects is Selects.BY_CONDITION:  # one condition often serves several
+            key = (reader.op.type, reader.inputs[0], index, reader.outputs[0].tensor.shape.ndims)
+        if key not in self._choices or key[-1] is None:
+            self._choices[key] = reader.rule.chosen(reader.op, index)
+        return self._choices[key]
 
     def _of_linear(self, reader: FlowOp, selects: bool) -> List[Mask]:
         if reader not in self._linear:
@@ -160,14 +174,14 @@ def with_signs(gradient: tf.Tensor, live: Mask) -> tf.Tensor:
         sign = 2 * tf.cast(live, gradient.dtype) - 1
         flipped = sign * gradient
         zeros = sign * (flipped - tf.stop_gradient(flipped))
-    return masks.kept(masks.nonzero(gradient), gradient, zeros)
+    return kept(masks.nonzero(gradient), gradient, zeros)
 
 
 def as_dead(gradient: tf.Tensor) -> tf.Tensor:
     """Make the zeros of `gradient` -0. Negation will not do: some builds subtract from +0."""
     integers = _INTEGERS[gradient.dtype.size]
     negative_zero = tf.bitcast(tf.constant(integers.min, integers), gradient.dtype)
-    return masks.kept(masks.nonzero(gradient), gradient, negative_zero)
+    return kept(masks.nonzero(gradient), gradient, negative_zero)
 
 
 def as_dead_list(gradient: tf.Tensor, of: tf.Tensor) -> tf.Tensor:
@@ -183,7 +197,19 @@ def dead_in_branches(gradient: tf.Tensor, chooser: tf.Tensor, idle: List[int]) -
     """Mark the zeros that a v2 cond gives an input which the branch taken does not read."""
     index = tf.cast(~chooser, tf.int32) if chooser.dtype == tf.bool else chooser
     is_idle = tf.reduce_any(tf.equal(tf.reshape(index, []), idle))
-    return masks.kept(~is_idle, gradient, as_dead(gradient))
+    return kept(~is_idle, gradient, as_dead(gradient))
+
+
+def keeps_shape(source: FlowOp, index: int) -> bool:
+    """Whether the op is known to give each entry of this input one entry of its result."""
+    others = (each for at, each in source.inputs.items() if at != index)
+    if source.rule.family is not Family.ENTRYWISE:
+        return False
+    if source.op.type == "Select" or all(each.tensor.shape.ndims == 0 for each in others):
+        return True
+    shape = source.inputs[index].tensor.shape
+    result = source.outputs[0].tensor.shape
+    return result.is_fully_defined() and shape.is_fully_defined() and shape == result
 
 
 def carries(source: FlowOp) -> bool:

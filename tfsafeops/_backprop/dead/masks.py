@@ -4,6 +4,7 @@ from typing import List, Optional, Sequence, Tuple
 
 from tfsafeops._tf import op_gradients, tensors, tf
 from tfsafeops._tf.gradient_hooks import ShownOp
+from tfsafeops._tf.selecting import any_of
 
 Mask = Optional[tf.Tensor]  # None is true everywhere
 
@@ -14,12 +15,6 @@ def both(a: Mask, b: Mask) -> Mask:
 
 def nonzero(tensor: tf.Tensor) -> tf.Tensor:
     return tf.not_equal(tensor, tf.zeros([], tensor.dtype.base_dtype))
-
-
-def kept(mask: tf.Tensor, tensor: tf.Tensor, otherwise: object) -> tf.Tensor:
-    result = tf.where_v2(mask, tensor, tf.convert_to_tensor(otherwise, tensor.dtype.base_dtype))
-    result.set_shape(tensor.shape)
-    return result
 
 
 def _sizes(tensor: tf.Tensor, rank: int) -> List[Optional[int]]:
@@ -135,7 +130,7 @@ def relabelled(mask: tf.Tensor, old: List[str], new: List[str]) -> Mask:
         return None
     shared = [label for label in old if label in new]
     if shared != old:
-        result = tf.reduce_any(result, [at for at, label in enumerate(old) if label not in new])
+        result = any_of(result, [at for at, label in enumerate(old) if label not in new])
     order = [shared.index(label) for label in new if label in shared]
     if order != sorted(order):
         result = tf.transpose(result, order)

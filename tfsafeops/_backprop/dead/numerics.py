@@ -13,7 +13,8 @@ from tfsafeops._backprop.dead.flow import FlowOp
 from tfsafeops._backprop.dead.hazards import Hazards
 from tfsafeops._backprop.dead.rules import Family
 from tfsafeops._graph.ordering import sources_first
-from tfsafeops._tf import callers, tf
+from tfsafeops._tf import callers, tf, xla
+from tfsafeops.errors import UnsupportedGraphError
 
 
 class _Note(NamedTuple):
@@ -26,6 +27,11 @@ class _Note(NamedTuple):
 
 class NumericsCheck:
     def __init__(self, hazards: Hazards) -> None:
+        if xla.is_compiling():
+            raise UnsupportedGraphError(
+                "check_numerics runs Python, which XLA cannot compile. Pass jit_compile=False to "
+                "tf.function or to Keras' compile while you look for the fault."
+            )
         self._hazards = hazards
         self._notes: Dict[FlowOp, List[_Note]] = {}
         self._watched: Dict[FlowOp, str] = {}
@@ -83,6 +89,17 @@ class NumericsCheck:
                 if applies(note):
                     return text.format(self._watched[source])
         return "Either grad_ys is not, or a sum of finite gradients overflows."
+
+
+def check_eagerly(gradients: Sequence[Any]) -> None:
+    """An eager op remembers no line, so this names only the gradient."""
+    for index, gradient in enumerate(gradients):
+        if not _finite([gradient]):
+            message = (
+                f"The tape's gradient number {index} is not finite. Run the step in a tf.function, "
+                "which leaves out unselected entries and can name the op and the line at fault."
+            )
+            raise tf.errors.InvalidArgumentError(None, None, message)
 
 
 _FAULTS = [

@@ -1,7 +1,7 @@
 """What the ops that make a value show about its entries, before anything runs."""
 
 import math
-from typing import Dict, Iterator, List, Optional
+from typing import Dict, List, Optional
 
 import numpy as np
 
@@ -39,7 +39,10 @@ class Ranges:
         array = constant(value)
         if array is not None:
             return (float(array.min()), float(array.max())) if array.size else ANY
-        operands = operands_of(source) or list(source.inputs.values())[:1]
+        is_entrywise = source.rule.family is Family.ENTRYWISE
+        operands = (
+            operands_of(source) or list(source.inputs.values())[: None if is_entrywise else 1]
+        )
         if source.rule.bounds is None or not operands:
             return ANY
         if is_square(source):
@@ -134,11 +137,12 @@ def is_square(source: FlowOp) -> bool:
     """Whether the op multiplies each entry by itself, and perhaps adds up the products."""
     if source.op.type == "Einsum" and len(source.inputs) == 2:
         first, _, second = source.op.get_attr("equation").partition(b"->")[0].partition(b",")
-        return first == second and _origin(source.inputs[0]) is _origin(source.inputs[1])
-    return source.op.type == "Mul" and _origin(source.inputs[0]) is _origin(source.inputs[1])
+        return first == second and origin(source.inputs[0]) is origin(source.inputs[1])
+    return source.op.type == "Mul" and origin(source.inputs[0]) is origin(source.inputs[1])
 
 
-def _origin(value: FlowValue) -> FlowValue:
+def origin(value: FlowValue) -> FlowValue:
+    """Follow a value back through the ops that only hand it on."""
     while _hands_on(value.source) or value.source.op.type == "ReadVariableOp":
         if value.is_target:
             break
@@ -148,7 +152,7 @@ def _origin(value: FlowValue) -> FlowValue:
 
 def constant(value: FlowValue) -> Optional[np.ndarray]:
     """Return the numbers of a constant, also where it has entered a loop, a cond or a function."""
-    value = _origin(value)
+    value = origin(value)
     op, dtype = value.source.op, value.tensor.dtype
     if op.type != "Const" or value.is_target or not (dtype.is_floating or dtype.is_integer):
         return None
@@ -168,10 +172,11 @@ def _hands_on(source: FlowOp) -> bool:
     return source.rule is rules.rule_of("Merge") and list(source.inputs) == [0]
 
 
-def nearby_sources(value: FlowValue, depth: int = 6) -> Iterator[FlowOp]:
-    """Yield the last few ops that a mask or a condition is made by."""
-    source = value.source
-    yield source
-    if depth and not value.moves and source.op.type not in ("IsNan", "IsFinite"):
-        for each in source.inputs.values():
-            yield from nearby_sources(each, depth - 1)
+def nearby_sources(value: FlowValue, depth: int = 6) -> List[FlowOp]:
+    """Return the last few ops that a mask or a condition is made by."""
+    found, level = {value: None}, [value]
+    for _ in range(depth):
+        ends = (v for v in level if not v.moves and v.source.op.type not in ("IsNan", "IsFinite"))
+        level = list({each: None for v in ends for each in v.source.inputs.values()})
+        found.update(dict.fromkeys(level))
+    return [each.source for each in found]

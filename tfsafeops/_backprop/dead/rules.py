@@ -101,7 +101,7 @@ def _branch(op: tf.Operation, index: int) -> Mask:
         sizes = condition.shape.as_list() + [1] * (rank - 1) if rank and condition.shape else None
         condition = tf.reshape(condition, tf.concat([shape, ones], 0))
         condition.set_shape(sizes)
-    return condition if index == 1 else ~condition
+    return condition if index == 1 else tf.logical_not(condition)
 
 
 def _equal_to_result(op: tf.Operation, index: int) -> Mask:

@@ -10,6 +10,7 @@ from tfsafeops._backprop.dead.flow import Flow, FlowOp, FlowScope, FlowValue
 from tfsafeops._backprop.dead.hazards import Cause, Hazards, Reach, is_branch_switch
 from tfsafeops._backprop.dead.liveness import Liveness
 from tfsafeops._backprop.dead.numerics import NumericsCheck
+from tfsafeops._backprop.dead.rules import Selects
 from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import inputs_first
@@ -25,8 +26,7 @@ class GuardedPass(gradient_hooks.Supervisor):
     def __init__(
         self, ys: Any, xs: Any, seeds: Any = None, stops: Any = None, check_numerics: bool = False
     ) -> None:
-        results = [each for each in _tensors_of(ys) if not tensors.is_eager(each)]
-        stopped = [each for each in _tensors_of(stops) if not tensors.is_eager(each)]
+        results, stopped = (list(filter(_is_symbolic, _tensors_of(each))) for each in (ys, stops))
         flow = self._flow = Flow(results, _tensors_of(xs), stopped)
         seeds = as_list(seeds) if len(as_list(seeds)) == len(results) else ()
         seeded = {
@@ -72,6 +72,8 @@ class GuardedPass(gradient_hooks.Supervisor):
     def _ops_with_work(self) -> Set[FlowOp]:
         flow, hazards, signed = self._flow, self._hazards, self._liveness.signed
         found = {*hazards.guarded, *hazards.flooded, *self._exact}
+        readers = (r for each in hazards.guarded for r, _ in each.outputs[0].readers)
+        found.update(each for each in readers if each.rule.selects is Selects.BY_CONDITION)
         found.update(hazards.moving if self._check else ())
         found.update(value.source for value in signed)
         found.update(reader for value in signed for reader, _ in value.readers)
@@ -100,12 +102,14 @@ class GuardedPass(gradient_hooks.Supervisor):
             with self._within(None, []):
                 return stock(op, *cotangents)
         with tf.name_scope(SCOPE):
-            return self._differentiate([source], op, stock, list(cotangents), may_defer=True)
+            return self._differentiate(
+                [source], op, stock, list(cotangents), may_defer=self._check is None
+            )
 
     def on_tape(
         self, op_type: str, inputs: Any, outputs: Any, stock: GradientFunction, *cotangents: Any
     ) -> Any:
-        twins = [each for each in self._by_type[op_type] if _matches(each.op, inputs, outputs)]
+        twins = self._candidates(op_type, inputs, outputs)
         if not any(each in self._busy for each in twins):
             with self._within(None, []):
                 return stock(None, *cotangents)
@@ -120,6 +124,15 @@ class GuardedPass(gradient_hooks.Supervisor):
         if source is None or source not in self._busy or not source.arguments:
             return None
         return functools.partial(_by_copy, source.scope.bodies[source][0])
+
+    def _candidates(self, op_type: str, inputs: Any, outputs: Any) -> List[FlowOp]:
+        """Return the ops that a tape's entry may stand for."""
+        ops = [each.op for each in outputs if _is_symbolic(each)][:1]
+        kept = [each for each in inputs if _is_symbolic(each)][:1]
+        if not ops and not kept:  # then its gradient reads none of them, and needs no guard
+            return list(self._by_type[op_type]) if self._liveness.signed else []
+        ops = ops or [op for op in kept[0].consumers() if _matches(op, op_type, inputs)]
+        return list(filter(None, map(self._flow.top.find, dict.fromkeys(ops))))
 
     def _find(self, op: tf.Operation) -> Optional[FlowOp]:
         return next(filter(None, (scope.find(op) for scope in self._scopes[-1])), None)
@@ -179,10 +192,11 @@ class GuardedPass(gradient_hooks.Supervisor):
         if source in hazards.flooded and cotangents[0] is not None:
             cotangents[0] = self._guards.without_flood(source, tf.convert_to_tensor(cotangents[0]))
         if source in hazards.guarded and cotangents[0] is not None:
-            may_defer = may_defer and self._check is None
             found = self._guards.differentiate(twins, op, stock, cotangents, may_defer)
         else:
             found = stock(op, *cotangents)
+        if may_defer and source.rule.selects is Selects.BY_CONDITION:
+            found = self._guards.through_selection(source, cotangents[0], found)
         for index, value in source.inputs.items():
             if self._is_signed(value) and found[index] is not None:
                 mask = self._liveness.of_input(source, index) if len(twins) == 1 else None
@@ -251,14 +265,17 @@ def _exactly(replacement: exact.Exact, stock: GradientFunction, op: Any, *given:
     return replacement(op, stock, given[0])
 
 
-def _matches(op: tf.Operation, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
-    pairs = [*zip(inputs, op.inputs), *zip(outputs, op.outputs)]
-    return all(kept is None or kept is own for kept, own in pairs)
+def _is_symbolic(tensor: Any) -> bool:
+    return isinstance(tensor, tf.Tensor) and not tensors.is_eager(tensor)
+
+
+def _matches(op: tf.Operation, op_type: str, inputs: Sequence[Any]) -> bool:
+    return op.type == op_type and all(a is None or a is b for a, b in zip(inputs, op.inputs))
 
 
 def _is_mask(seed: Any) -> bool:
     """Whether `grad_ys` is a weight, and no gradient whose zeros may be there by chance."""
-    if not isinstance(seed, tf.Tensor) or not hasattr(seed, "op") or not seed.dtype.is_floating:
+    if not _is_symbolic(seed) or not seed.dtype.is_floating:
         return False
     if seed.op.type in ("Placeholder", "PlaceholderWithDefault"):
         return not seed.graph.building_function

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import List, Optional
+from typing import Dict, List, Optional
 
 from tfsafeops._backprop.dead import masks, ranges, rules
 from tfsafeops._backprop.dead.flow import FlowOp, FlowValue
@@ -14,16 +14,26 @@ from tfsafeops._tf import tf
 Zeros = Optional[tf.Tensor]  # a mask that broadcasts to the tensor's shape, or None for no entry
 
 
-def constant_zeros(hazards: Hazards, value: FlowValue, depth: int = 6) -> Zeros:
+def constant_zeros(
+    hazards: Hazards, value: FlowValue, known: Dict[FlowValue, Zeros], depth: int = 6
+) -> Zeros:
+    if value not in known and depth:
+        known[value] = _of_source(hazards, value, known, depth - 1)
+    return known.get(value)
+
+
+def _of_source(
+    hazards: Hazards, value: FlowValue, known: Dict[FlowValue, Zeros], depth: int
+) -> Zeros:
     source, tensor = value.source, value.tensor
     op, rule = source.op, source.rule
     if not value.moves:
         return ~masks.nonzero(tensor) if hazards.ranges.may_be_zero(value) else None
-    if value.is_target or not depth or rule.family is Family.CARRIER:
+    if value.is_target or rule.family is Family.CARRIER:
         return None
 
     def of(index: int) -> Zeros:
-        return constant_zeros(hazards, source.inputs[index], depth - 1)
+        return constant_zeros(hazards, source.inputs[index], known, depth)
 
     parts = [of(index) for index in rule.zero_if if index in source.inputs]
     if rule.family is Family.PRODUCT:
