@@ -38,7 +38,7 @@ def _derivative(order: int, size: sizes.Size, stage: Stage) -> List[tf.Tensor]:
     model = Model("lstm", problems.PROBLEMS["lstm"](**size), stage)
     found = tso.gradients(model.losses(), model.weights)
     if order == 2:
-        vectors = [stage.hold(np.ones(each.shape, np.float32)) for each in model.weights]
+        vectors = [stage.hold(np.ones(each.shape.as_list(), np.float32)) for each in model.weights]
         found = tso.gradients(found, model.weights, vectors)
     return dense(found)
 

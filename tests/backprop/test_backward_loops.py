@@ -64,6 +64,10 @@ def dynamic_rnn(w):
     return tf.nn.dynamic_rnn(Cell(), inputs, [2, 0, 1, 2], dtype=tf.float64)[0]
 
 
+def cross_entropy(logits):
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(labels=[2, 0], logits=logits)
+
+
 def gradient_in_a_map(w):
     """As MAML over tasks is written: the first derivative is taken inside a loop."""
 
@@ -85,6 +89,9 @@ MODELS = {
         lambda h, x: tf.map_fn(lambda row: tf.sin(row * w[0]), h @ w + x), STEPS, w[:2]
     ),
     "lookup": lambda w: repeat(lambda i, h: tf.sin(h * tf.gather(w, [i, 0])), w[:2]),
+    "cross_entropy": lambda w: cross_entropy(
+        repeat(lambda _, h: tf.tanh(h @ w) * cross_entropy(h)[:, None], w[:2])
+    ),
     "cond": lambda w: repeat(lambda i, h: either(i, h, w), w),
     "nested_conds": pytest.param(nested_conds, marks=pytest.mark.slow),
     "loop_in_cond_in_loop": pytest.param(loop_in_cond_in_loop, marks=pytest.mark.slow),
@@ -212,6 +219,9 @@ def random_step(choose, depth, w):
         "chain": lambda i, h: a(i, h) + b(i + 1, h) / 2,
         "loop": lambda i, h: repeat(a, h, i % 3 + 1, parallel_iterations=overlap),
         "map": lambda i, h: tf.reshape(tf.map_fn(lambda row: a(i, row[None]), h), tf.shape(h)),
+        "cross_entropy": lambda w: cross_entropy(
+            repeat(lambda _, h: tf.tanh(h @ w) * cross_entropy(h)[:, None], w[:2])
+        ),
         "cond": lambda i, h: tf.cond(i % divisor > 0, lambda: a(i, h), lambda: b(i, h)),
     }[kind]
 

@@ -10,6 +10,7 @@ import collections
 import contextlib
 from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
 
+from tfsafeops._backprop import cross_entropy
 from tfsafeops._backprop.backward_conds import Branches
 from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import origin, pushed_value
@@ -23,9 +24,17 @@ _LINK = "TsoStackLink"
 @contextlib.contextmanager
 def differentiable_backward_loops(ys: Any, xs: Any) -> Iterator[None]:
     """Let the default graph be differentiated through any backward loops between `xs` and `ys`."""
-    graph, ends = tf.get_default_graph(), _tensors(ys)
-    around = contexts.lineage(contexts.current_context(graph))
+    ends = _tensors(ys)
     between = _between(ends, _tensors(xs))
+    losses = cross_entropy.replacements(between)
+    with _linked(ends, between), op_gradients.replaced_gradients(losses):
+        yield
+
+
+@contextlib.contextmanager
+def _linked(ends: List[tf.Tensor], between: Set[tf.Operation]) -> Iterator[None]:
+    graph = tf.get_default_graph()
+    around = contexts.lineage(contexts.current_context(graph))
     exits = (contexts.context_of(op) for op in between if op.type == "Exit")
     backward = set(filter(rewiring.is_backward_loop, exits))
     pops = [op for op in between if op.type == "StackPopV2" and contexts.loop_of(op) not in around]
@@ -73,7 +82,9 @@ def _between(ys: List[tf.Tensor], xs: List[tf.Tensor]) -> Set[tf.Operation]:
             inputs = [each for each in [pushed_value(op)] if each is not None]
             if inputs and inputs[0].dtype == tf.resource:  # the handle of an array
                 return []
-        elif op.type == "PreventGradient" or op_gradients.stops_gradients(op):
+        elif op_gradients.stops_gradients(op) or (
+            op.type == "PreventGradient" and cross_entropy.loss_behind(op) is None
+        ):
             return []
         found = [tensor.op for tensor in inputs if op_gradients.can_carry(tensor)]
         for source in found:
