@@ -118,8 +118,8 @@ def gradient_penalty(parts: _Parts, batch: int, steps: int, width: int, words: i
 def one_long_example(parts: _Parts, batch: int, steps: int, width: int, words: int) -> tf.Tensor:
     """Documents of up to 20 words and one of `steps`, with a dense layer on each word."""
     lengths = np.append(np.arange(batch - 1) % 20 + 1, steps)
-    owners = parts.fed(np.repeat(np.arange(batch), lengths))
-    vectors = tf.gather(parts.weight(words, width), parts.ids(0, words, lengths.sum()))
+    owners = tf.constant(np.repeat(np.arange(batch), lengths))
+    vectors = tf.gather(parts.weight(words, width), parts.ids(0, words, int(lengths.sum())))
     pooled = tf.unsorted_segment_sum(tf.tanh(parts.dense(vectors, width)), owners, batch)
     return tf.nn.softplus(parts.dense(tf.tanh(pooled), 1) * parts.floats(batch, 1))
 
