@@ -99,6 +99,9 @@ PRIVATE = {
     "our layer": lambda s: labelled(
         s, tso.gru_layer(3, return_sequences=True)(s.x), s.labels, s.lengths
     ),
+    "our layer's masked state": lambda s: tso.lstm_layer(3)(
+        s.x, mask=tf.sequence_mask(s.lengths, s.steps)
+    ),
     "a fed rate": lambda s: s.ys * tf.placeholder_with_default(0.5, []),
 }
 RECURRENT = {
@@ -112,6 +115,12 @@ RECURRENT = {
     "both directions": both_ways,
     "fed labels": lambda s: labelled(s, rnn(s)[0], s.labels, s.lengths),
     "the next token": next_token,
+    "our state, in both directions": lambda s: tf.concat(
+        tso.bidirectional_dynamic_rnn(
+            tf.nn.rnn_cell.GRUCell(2), tf.nn.rnn_cell.GRUCell(2), s.x, s.lengths, dtype=tf.float32
+        )[1],
+        1,
+    ),
 }
 RANK = "Give it a shape"
 SIZE, PADDING, POSITION = "size of the batch", "padded length", "position in the batch"
@@ -160,6 +169,10 @@ DOUBTFUL = {
     "our layer, backward": (
         PADDING,
         lambda s: tso.lstm_layer(1, go_backwards=True, return_sequences=True)(s.x)[..., 0] * s.mask,
+    ),
+    "our layer's state, under a mask that is true in the padding": (
+        PADDING,
+        lambda s: tso.lstm_layer(3)(s.x, mask=~tf.sequence_mask(s.lengths - 1, s.steps)),
     ),
     "a range": (POSITION, lambda s: s.ys * number(tf.range(s.batch))),
     "a running count": (SIZE, lambda s: s.ys * tf.cumsum(tf.ones_like(s.ys))),

@@ -18,12 +18,22 @@ from tfsafeops._ops.sources import same_form
 from tfsafeops._ops.vouched import DECLARED, FUSED, finds_rows_by_index
 from tfsafeops._tf import contexts, op_gradients
 
+_STOPS_GRADIENTS: Dict[str, bool] = {}  # by op type, since TensorFlow is slow to tell
+
+
+def _stops_gradients(node: Node) -> bool:
+    if node.override is not None or node.kind != node.op.type:
+        return op_gradients.stops_gradients(node.op)
+    if node.kind not in _STOPS_GRADIENTS:
+        _STOPS_GRADIENTS[node.kind] = op_gradients.stops_gradients(node.op)
+    return _STOPS_GRADIENTS[node.kind]
+
 
 def is_differentiable(node: Node, index: int) -> bool:
     if node.chooses(index) or (node.signature is not None and index in node.signature.ignored):
         return False
-    if node.has_gradient is None:  # TensorFlow is slow to tell
-        is_passed = is_a(node, JOIN, CAPTURE) or not op_gradients.stops_gradients(node.op)
+    if node.has_gradient is None:
+        is_passed = is_a(node, JOIN, CAPTURE) or not _stops_gradients(node)
         node.has_gradient = is_passed and op_gradients.can_carry(node.tensor)
     return node.has_gradient
 

@@ -98,7 +98,7 @@ def _signature(node: Node) -> Optional[Signature]:
 
 
 def _value(node: Node) -> Optional[np.ndarray]:
-    if node.tensor.dtype.base_dtype not in (tf.int32, tf.int64):
+    if node.tensor.dtype.base_dtype.name not in ("int32", "int64"):  # names compare faster
         return None
     shape, rule = node.tensor.shape, record_of(node).inference.value
     if shape.is_fully_defined() and shape.num_elements() > MAX_ENTRIES:

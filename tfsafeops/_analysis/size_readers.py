@@ -4,7 +4,7 @@ A size may make a tensor or a loop longer. It shows where it is read as a number
 works across such an axis or a loop's result depends on its steps, and no mask hides the rest.
 """
 
-from typing import Any, Dict, Hashable, List, Set, Tuple
+from typing import Any, Dict, Hashable, List, Optional, Set, Tuple
 
 from tfsafeops._analysis.padding import Holds, PaddedPart, lengths_in
 from tfsafeops._analysis.picking import placing_of
@@ -20,7 +20,7 @@ from tfsafeops._analysis.trace import Shared, Trace
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size, symbols
-from tfsafeops._ops import loops
+from tfsafeops._ops import flags, loops
 from tfsafeops._ops.record import Trait, has, record_of
 
 
@@ -103,7 +103,13 @@ class SizeReaders:
                         size, reading, self._parts_along(node, label), record.lengths.keeps_zero
                     )
             else:
-                self._show(size, reading)
+                self._show(size, reading._replace(masked_by=self._ignored_past(node, axis)))
+
+    def _ignored_past(self, node: Node, axis: int) -> Optional[Node]:
+        """Return the lengths past which flags make `node` ignore its inputs."""
+        mask = flags.ignored_unless(node, axis)
+        part = self._padding.along(*mask) if mask else None
+        return part.lengths if part and part.holds is Holds.ZERO else None
 
     def _examine_loop(self, result: Node) -> None:
         last = self._padding.after_loop(result)

@@ -7,6 +7,7 @@ from tfsafeops._graph.solver import leaves
 from tfsafeops._ops.control_flow import MERGE
 from tfsafeops._ops.loops import condition_of, number_in, plain
 from tfsafeops._ops.record import Trait, is_a, record_of
+from tfsafeops._ops.vouched import FUSED
 from tfsafeops._tf import contexts, tf
 
 
@@ -28,6 +29,17 @@ def branches_of(choice: Node) -> Optional[Tuple[Node, Node]]:
     is_v1 = is_a(choice, MERGE)
     is_swapped = is_v1 and not contexts.cond_branch(contexts.context_of(choice.inputs[0].tensor))[1]
     return (second, first) if is_swapped else (first, second)
+
+
+def ignored_unless(node: Node, axis: int) -> Optional[Tuple[Node, int]]:
+    """Return flags, and an axis of theirs along which `node` ignores the positions that are false.
+
+    A fused recurrence skips such steps, and `reduce_any` along `axis` such entries.
+    """
+    if node.kind == "Any":
+        return node.inputs[0], axis
+    flags = (each for each in node.inputs if each.tensor.dtype == tf.bool and each.rank == 2)
+    return next(((each, 0) for each in flags), None) if is_a(node, FUSED) else None
 
 
 def negated(flag: Node) -> Optional[Node]:
