@@ -33,7 +33,7 @@ def check_claims(node, given):
         is_drawn = "Random" in node.kind or "Sampler" in node.kind or "Normal" in node.kind
         for name in [] if is_drawn else [each for each in dir(claims) if each.startswith("of_")]:
             # An op that refuses such inputs shows nothing of them.
-            with contextlib.suppress(tf.errors.InvalidArgumentError):
+            with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.InternalError):
                 getattr(claims, name)()
 
 

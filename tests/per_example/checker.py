@@ -97,8 +97,11 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, op
         warnings.simplefilter("always", tso.SafetyWarning)
         warnings.simplefilter("ignore", tso.FallbackWarning)
         fetches["gradients"] = tso.per_example_gradients(ys, xs, **options)
-        if not reductions and not mixes:
-            fetches.update(_clipped_as_in_training(ys, xs, method))
+        if not mixes:
+            plan = Plan(ys, checked_targets(ys, xs), method)
+            proof = privacy.separation(plan, 1.0)
+            fetches.update({} if reductions else _clipped_as_in_training(plan, proof))
+        doubts = [str(each.message) for each in warned if "allow_mixing" in str(each.message)]
         if reductions:
             fetches["norms"] = norms = tso.per_example_gradient_norms(ys, xs, **options)
             # Some examples are above this bound, and some below.
@@ -131,14 +134,15 @@ def check(ys, data, xs=None, method="one_pass", reductions=True, mixes=False, op
         assert_close(actual, stack, tolerance, f"gradients of {x.name}")
     if "norms" in found:
         _check_reductions(found, stacks, tolerance)
-    return " ".join(str(each.message) for each in warned if "allow_mixing" in str(each.message))
+    return " ".join(doubts)
 
 
-def _clipped_as_in_training(ys, xs, method):
+def _clipped_as_in_training(plan, proof):
     """This gives norms and sums at once, and builds no second try, which would take longer."""
-    plan, bound = Plan(ys, checked_targets(ys, xs), method), 0.25
-    proof = privacy.separation(plan, bound)
-    clipped = clipped_sums(plan, clipping_rule(bound), proof, caller_reruns=method == "one_pass")
+    bound = 0.25
+    clipped = clipped_sums(
+        plan, clipping_rule(bound), proof, caller_reruns=plan.method == "one_pass"
+    )
     return {"bound": tf.constant(bound), "norms": clipped.norms, "clipped": clipped.sums}
 
 

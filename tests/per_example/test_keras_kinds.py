@@ -107,9 +107,23 @@ def hessian_by_the_inputs():
             outer.watch(x)
             with tf.GradientTape() as inner:
                 inner.watch(x)
-                u = network(x) * tf.einsum("...d,de->...e", x, tf.ones([2, 1]))
+                u = network(x) * x[:, :1]
             slopes = inner.gradient(u, x)
         return tf.linalg.trace(outer.batch_jacobian(slopes, x)) ** 2
+
+    return network, losses, [normal(2)]
+
+
+@listed
+def penalty_through_an_ellipsis():
+    network = stack(tf.keras.layers.EinsumDense("...d,de->...e", 3, "tanh", "e"))
+
+    def losses(x):
+        x = tf.convert_to_tensor(x)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            scores = network(x)
+        return tape.gradient(scores, x) ** 2
 
     return network, losses, [normal(2)]
 
