@@ -191,7 +191,7 @@ def only(condition):
     [
         pytest.param(through_a_file("model.h5"), id="h5"),
         pytest.param(through_a_file("model.keras"), id="keras", marks=only(TF_VERSION >= (2, 15))),
-        pytest.param(through_a_file("model"), id="saved", marks=only(not (TF1 or KERAS_3))),
+        pytest.param(through_a_file("model"), id="saved", marks=only(not KERAS_3)),
         pytest.param(lambda m, _: pickle.loads(pickle.dumps(m)), id="pickle", marks=only(not TF1)),
         pytest.param(lambda m, _: copy.deepcopy(m), id="deepcopy", marks=only(not TF1)),
     ],

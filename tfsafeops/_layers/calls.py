@@ -20,15 +20,15 @@ class _Keras2Recurrent(Recurrent):
             checks.check_state(self.name, shapes, self._state_widths(), None)
         return super().__call__(inputs, initial_state, *args, **kwargs)
 
-    @without_autograph
+    @without_autograph  # TensorFlow 1.15 saves the annotations, which only works for strings
     def call(
         self,
-        inputs: Any,
-        mask: Any = None,
-        training: Any = None,
-        initial_state: Any = None,
-        dropout_masks: Masks = None,
-    ) -> Any:
+        inputs: "Any",
+        mask: "Any" = None,
+        training: "Any" = None,
+        initial_state: "Any" = None,
+        dropout_masks: "Masks" = None,
+    ) -> "Any":
         """Run the layer. `dropout_masks`, as from `draw_masks`, apply whatever `training` is."""
         mask = tf.nest.flatten(mask)[0] if isinstance(inputs, list) else _first_mask(mask)
         sequence, *rest = inputs if isinstance(inputs, list) else [inputs]
