@@ -150,8 +150,13 @@ def through_convolution(op: tf.Operation, index: int, mask: tf.Tensor) -> Mask:
         return None
     dtype = image.dtype.base_dtype
     inputs = list(op.inputs)
-    inputs[1] = tf.ones([*kernel.shape.as_list()[:-2], 1, 1], dtype)
-    inputs[index] = image[(slice(None),) * axis + (slice(1),)]
-    live = tf.cast(tf.reduce_any(whole(mask, op.outputs[0]), axis, keepdims=True), dtype)
-    found = op_gradients.registered_gradient(op.type)(ShownOp(op, inputs, op.outputs), live)
+    live = whole(mask, op.outputs[0])
+    if op.type.startswith("Depthwise"):  # its channels stay apart
+        inputs[1] = tf.ones_like(kernel)
+    else:
+        inputs[1] = tf.ones([*kernel.shape.as_list()[:-2], 1, 1], dtype)
+        inputs[index] = image[(slice(None),) * axis + (slice(1),)]
+        live = tf.reduce_any(live, axis, keepdims=True)
+    shown = ShownOp(op, inputs, op.outputs)
+    found = op_gradients.registered_gradient(op.type)(shown, tf.cast(live, dtype))
     return found[index] > 0.5  # a fast algorithm's zeros are not exact
