@@ -90,12 +90,15 @@ def check(seed, is_careless):
             ours, stock = session.run(both, {x: at})
             value = session.make_callable(y, [x])
             fine, coarse = (differences(value, at, step) for step in (1e-7, 1e-6))
-            is_finite = np.isfinite(value(at))
+            centre = value(at)
+            moved = [value(at + 1e-7 * each.reshape(SHAPE)) for each in np.eye(at.size)]
     cured = np.isfinite(ours) & ~np.isfinite(stock)
     if not is_careless:
-        assert is_finite and np.isfinite(ours).all(), seed
+        assert np.isfinite(centre) and np.isfinite(ours).all(), seed
         cured = np.isfinite(ours)
-    is_smooth = np.isclose(fine, coarse, 1e-3, 1e-5)
+    with np.errstate(invalid="ignore"):
+        one_sided = (np.reshape(moved, SHAPE) - centre) / 1e-7  # a condition may flip just here
+    is_smooth = np.isclose(fine, coarse, 1e-3, 1e-5) & np.isclose(fine, one_sided, 1e-2, 1e-3)
     same = np.isfinite(stock) & ~(cured & is_smooth)  # some versions' cumprod is finite and wrong
     with np.errstate(invalid="ignore"):
         is_right = np.isclose(ours, fine, 1e-3, 1e-4)
