@@ -85,11 +85,12 @@ def calls_on_tape(owners: Iterable[Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def traced_anew(owner: Any) -> Iterator[None]:
     """Keep a function's backward pass from those that its other calls share."""
-    shared, owner._cached_function_pairs = private(owner, "_cached_function_pairs"), {}
+    stored = private(owner, "_cached_function_pairs")
+    stored.clear()
     try:
         yield
     finally:
-        owner._cached_function_pairs = shared
+        stored.clear()
 
 
 def _call(stock: GradientFunction, op: tf.Operation, *cotangents: Any) -> Any:

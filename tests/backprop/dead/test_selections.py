@@ -153,6 +153,15 @@ def test_an_exact_fit_keeps_its_curvature():
         np.testing.assert_allclose(session.run(second, {data: PADDED, w: MATRIX}), expected, 1e-6)
 
 
+@pytest.mark.parametrize("outer", [tf.sin, tf.identity])
+def test_a_branch_stays_unselected_where_all_is_finite(outer):
+    x, scale = tf.placeholder(tf.float64, [2]), tf.placeholder(tf.float64, [])
+    y = tf.where(x > 1, outer(scale * tf.log(x)), tf.exp(x) / scale)
+    with quick_session() as session:
+        found = session.run([each.gradients(y, x) for each in (tso, tf)], {x: [0.5, 2], scale: 3})
+    np.testing.assert_array_equal(*found)
+
+
 def test_zeros_of_grad_ys_are_a_mask():
     x = tf.constant([0.0, 4.0])
     with quick_session() as session:

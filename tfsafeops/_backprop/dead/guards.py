@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any, Dict, List, Sequence, Set
 
-from tfsafeops._backprop.dead import masks
+from tfsafeops._backprop.dead import masks, ranges
 from tfsafeops._backprop.dead.flow import FlowOp, FlowValue
 from tfsafeops._backprop.dead.hazards import Hazards
 from tfsafeops._backprop.dead.liveness import Live, Liveness, keeps_shape
@@ -75,13 +75,10 @@ class Guards:
     def through_selection(self, source: FlowOp, gradient: Any, found: List[Any]) -> List[Any]:
         """Hand the whole gradient to a branch whose own guard selects, which saves a pass."""
         for index in (1, 2):
-            value = source.inputs[index]
             is_left = keeps_shape(source, index) and self._is_left_to_source(source, index)
-            if is_left and found[index] is not None and value not in self._liveness.signed:
-                live = self._liveness.of(value)
-                if live.is_firm and live.mask is not None:
-                    self._dirty.add(value)
-                    found[index] = tf.convert_to_tensor(gradient)
+            if is_left and found[index] is not None:
+                self._dirty.add(source.inputs[index])
+                found[index] = tf.convert_to_tensor(gradient)
         return found
 
     def _live(self, twins: Sequence[FlowOp], op: tf.Operation, gradient: tf.Tensor) -> Live:
@@ -127,17 +124,19 @@ class Guards:
         """Whether the op before will clean the same entries, so that a chain is cleaned once."""
         hazards, value = self._hazards, source.inputs[index]
         before = value.source
-        return (
+        varying = [at for at, each in before.inputs.items() if ranges.constant(each) is None]
+        is_chain = (
             before in hazards.guarded
             and before not in hazards.flooded
             and not value.is_target
             and before.rule.family is source.rule.family is Family.ENTRYWISE
-            and len(hazards.readers(value)) == 1
+            and len(hazards.readers(value)) == len(varying) == 1
+            and _others_are_scalars(before, varying[0])
             and hazards.is_direct(value)
             and (source not in hazards.guarded or hazards.is_direct(source.outputs[0]))
-            and sum(each.moves for each in before.inputs.values()) == 1
-            and all(_others_are_scalars(before, i) for i, v in before.inputs.items() if v.moves)
         )
+        live = self._liveness.of(value) if is_chain else Live()
+        return live.is_firm and live.mask is not None  # any other mask spares finite entries
 
     def _with_harmless_operands(self, source: FlowOp, op: tf.Operation, live: Live) -> Any:
         """For a gradient that sums over entries, and so cannot be cleaned afterwards."""
