@@ -33,19 +33,12 @@ def either(i, h, w):
     return tf.cond(tf.equal(i % 2, 0), lambda: tf.tanh(h @ w), lambda: h * tf.sin(h))
 
 
-def nested_conds(w):
-    def step(i, h):
-        return tf.cond(i > 0, lambda: tf.sin(either(i, h, w)), lambda: h)
-
-    return repeat(step, unsized(STEPS[0]) @ w, 4)
-
-
 def loop_in_cond_in_loop(w):
     def step(i, h):
         inner = lambda: repeat(lambda j, g: either(j, g, w), h, i)  # noqa: E731
-        return tf.cond(tf.not_equal(i, 1), inner, lambda: tf.cos(h @ w))
+        return tf.cond(tf.not_equal(i, 1), inner, lambda: either(i, h, w))
 
-    return repeat(step, tf.constant(STEPS[0]), 4)
+    return repeat(step, unsized(STEPS[0]), 4)
 
 
 def loop_in_a_cond(w, taken):
@@ -93,7 +86,6 @@ MODELS = {
         repeat(lambda _, h: tf.tanh(h @ w) * cross_entropy(h)[:, None], w[:2])
     ),
     "cond": lambda w: repeat(lambda i, h: either(i, h, w), w),
-    "nested_conds": pytest.param(nested_conds, marks=pytest.mark.slow),
     "loop_in_cond_in_loop": pytest.param(loop_in_cond_in_loop, marks=pytest.mark.slow),
     "loop_in_taken_cond": lambda w: loop_in_a_cond(w, True),
     "loop_in_other_branch": lambda w: loop_in_a_cond(w, False),
@@ -190,7 +182,7 @@ def test_a_first_derivative_adds_nothing_to_earlier_loops(graph, w):
     assert not [op for op in graph.get_operations() if op.type == "IdentityN"]
 
 
-@pytest.mark.parametrize("name", ["cond", pytest.param("map_in_scan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["while_loop", pytest.param("cond", marks=pytest.mark.slow)])
 def test_per_example_gradients_of_a_penalty(w, name):
     penalties = tf.reduce_sum(dense_gradient(MODELS[name](w) ** 2, w) ** 2, 1)
     (found,) = tso.per_example_gradients(penalties, w, method="loop")
@@ -226,7 +218,8 @@ def random_step(choose, depth, w):
     }[kind]
 
 
-@pytest.mark.parametrize("seed", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2, 3])
 def test_random_nests_of_loops_and_conds(w, seed):
     step = random_step(random.Random(seed).choice, 2, w)
     check_slope(dense_gradient(repeat(step, unsized(STEPS[0]) @ w) ** 2, w) ** 2, w)

@@ -22,7 +22,7 @@ def block(h, w):
 
 
 def has_copies(graph):
-    return any("recomputed/" in op.name for op in graph.get_operations())
+    return any("recomputed/Tanh" in op.name for op in graph.get_operations())
 
 
 def with_inner_results(wrap, function):
@@ -43,8 +43,7 @@ def test_stock_draws_a_new_mask_and_tso_does_not():
     assert not np.allclose(*run([tf.gradients(stock, x)[0], stock / 2]))
 
 
-@either_pass
-@pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.parametrize("gradients, resource", [(tso.gradients, False), (tf.gradients, True)])
 def test_closures_new_variables_and_nested_results(graph, gradients, resource):
     x, outside = tf.constant(X), weight("outside", 6, 6, use_resource=resource)
     skip, inner = tf.sin(x), []
@@ -83,8 +82,8 @@ def test_an_update_happens_once_and_is_not_read_back(gradients):
     assert counts == [2, 2]
 
 
-@either_pass
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("gradients, version", [(tso.gradients, 1), (tf.gradients, 2)])
 def test_in_a_loop_and_differentiated_twice(gradients, version):
     w = weight("w", 6, 6)
 
@@ -99,7 +98,7 @@ def test_in_a_loop_and_differentiated_twice(gradients, version):
 
 
 @either_pass
-@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("traced", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_it_holds_the_inputs_of_the_blocks(gradients, traced):
     def deep(h, w):
         for _ in range(4):

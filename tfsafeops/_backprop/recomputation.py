@@ -69,13 +69,14 @@ def one_block_at_a_time(results: List[Any]) -> List[Any]:
     """
     blocks = sorted(set((_this_thread.blocks or {}).values()), key=lambda b: serial(b.start.op))
     parts = tf.nest.flatten(results, expand_composites=True) if blocks else []
-    needed = reachable((t.op for t in parts if t is not None), lambda op: (t.op for t in op.inputs))
+    ends = [each for each in parts if each is not None]
+    ops = reachable((each.op for each in ends), lambda op: (each.op for each in op.inputs))
+    needed = {id(each) for group in (ends, *(op.inputs for op in ops)) for each in group}
     latest: Dict[Any, _Block] = {}
     for block in blocks:
         readers = latest[block.place].readers if block.place in latest else []
-        limit = serial(block.start.op)  # a newer op might depend on it
-        awaited = [op for op in readers if op in needed and serial(op) < limit]
-        loops.add_control_inputs(block.start.op, awaited)
+        older = (op for op in readers if serial(op) < serial(block.start.op))  # so, no cycle
+        block.wait_for([each for op in older for each in op.outputs if id(each) in needed])
         latest[block.place] = block
     return results
 
@@ -118,7 +119,14 @@ def _partial_gradients(ys: List[tf.Tensor], xs: List[tf.Tensor], weights: List[A
             ys, xs, weights, stop_gradients=stops, src_graph=ys[0].graph
         )
     # The next block waits for the weights' gradients too, which hold this one's values.
-    return tf.tuple(found) if any(each is not None for each in found) else found
+    parts = tf.nest.flatten(found, expand_composites=True)
+    with tf.control_dependencies([_when_known(each) for each in parts if each is not None]):
+        return [tf.identity(each) if isinstance(each, tf.Tensor) else each for each in found]
+
+
+def _when_known(value: tf.Tensor) -> tf.Operation:
+    """To wait for a call is only to wait for its side effects."""
+    return tf.identity(value).op if autodiff.is_function_call(value.op) else value.op
 
 
 def _differentiated_for(source: tf.Tensor) -> tf.Tensor:
@@ -154,13 +162,18 @@ class _Block:
         self.place = self._graph, self._context, contexts.context_of(end), end.device
         self.readers: List[tf.Operation] = []  # of the copies
         self._copies: Dict[tf.Operation, Sequence[tf.Tensor]] = {}
-        self.start = tf.identity(next(each for each in given if each is not None), name="start")
+        with tf.name_scope("recomputed") as self._scope:
+            self.start = tf.identity(next(each for each in given if each is not None), name="start")
         # These wait for the second run, so that no optimizer changes a variable before it ends.
         self.gradients = [None if each is None else tf.identity(each) for each in given]
 
     def is_open(self, graph: tf.Graph) -> bool:
         """Whether new ops go where this block's gradient is."""
         return graph is self._graph and contexts.current_context(graph) is self._context
+
+    def wait_for(self, values: List[tf.Tensor]) -> None:
+        with self._building():
+            loops.add_control_inputs(self.start.op, [_when_known(each) for each in values])
 
     def create(self, create: Create, new: NewOp) -> tf.Operation:
         inputs = [self.value_of(each) for each in new.inputs]
@@ -173,12 +186,20 @@ class _Block:
         if not self._is_copied(tensor):
             return tensor if self._outer is None else self._outer.value_of(tensor)
         if not self._has_copy(tensor):
-            with contexts.inside(self._graph, self._context), loops.only_on(""):
+            with self._building():
                 for op in inputs_first([tensor.op], self._lacking):
                     self._copies[op] = self._copy(op)
+                done = _when_known(self._copies[tensor.op][tensor.value_index])
             for gradient in (each for each in self.gradients if each is not None):
-                loops.add_control_inputs(gradient.op, [self._copies[tensor.op][0].op])
+                loops.add_control_inputs(gradient.op, [done])
         return self._copies[tensor.op][tensor.value_index]
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        """Leave the scopes of the op that asks. Grappler puts a call's body under its name."""
+        place = contexts.inside(self._graph, self._context)
+        with place, loops.only_on(""), tf.name_scope(self._scope):
+            yield
 
     def _is_copied(self, tensor: tf.Tensor) -> bool:
         # Integers are mostly sizes, and a mask is smaller than the numbers that it was drawn from.
@@ -200,7 +221,7 @@ class _Block:
             if recomputed.result_count(op):  # it ends a block within this one
                 copy = tf.identity_n(inputs)[0].op
             else:
-                copy = copy_op(op, inputs, f"recomputed/{op.name.rpartition('/')[2]}")
+                copy = copy_op(op, inputs, op.name.rpartition("/")[2])
         recomputed.share_gradient(copy, op)
         for original, output in zip(op.outputs, copy.outputs):
             output.set_shape(original.shape)

@@ -130,35 +130,39 @@ class _OneExample:
 
     def __init__(self, cotangent: tf.Tensor) -> None:
         self._flags = tf.cast(cotangent, tf.int32)
-        self._example = tf.reduce_sum(tf.range(tf.size(cotangent)) * self._flags)
+        self._example = tf.reduce_sum(tf.range(tf.size(cotangent)) * self._flags, keepdims=True)
 
     def cut(self, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
-        size, count, inner = self._sizes(tensor, layout)
+        size, example = self._size_and_example(tensor, layout)
+        if layout.is_plain:  # what is broadcast from one row belongs to every example
+            return tf.gather(tensor, example % size, axis=layout.axis)
+        count, inner = self._factors(size, layout)
         own = tf.range(tf.maximum(size // count, tf.minimum(size, 1)))
-        positions = (
-            own // inner * count + tensors.captured_stepwise(self._example)
-        ) * inner + own % inner
+        positions = (own // inner * count + example) * inner + own % inner
         return tf.gather(tensor, tf.minimum(positions, size - 1), axis=layout.axis)
 
     def kept(self, tensor: tf.Tensor, place: _ExampleAxis, otherwise: float) -> tf.Tensor:
-        size, count, inner = self._sizes(tensor, place.layout)
-        # What is broadcast from one row belongs to every example.
-        own = tf.equal(
-            tf.range(size) // inner % count, tensors.captured_stepwise(self._example)
-        ) | tf.equal(size, 1)
+        size, example = self._size_and_example(tensor, place.layout)
+        if place.layout.is_plain:
+            own = tf.equal(tf.range(size), example % size)
+        else:
+            count, inner = self._factors(size, place.layout)
+            own = tf.equal(tf.range(size) // inner % count, example) | tf.equal(size, 1)
         spread = [-1 if axis == place.layout.axis else 1 for axis in range(place.rank)]
         kept = tf.where_v2(tf.reshape(own, spread), tensor, tf.cast(otherwise, tensor.dtype))
         kept.set_shape(tensor.shape)
         return kept
 
-    def _sizes(self, tensor: tf.Tensor, layout: Layout) -> Sequence[Any]:
-        size, count = (
-            tf.shape(tensor)[layout.axis],
-            tf.maximum(tf.size(tensors.captured_stepwise(self._flags)), 1),
-        )
+    def _size_and_example(self, tensor: tf.Tensor, layout: Layout) -> Sequence[Any]:
+        known = None if tensor.shape.ndims is None else tensor.shape.as_list()[layout.axis]
+        size = known or tf.gather(tf.shape(tensor), layout.axis)
+        return size, tensors.captured_stepwise(self._example)
+
+    def _factors(self, size: Any, layout: Layout) -> Sequence[Any]:
+        count = tf.maximum(tf.size(tensors.captured_stepwise(self._flags)), 1)
         if layout.inner is not None:
-            return size, count, _at_least_one(layout.inner)
-        return size, count, tf.maximum(size // (count * _at_least_one(layout.outer or 1)), 1)
+            return count, _at_least_one(layout.inner)
+        return count, tf.maximum(size // (count * _at_least_one(layout.outer or 1)), 1)
 
 
 def _at_least_one(size: Size) -> Any:
