@@ -34,9 +34,9 @@ def model_with(compiled, optimizer="sgd", **options):
 def use(model, after_each=lambda: None):
     model.fit(X, Y, batch_size=3, shuffle=False, verbose=0)
     after_each()
-    loss = model.evaluate(X, Y, verbose=0)
+    loss = model.evaluate(X, Y, batch_size=3, verbose=0)
     after_each()
-    predictions = model.predict(X, verbose=0)
+    predictions = model.predict(X, batch_size=3, verbose=0)
     after_each()
     return [loss, predictions, model.get_weights()]
 

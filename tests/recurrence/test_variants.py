@@ -10,7 +10,7 @@ import tfsafeops as tso
 from tests.hazards import wide_sums_in_loops
 from tests.layers.reference import assert_all_close, quick_session, weighted_sum
 from tests.recurrence.variants import CELLS, PARTS, drawn, oracle, ours, sources_of, weights_of
-from tests.support import needs_kernel, peak_bytes
+from tests.support import needs_kernel, needs_tf2, peak_bytes
 from tfsafeops._kernel import library
 
 slow = pytest.mark.slow
@@ -140,3 +140,22 @@ def test_a_mask_does_not_spread_over_the_inputs_nor_they_over_it():
         for steps, flags in ((1, [3, 4]), (4, [3, 1]), (4, [1, 4])):
             with pytest.raises(tf.errors.InvalidArgumentError):
                 opened.run(outputs, {x: np.ones([3, steps, 2]), present: np.ones(flags, bool)})
+
+
+@slow
+@needs_tf2
+@pytest.mark.eager
+def test_eagerly_and_under_xla():
+    operands = drawn("lstm", PARTS["lstm"])
+
+    def under_a_tape(run):
+        with tf.GradientTape() as tape:
+            tape.watch(sources_of(operands))
+            outputs = run("lstm", operands)
+            loss = weighted_sum(outputs)
+        return [*outputs, *tape.gradient(loss, sources_of(operands))]
+
+    expected = under_a_tape(oracle)
+    assert_all_close(under_a_tape(ours), expected, 1e-9)
+    compiled = tf.function(lambda: under_a_tape(ours), jit_compile=True, autograph=False)
+    assert_all_close(compiled(), expected, 1e-9)

@@ -25,20 +25,22 @@ class StandIn:
         self.results: Results = _replaceable(results)
         self._slopes, self._build = record.slopes[0], build
         self._gradients: List[Tuple[Gradients, Gradients]] = []  # given, and found
+        self._built: Dict[Tuple[int, ...], Any] = {}  # by the gradients that a run needs
         _of_graph(self._slopes.graph)[self.results.state[0].op] = self
         keras_runs.connect_in_sessions(_connections)
 
     def connections(self, needed: Set[tf.Operation]) -> keras_runs.Connections:
-        gradients = [pair for pair in self._gradients if _any_in(pair[1], needed)]
+        used = tuple(k for k, (_, found) in enumerate(self._gradients) if _any_in(found, needed))
         # Each backward pass reads the slopes once. One that is not Keras' needs the portable loop.
         readers = needed.intersection(self._slopes.consumers())
-        if not _any_in(tf.nest.flatten(self.results), needed) or len(readers) != len(gradients):
+        if not _any_in(tf.nest.flatten(self.results), needed) or len(readers) != len(used):
             return []
-        with tf.device(self._slopes.device):
-            results, differentiate = self._build(bool(gradients))
-            sources = [results, *(differentiate(given) for given, _ in gradients)]
-        targets = [self.results, *(found for _, found in gradients)]
-        pairs = zip(tf.nest.flatten(targets), tf.nest.flatten(sources))
+        if used not in self._built:
+            with tf.device(self._slopes.device):
+                results, differentiate = self._build(bool(used))
+                self._built[used] = [results, *(differentiate(self._gradients[k][0]) for k in used)]
+        targets = [self.results, *(self._gradients[k][1] for k in used)]
+        pairs = zip(tf.nest.flatten(targets), tf.nest.flatten(self._built[used]))
         return [pair for pair in pairs if _any_in(pair[:1], needed)]
 
     def with_gradients(self, given: Gradients, found: Gradients) -> Gradients:

@@ -4,12 +4,14 @@ import functools
 import re
 import sys
 import traceback
-from typing import Any, Callable, List, Sequence, Tuple
+from typing import Any, Callable, List, Pattern, Sequence, Tuple
 
 from tfsafeops._tf import internal, tf, unexported
 
 _KERAS = re.compile(r"(tensorflow(_core)?\.python\.|tf_)?keras\.")
-_TRAINING = re.compile(_KERAS.pattern + r".*\.(training\w*|trainer)$")
+_TRAINING = re.compile(
+    _KERAS.pattern + r".*\.(training\w*|trainer):.*(fit|evaluate|predict|step|batch|train)"
+)
 _FUNCTIONS = re.compile(
     r"(train|test|predict|distributed)_function|run_step|(one|multi)_step_on_(data|iterator)\w*"
 )
@@ -52,9 +54,10 @@ def builds_in_the_users_graph() -> bool:
     )
 
 
-def _is_called_from(modules: Any) -> bool:
-    frames = traceback.walk_stack(sys._getframe())
-    return any(modules.match(frame.f_globals.get("__name__") or "") for frame, _ in frames)
+def _is_called_from(pattern: Pattern[str]) -> bool:
+    """`pattern` matches the start of "module:function"."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(pattern.match(f"{f.f_globals.get('__name__')}:{f.f_code.co_name}") for f in frames)
 
 
 @functools.lru_cache(maxsize=None)
@@ -70,9 +73,8 @@ def connect_in_sessions(
         pairs: Connections = []
         if not session.sess_str and not session.graph.finalized:
             results = map(session.graph.as_graph_element, [*self.outputs, *self.fetches])
-            pairs = connections(
-                session.graph, [self.updates_op, *(getattr(each, "op", each) for each in results)]
-            )
+            fetched = [self.updates_op, *(getattr(each, "op", each) for each in results)]
+            pairs = connections(session.graph, fetched)
         targets, sources = zip(*pairs) if pairs else ((), ())
         stock(self, arrays, [*symbols, *targets], [*values, *sources], session)
         self._feed_symbols, self._symbol_vals = symbols, values  # which its next call compares
