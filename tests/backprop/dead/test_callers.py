@@ -41,6 +41,12 @@ def regulariser(x):
     return tf.where_v2(IS_REAL[..., None], x + w, 0.0) + tf.sqrt(tf.reduce_sum(w * w))
 
 
+def entropy_of_weights(x):
+    w = tf.get_variable("w", initializer=[0.0, 0.5, -1.0, 2.0])
+    entropy = tf.reduce_sum(tf.where(w > 0, w * tf.log(w), w))
+    return tf.where_v2(IS_REAL[..., None], x * tf.where(w > 0, w**0.5, w), 0.0) + entropy
+
+
 @pytest.mark.parametrize("method", ["one_pass", "loop"])
 @pytest.mark.parametrize(
     "model, filler",
@@ -50,6 +56,7 @@ def regulariser(x):
         (convolution_on_padding, INF),
         (roots, 0),
         (regulariser, 0),
+        (entropy_of_weights, 0),
     ],
 )
 def test_per_example_gradients(model, filler, method):

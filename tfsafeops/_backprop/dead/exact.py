@@ -1,11 +1,11 @@
 """Gradients for ops whose stock gradient fails at a zero, whatever comes after them."""
 
-from typing import Any, Callable, Dict, List, Mapping
+from typing import Any, Callable, Dict, List
 
 from tfsafeops._backprop.dead import masks
-from tfsafeops._backprop.dead.flow import Flow, FlowOp
+from tfsafeops._backprop.dead.flow import FlowOp
 from tfsafeops._backprop.dead.ranges import Ranges, constant
-from tfsafeops._tf import op_gradients, tensors, tf
+from tfsafeops._tf import tf
 from tfsafeops._tf.gradient_hooks import ShownOp
 from tfsafeops._tf.op_gradients import GradientFunction, as_list
 from tfsafeops._tf.selecting import kept
@@ -74,19 +74,3 @@ def _has_zero_exponent(source: FlowOp, ranges: Ranges) -> bool:
     is_fixed = constant(exponent) is not None or ranges.bounds(exponent) == (0, 0)
     is_counted = exponent.source.op.type in ("Range", "Cast") and not exponent.moves
     return (is_fixed or is_counted) and ranges.may_be_zero(exponent) and ranges.may_be_zero(base)
-
-
-def input_gradient(op: tf.Operation, index: int, cotangents: Mapping[int, tf.Tensor]) -> Any:
-    """Do as `op_gradients.input_gradient` does, for an op that is differentiated on its own."""
-    if op.type in ("Sqrt", "Pow", "EuclideanNorm", "Cumprod"):
-        leaves = [out for each in tensors.ancestors(op.inputs[index]) for out in _leaves(each)]
-        flow = Flow(op.outputs, leaves)
-        source = flow.results[0].source
-        for exact in replacements([source], Ranges()).values():
-            gradient = tf.cast(cotangents[0], op.outputs[0].dtype.base_dtype)
-            return exact(op, op_gradients.gradient_function(op), gradient)[index]
-    return op_gradients.input_gradient(op, index, cotangents)
-
-
-def _leaves(op: tf.Operation) -> List[tf.Tensor]:
-    return [] if op.inputs or op.type == "Const" else list(op.outputs)

@@ -6,6 +6,7 @@ from typing import Any, Callable, ContextManager, Dict, List, Optional, Sequence
 
 from tfsafeops._analysis.gradient_paths import GradientPaths
 from tfsafeops._analysis.trace import Shared
+from tfsafeops._backprop.dead.single_ops import DeadEntries
 from tfsafeops._backprop.fused import WeightFactors
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._forms.form import Form, Scaled
@@ -29,7 +30,7 @@ def forms_of(
 ) -> Dict[Node, Optional[Form]]:
     """Return the form of each of `targets`, or None where TensorFlow gives no gradient."""
     backward = BackwardPass(paths, targets, count, conditions)
-    collector = _Collector(paths, backward)
+    collector = _Collector(paths, backward, targets)
     gradients = backward.run(collector.in_body)
     with safe_sums(tf.get_default_graph()):
         collector.collect(None)
@@ -37,7 +38,9 @@ def forms_of(
 
 
 class _Collector:
-    def __init__(self, paths: GradientPaths, backward: BackwardPass) -> None:
+    def __init__(
+        self, paths: GradientPaths, backward: BackwardPass, targets: Sequence[Node]
+    ) -> None:
         self._paths, self._backward, self._examples = paths, backward, backward.examples
         self._graph = tf.get_default_graph()
         self._terms: Dict[Node, List[Form]] = collections.defaultdict(list)
@@ -47,6 +50,14 @@ class _Collector:
         self._nodes: Dict[Optional[Body], List[Node]] = collections.defaultdict(list)
         for node in reversed(list(backward.states)):
             self._nodes[node.body].append(node)
+        # Only selections among weights count, so that no example's entries depend on another's.
+        read = (v for node in backward.states if not self._is_common(node) for v in node.inputs)
+        ends = [each.tensor for each in dict.fromkeys(read) if self._is_common(each)]
+        self._dead = DeadEntries(ends, [each.tensor for each in targets])
+
+    def _is_common(self, node: Node) -> bool:
+        state = self._backward.states.get(node)
+        return isinstance(state, Shared) and self._paths.graph.is_top_level(node)
 
     def collect(self, body: Optional[Body]) -> None:
         """Find the forms of the shared tensors of `body`, whose backward pass is complete."""
@@ -136,7 +147,8 @@ class _Collector:
             if node.inputs[index].body is not node.body:
                 continue  # it is handed over
             if not is_a(node, ENTER, SWITCH):
-                pulled = rules.pull(node, index, form)
+                clean = self._dead.cleaner(node.op, index) if self._is_common(node) else None
+                pulled = rules.cleaned(rules.pull(node, index, form), clean)
             elif self._paths.graph.is_top_level(node):
                 pulled = form  # the caller is in this loop or branch too
             elif is_a(node, SWITCH):

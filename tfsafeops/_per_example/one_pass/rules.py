@@ -1,8 +1,8 @@
 """Applying the records' rules, and what serves any op that has none."""
 
-from typing import Callable
+from typing import Callable, Optional
 
-from tfsafeops._backprop.dead import exact
+from tfsafeops._backprop.dead import single_ops
 from tfsafeops._forms import transforms
 from tfsafeops._forms.chunks import Chunks
 from tfsafeops._forms.examples import Examples, Unfolding
@@ -29,6 +29,14 @@ def pull(node: Node, index: int, form: Form) -> Form:
     return (node.signature and rule(node, index, form)) or _one_by_one(node, index, form)
 
 
+def cleaned(form: Form, clean: Optional[Callable[[tf.Tensor], tf.Tensor]]) -> Form:
+    if clean is None:
+        return form
+    if isinstance(form, Scaled):
+        return Scaled(form.multiples, clean(form.base))
+    return transforms.derive(form, form.shape, clean)
+
+
 def of_own_entries(
     node: Node, cotangent: tf.Tensor, unfolding: Unfolding, examples: Examples
 ) -> Form:
@@ -43,7 +51,7 @@ def of_own_entries(
 def _input_gradient(node: Node, op: tf.Operation, index: int, cotangent: tf.Tensor) -> tf.Tensor:
     """Return what the op's own gradient function makes of one cotangent of `node`."""
     operand = node.inputs[index]
-    gradient = exact.input_gradient(op, index, {node.tensor.value_index: cotangent})
+    gradient = single_ops.input_gradient(op, index, {node.tensor.value_index: cotangent})
     if gradient is None:
         gradient = tf.zeros(sizes_for(operand), cotangent.dtype)
     return shaped_like(operand, widened(tf.convert_to_tensor(gradient)))
