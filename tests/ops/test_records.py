@@ -169,7 +169,7 @@ def test_a_captured_weight():
 
 
 def _doubled(rule):
-    return Rule(lambda meeting: transforms.scale(rule.form(meeting), 2.0), rule.applies)
+    return Rule(lambda shared_input: transforms.scale(rule.form(shared_input), 2.0), rule.applies)
 
 
 def _one_output_only(rule):

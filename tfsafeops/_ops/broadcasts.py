@@ -8,7 +8,7 @@ from tfsafeops._forms.factored import Rows
 from tfsafeops._forms.form import Dense, Form
 from tfsafeops._graph.node import Node, input_labels, output_labels, shaped_like, sizes_for
 from tfsafeops._graph.shapes import reshaped, static_shape, widened
-from tfsafeops._ops.record import ANY, Meeting, Rule
+from tfsafeops._ops.record import ANY, Rule, SharedInput
 from tfsafeops._tf import op_gradients, tf
 
 # The derivative by an input in which the op is linear: a number or a tensor. Otherwise None.
@@ -18,11 +18,11 @@ Slope = Callable[[Node, int], Any]
 def broadcasting(slope: Slope = lambda node, index: None) -> Dict[str, Any]:
     """Return the `rules` and the `pull` of an op that works entry by entry."""
 
-    def form(meeting: Meeting) -> Form:
-        node, index, inputs = meeting.node, meeting.position, meeting.inputs
+    def form(shared_input: SharedInput) -> Form:
+        node, index, inputs = shared_input.node, shared_input.position, shared_input.inputs
         is_cleaned = any(read is not each.tensor for read, each in zip(inputs, node.inputs))
         known = None if is_cleaned else slope(node, index)
-        return summed(meeting, _unsummed(node, index, meeting.cotangent, known, inputs))
+        return summed(shared_input, _unsummed(node, index, shared_input.cotangent, known, inputs))
 
     return {"rules": {ANY: Rule(form)}, "pull": functools.partial(_pull, slope)}
 
@@ -44,12 +44,12 @@ def _unsummed(
     return shaped_like(node, gradient)
 
 
-def summed(meeting: Meeting, gradient: tf.Tensor) -> Form:
+def summed(shared_input: SharedInput, gradient: tf.Tensor) -> Form:
     """Return the operand's form, given its gradient in the shape of the output."""
-    node, index = meeting.node, meeting.position
+    node, index = shared_input.node, shared_input.position
     labels, own = output_labels(node), input_labels(node, index)
     absent = [axis for axis, label in enumerate(labels) if label not in own]
-    stack = meeting.examples.summed(gradient, meeting.unfolding, absent)
+    stack = shared_input.examples.summed(gradient, shared_input.unfolding, absent)
     return Dense(_unbroadcast(node, index, [label for label in labels if label in own])(stack))
 
 

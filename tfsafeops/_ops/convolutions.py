@@ -9,7 +9,7 @@ from tfsafeops._graph.node import Node
 from tfsafeops._graph.shapes import widened
 from tfsafeops._graph.signature import Signature, by_rows
 from tfsafeops._ops import placing
-from tfsafeops._ops.record import Meeting, OpRecord, Rule, Trait, define
+from tfsafeops._ops.record import OpRecord, Rule, SharedInput, Trait, define
 from tfsafeops._ops.reductions import on_trailing
 from tfsafeops._ops.sample import Example, Sample
 from tfsafeops._ops.windows import WINDOW, by_images
@@ -83,21 +83,23 @@ def _define_convolution(
     depthwise: bool = False,
     traits: Trait = Trait.NONE,
 ) -> None:
-    def form(meeting: Meeting) -> Form:
-        node, window = meeting.node, _window(meeting.node, transposed, depthwise)
+    def form(shared_input: SharedInput) -> Form:
+        node, window = shared_input.node, _window(shared_input.node, transposed, depthwise)
         if transposed:
-            images, cotangents = meeting.cotangent, meeting.value(2)
+            images, cotangents = shared_input.cotangent, shared_input.value(2)
         else:
-            images, cotangents = meeting.value(0), meeting.cotangent
+            images, cotangents = shared_input.value(0), shared_input.cotangent
         if window.padding == "EXPLICIT":
             margins = node.attr("explicit_paddings")
             images = tf.pad(images, list(zip(margins[::2], margins[1::2])))
             window = window._replace(padding="VALID")
-        shape, order = meeting.operand.static_shape, _channels_last(node, len(window.shape))
+        shape, order = shared_input.operand.static_shape, _channels_last(node, len(window.shape))
         if _channels(node, transposed)[1] is None:  # see `assumes`
             images = images[:, : shape[-2]] if _channels_first(node) else images[..., : shape[-2]]
         images, cotangents = (
-            meeting.examples.stacked(widened(part), meeting.unfolding, [[at] for at in order[1:]])
+            shared_input.examples.stacked(
+                widened(part), shared_input.unfolding, [[at] for at in order[1:]]
+            )
             for part in (images, cotangents)
         )
         return placed.reshape(filter_form(images, cotangents, window), shape)

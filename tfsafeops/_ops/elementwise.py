@@ -23,9 +23,9 @@ from tfsafeops._ops import ragged, values
 from tfsafeops._ops.broadcasts import ADDING, broadcasting, summed
 from tfsafeops._ops.record import (
     ANY,
-    Meeting,
     OpRecord,
     Rule,
+    SharedInput,
     Trait,
     behind,
     define,
@@ -395,14 +395,14 @@ def batch_norm_axes(node: Node) -> Signature:
     return signature._replace(across=frozenset(signature.output) - set(signature.inputs[1] or ()))
 
 
-def _batch_norm(meeting: Meeting) -> Form:
-    node, gradient = meeting.node, widened(meeting.cotangent)
-    if meeting.position == 1:
+def _batch_norm(shared_input: SharedInput) -> Form:
+    node, gradient = shared_input.node, widened(shared_input.cotangent)
+    if shared_input.position == 1:
         shape = [-1 if label in input_labels(node, 1) else 1 for label in output_labels(node)]
         mean, variance = (tf.reshape(each.tensor, shape) for each in node.inputs[3:5])
         centred = widened(tensor_of(node.inputs[0])) - mean
         gradient *= centred * tf.rsqrt(variance + node.attr("epsilon"))
-    return summed(meeting, gradient)
+    return summed(shared_input, gradient)
 
 
 define(

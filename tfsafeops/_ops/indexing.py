@@ -19,9 +19,9 @@ from tfsafeops._ops.items import item_by_item
 from tfsafeops._ops.products import arranged
 from tfsafeops._ops.record import (
     ANY,
-    Meeting,
     Placing,
     Rule,
+    SharedInput,
     Trait,
     always,
     define,
@@ -32,10 +32,14 @@ from tfsafeops._tf import VERSION, tensors, tf
 
 
 @item_by_item
-def _rows(meeting: Meeting, ids: tf.Tensor, indexed: List[int]) -> Form:
+def _rows(shared_input: SharedInput, ids: tf.Tensor, indexed: List[int]) -> Form:
     """Return the form of a table whose `indexed` axes, taken as one, are looked up by `ids`."""
-    cotangent, unfolding, examples = meeting.cotangent, meeting.unfolding, meeting.examples
-    sizes, start = sizes_for(meeting.operand), indexed[0]
+    cotangent, unfolding, examples = (
+        shared_input.cotangent,
+        shared_input.unfolding,
+        shared_input.examples,
+    )
+    sizes, start = sizes_for(shared_input.operand), indexed[0]
     carried = [*range(start), *range(start + ids.shape.ndims, cotangent.shape.ndims)]
     rows = Rows.within(
         examples.stacked(ids, unfolding._replace(axis=unfolding.axis - start), []),
@@ -43,7 +47,7 @@ def _rows(meeting: Meeting, ids: tf.Tensor, indexed: List[int]) -> Form:
         times(sizes[axis] for axis in indexed),
     )
     others = [axis for axis in range(len(sizes)) if axis not in indexed]
-    return arranged(rows, meeting.operand, indexed + others)
+    return arranged(rows, shared_input.operand, indexed + others)
 
 
 def _rank_of_ids(node: Node, rank: Optional[int]) -> Dict[int, int]:
@@ -63,8 +67,10 @@ def _define_gather(types: str, example: Example, find_axis: Callable[[Node], int
         output = table[:axis] + picks + table[axis + 1 :]
         return Signature(output, {0: table, 1: table[:batched] + picks})
 
-    def form(meeting: Meeting) -> Form:
-        return _rows(meeting, tensor_of(meeting.node.inputs[1]), [find_axis(meeting.node)])
+    def form(shared_input: SharedInput) -> Form:
+        return _rows(
+            shared_input, tensor_of(shared_input.node.inputs[1]), [find_axis(shared_input.node)]
+        )
 
     def pull(node: Node, index: int, form: Form) -> Optional[Form]:
         shape = node.inputs[0].static_shape
@@ -138,14 +144,14 @@ def _picked_by_tuples(node: Node, layout: Layout, batch: Size) -> Optional[Placi
     return placing.picked(node, list(range(depth)), layout, batch) if depth else None
 
 
-def _rows_by_tuples(meeting: Meeting) -> Form:
-    tuples = tensor_of(meeting.node.inputs[1])
-    sizes = sizes_for(meeting.operand)[: tuples.shape.as_list()[-1]]
+def _rows_by_tuples(shared_input: SharedInput) -> Form:
+    tuples = tensor_of(shared_input.node.inputs[1])
+    sizes = sizes_for(shared_input.operand)[: tuples.shape.as_list()[-1]]
     strides = [times(sizes[axis + 1 :]) for axis in range(len(sizes))]
     ids = tf.reduce_sum(tuples * tf.cast(strides, tuples.dtype), -1)
     # Where a bad index reads zeros, it must not be carried into another row.
     inside = tf.reduce_all((tuples >= 0) & (tuples < tf.cast(sizes, tuples.dtype)), -1)
-    return _rows(meeting, tf.where(inside, ids, -tf.ones_like(ids)), list(range(len(sizes))))
+    return _rows(shared_input, tf.where(inside, ids, -tf.ones_like(ids)), list(range(len(sizes))))
 
 
 define(
@@ -187,9 +193,9 @@ def _define_lookup(
 ) -> None:
     """`find` gives each id's row in one of the tables, and the dtype of that table."""
 
-    def form(meeting: Meeting) -> Form:
-        ids, dtype = find(meeting.node, meeting.position)
-        return transforms.cast(_rows(meeting, ids, [0]), working_dtype(dtype))
+    def form(shared_input: SharedInput) -> Form:
+        ids, dtype = find(shared_input.node, shared_input.position)
+        return transforms.cast(_rows(shared_input, ids, [0]), working_dtype(dtype))
 
     def pull(node: Node, index: int, form: Form) -> Form:
         ids, dtype = find(node, index)

@@ -17,7 +17,7 @@ from tfsafeops._graph.node import (
 from tfsafeops._graph.shapes import static_shape, transposed, widened
 from tfsafeops._graph.signature import Labels, Signature, UnknownAxes, aligned, by_rows
 from tfsafeops._ops.items import item_by_item
-from tfsafeops._ops.record import ANY, Meeting, Rule, Trait, define
+from tfsafeops._ops.record import ANY, Rule, SharedInput, Trait, define
 from tfsafeops._ops.reductions import along, on_trailing
 from tfsafeops._ops.sample import Sample
 from tfsafeops._tf import tf
@@ -38,16 +38,16 @@ def arranged(form: Form, operand: Node, axes: Sequence[int]) -> Form:
 
 
 @item_by_item
-def _factors(meeting: Meeting) -> Form:
-    node, index, unfolding = meeting.node, meeting.position, meeting.unfolding
+def _factors(shared_input: SharedInput) -> Form:
+    node, index, unfolding = shared_input.node, shared_input.position, shared_input.unfolding
     own, output = input_labels(node, index), output_labels(node)
-    other, labels = widened(meeting.value(1 - index)), list(input_labels(node, 1 - index))
+    other, labels = widened(shared_input.value(1 - index)), list(input_labels(node, 1 - index))
     labels = [("one", axis) if label is None else label for axis, label in enumerate(labels)]
     alone = [axis for axis, label in enumerate(labels) if label not in (*own, *output)]
     if alone:
         other = tf.reduce_sum(other, alone)
         labels = [label for label in labels if label in (*own, *output)]
-    cotangent = widened(meeting.cotangent)
+    cotangent = widened(shared_input.cotangent)
     lacking = [axis for axis, label in enumerate(output) if label not in (*own, *labels)]
     if lacking:
         cotangent = tf.reduce_sum(cotangent, lacking)
@@ -59,7 +59,7 @@ def _factors(meeting: Meeting) -> Form:
     columns = [label for label in own if label not in labels and label in output]
     folded = [label for label in output if label not in own]
 
-    sizes = dict(zip(own, meeting.operand.static_shape))
+    sizes = dict(zip(own, shared_input.operand.static_shape))
 
     def factor(tensor: tf.Tensor, axes: Sequence[Hashable], side: List[Hashable]) -> tf.Tensor:
         groups = [
@@ -70,7 +70,7 @@ def _factors(meeting: Meeting) -> Form:
         if tensor.shape.as_list() != tensor.shape.merge_with(known).as_list():
             tensor = tf.identity(tensor)
             tensor.set_shape(known)
-        return meeting.examples.stacked(
+        return shared_input.examples.stacked(
             tensor,
             unfolding._replace(axis=axes.index(example)),
             groups,
@@ -80,7 +80,9 @@ def _factors(meeting: Meeting) -> Form:
     parts = factor(other, labels, rows), factor(cotangent, output, columns)
     covered = [own.index(label) for label in heads + rows + columns]
     ones = [axis for axis in range(len(own)) if axis not in covered]
-    return arranged((StackedOuter if heads else Outer)(*parts), meeting.operand, covered + ones)
+    return arranged(
+        (StackedOuter if heads else Outer)(*parts), shared_input.operand, covered + ones
+    )
 
 
 def _has_factors(node: Node, index: int) -> bool:
@@ -288,20 +290,20 @@ define(
 )
 
 
-def _lstm_cell_weight(meeting: Meeting) -> Form:
+def _lstm_cell_weight(shared_input: SharedInput) -> Form:
     """The cell's own gradient op gives that of the gates, from the cotangents of c and of h."""
-    op, examples, unfolding = meeting.node.op, meeting.examples, meeting.unfolding
+    op, examples, unfolding = shared_input.node.op, shared_input.examples, shared_input.unfolding
     names = [each.name for each in (*op.op_def.input_arg, *op.op_def.output_arg)]
-    given = dict(zip(names, [*meeting.inputs, *op.outputs[:-1]]))
+    given = dict(zip(names, [*shared_input.inputs, *op.outputs[:-1]]))
     for name, index in (("cs_grad", 1), ("h_grad", 6)):
-        read = meeting.outputs.get(index)
-        given[name] = tf.zeros_like(meeting.cotangent) if read is None else read.cotangent
+        read = shared_input.outputs.get(index)
+        given[name] = tf.zeros_like(shared_input.cotangent) if read is None else read.cotangent
     gates = tf.raw_ops.LSTMBlockCellGrad(**given, use_peephole=op.get_attr("use_peephole"))[1]
-    gates.set_shape([None, meeting.operand.static_shape[-1]])
-    if meeting.operand.rank == 1:
+    gates.set_shape([None, shared_input.operand.static_shape[-1]])
+    if shared_input.operand.rank == 1:
         return Dense(examples.summed(widened(gates), unfolding, []))
     reads = tf.concat([given["x"], given["h_prev"]], 1)
-    reads.set_shape([None, meeting.operand.static_shape[0]])
+    reads.set_shape([None, shared_input.operand.static_shape[0]])
     return Outer(*(examples.stacked(widened(part), unfolding, [[1]]) for part in (reads, gates)))
 
 

@@ -111,7 +111,7 @@ class Output(NamedTuple):
     unfolding: Unfolding
 
 
-class Meeting(NamedTuple):
+class SharedInput(NamedTuple):
     """An op whose input at `position` is shared. `node` is the first of its `outputs`."""
 
     node: Node
@@ -140,7 +140,7 @@ class Meeting(NamedTuple):
 class Rule(NamedTuple):
     """Gives each example's gradient of a shared input, wherever it `applies`."""
 
-    form: Callable[[Meeting], Form]
+    form: Callable[[SharedInput], Form]
     applies: Callable[[Node, int], bool] = lambda node, index: True
 
 

@@ -25,8 +25,8 @@ from tfsafeops._ops.broadcast_gradients import as_one_op
 from tfsafeops._ops.lookups import as_padded_segments
 from tfsafeops._ops.record import (
     WHOLE,
-    Meeting,
     Rule,
+    SharedInput,
     Trait,
     always,
     define,
@@ -232,12 +232,14 @@ def _untile(operand: Node, stack: tf.Tensor) -> tf.Tensor:
     return stack
 
 
-def _tiled_weight(meeting: Meeting) -> Form:
-    axis, rank = meeting.unfolding.axis, meeting.cotangent.shape.ndims
+def _tiled_weight(shared_input: SharedInput) -> Form:
+    axis, rank = shared_input.unfolding.axis, shared_input.cotangent.shape.ndims
     others = [[other] for other in range(rank) if other != axis]
-    stack = meeting.examples.stacked(widened(meeting.cotangent), meeting.unfolding, others)
+    stack = shared_input.examples.stacked(
+        widened(shared_input.cotangent), shared_input.unfolding, others
+    )
     order = [0, *range(2, 2 + axis), 1, *range(2 + axis, 1 + rank)]
-    return Dense(_untile(meeting.operand, transposed(stack, order)))
+    return Dense(_untile(shared_input.operand, transposed(stack, order)))
 
 
 def _tile_back(node: Node, index: int, form: Form) -> Optional[Form]:

@@ -6,7 +6,7 @@ from tfsafeops._forms.form import Dense, Form
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.shapes import widened
 from tfsafeops._graph.signature import by_rows
-from tfsafeops._ops.record import ANY, Meeting, Rule, define
+from tfsafeops._ops.record import ANY, Rule, SharedInput, define
 from tfsafeops._ops.sample import Sample
 from tfsafeops._tf import tf
 
@@ -32,11 +32,11 @@ class RowLoop(Node):
         return str(self.result)
 
 
-def _of_steps(meeting: Meeting) -> Form:
+def _of_steps(shared_input: SharedInput) -> Form:
     """Each step's ordinary gradient is that of its row."""
-    assert meeting.factors is not None
-    steps = meeting.factors[meeting.position][0].right
-    return Dense(meeting.examples.summed(widened(steps), meeting.unfolding, []))
+    assert shared_input.factors is not None
+    steps = shared_input.factors[shared_input.position][0].right
+    return Dense(shared_input.examples.summed(widened(steps), shared_input.unfolding, []))
 
 
 def _has_steps(node: Node, index: int) -> bool:

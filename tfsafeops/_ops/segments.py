@@ -22,7 +22,7 @@ from tfsafeops._ops.pools import (
     rank_is_fixed,
 )
 from tfsafeops._ops.products import arranged
-from tfsafeops._ops.record import Meeting, Placing, Rule, is_a
+from tfsafeops._ops.record import Placing, Rule, SharedInput, is_a
 from tfsafeops._ops.sample import Sample
 from tfsafeops._ops.sparse import FILLED
 from tfsafeops._tf import tf
@@ -106,16 +106,16 @@ def _shape_of_filled_rows(node: Node) -> Optional[Node]:
 
 
 def _rows_by_item(
-    meeting: Meeting, ids: tf.Tensor, rows: tf.Tensor, listing: Listing, scales: Any
+    shared_input: SharedInput, ids: tf.Tensor, rows: tf.Tensor, listing: Listing, scales: Any
 ) -> Rows:
     """Each item adds its place's row of `rows`, times its scale, to the row `ids` of a table."""
-    examples, node = meeting.examples, meeting.node
-    row_count = sizes_for(meeting.operand)[_row_axis(node)]
-    if meeting.unfolding.layout.is_plain:
-        own = examples.stacked(rows, meeting.unfolding, [[1]])
+    examples, node = shared_input.examples, shared_input.node
+    row_count = sizes_for(shared_input.operand)[_row_axis(node)]
+    if shared_input.unfolding.layout.is_plain:
+        own = examples.stacked(rows, shared_input.unfolding, [[1]])
         owners = tf.minimum(tf.cast(listing.places(), tf.int32), examples.count - 1)
         return Bags(ids, scales, owners, tf.squeeze(own, 1), row_count)
-    within = placing.places_of(node, meeting.unfolding.layout, examples.size)
+    within = placing.places_of(node, shared_input.unfolding.layout, examples.size)
     places = tf.reshape(listing.places(), [-1])
     values = scale_or_drop_rows(tf.gather(rows, places), scales)
     items = tf.reshape(tf.cast(ids, tf.int64), [-1]), values
@@ -128,15 +128,17 @@ def _row_axis(node: Node) -> int:
 
 
 def _define_bag(name: str, power: float) -> None:
-    def form(meeting: Meeting) -> Form:
-        ids, segments = map(tensor_of, meeting.node.inputs[1:3])
-        rows = as_matrix(widened(meeting.cotangent))
+    def form(shared_input: SharedInput) -> Form:
+        ids, segments = map(tensor_of, shared_input.node.inputs[1:3])
+        rows = as_matrix(widened(shared_input.cotangent))
         scales = tf.ones_like(segments, rows.dtype)
         if power:
             counts = tf.unsorted_segment_sum(scales, segments, tf.shape(rows)[0])
             rows = scale_rows(rows, tf.maximum(counts, 1) ** -power)
-        table = _rows_by_item(meeting, ids, rows, listing_of(meeting.node.inputs[2], None), scales)
-        return arranged(table, meeting.operand, range(meeting.operand.rank or 0))
+        table = _rows_by_item(
+            shared_input, ids, rows, listing_of(shared_input.node.inputs[2], None), scales
+        )
+        return arranged(table, shared_input.operand, range(shared_input.operand.rank or 0))
 
     def signature(node: Node) -> Signature:
         rest = tuple(range(len(dims(node.inputs[0])) - 1))
@@ -181,14 +183,14 @@ def _rows_of_a_product(node: Node, layout: Layout, batch: Size) -> Optional[Plac
     return placing.scattered(node, 0, int(node.attr("adjoint_a")), [1], within, batch)
 
 
-def _dense_factor(meeting: Meeting) -> Form:
-    node, own = meeting.node, int(meeting.node.attr("adjoint_a"))
-    indices, values = meeting.value(0), meeting.value(1)
-    rows, scales = widened(meeting.cotangent), widened(values)
+def _dense_factor(shared_input: SharedInput) -> Form:
+    node, own = shared_input.node, int(shared_input.node.attr("adjoint_a"))
+    indices, values = shared_input.value(0), shared_input.value(1)
+    rows, scales = widened(shared_input.cotangent), widened(values)
     table = _rows_by_item(
-        meeting, indices[:, 1 - own], rows, listing_of(node.inputs[0], own), scales
+        shared_input, indices[:, 1 - own], rows, listing_of(node.inputs[0], own), scales
     )
-    return arranged(table, meeting.operand, [_row_axis(node), 1 - _row_axis(node)])
+    return arranged(table, shared_input.operand, [_row_axis(node), 1 - _row_axis(node)])
 
 
 def _multiplying(s: Sample, op: Any) -> Any:

@@ -12,7 +12,7 @@ from tfsafeops._graph.node import Node, sizes_for
 from tfsafeops._graph.shapes import widened
 from tfsafeops._graph.signature import LEADING, Labels, Signature, aligned
 from tfsafeops._ops.declarations import declaration_of, declare_separable
-from tfsafeops._ops.record import ANY, Meeting, Rule, Trait, behind, define, is_a
+from tfsafeops._ops.record import ANY, Rule, SharedInput, Trait, behind, define, is_a
 from tfsafeops._ops.sample import Sample
 from tfsafeops._ops.sources import VARIABLE
 from tfsafeops._tf import tf
@@ -40,11 +40,11 @@ def _is_causal(node: Node) -> bool:
     return node.tensor.value_index in FUSED_OPS[str(node.override)].causal_outputs
 
 
-def _fused_weight(meeting: Meeting) -> Form:
-    assert meeting.factors is not None
-    examples, shape, blocks = meeting.examples, sizes_for(meeting.operand), []
-    for left, right, column, time_axis in meeting.factors[meeting.position]:
-        unfolding = meeting.unfolding._replace(axis=1 - time_axis)
+def _fused_weight(shared_input: SharedInput) -> Form:
+    assert shared_input.factors is not None
+    examples, shape, blocks = shared_input.examples, sizes_for(shared_input.operand), []
+    for left, right, column, time_axis in shared_input.factors[shared_input.position]:
+        unfolding = shared_input.unfolding._replace(axis=1 - time_axis)
         if left is None:
             form: Form = Dense(examples.summed(widened(right), unfolding, [time_axis]))
         else:

@@ -63,7 +63,7 @@ class BackwardPass:
         self.states: Dict[Node, State] = paths.leading_to(targets)
         self.examples = Examples(paths.batch, count)
         self.noted: Dict[Site, NotedGradient] = {}
-        self.meetings: Dict[Site, List[Node]] = {}
+        self.sharing_ops: Dict[Site, List[Node]] = {}
         self._graph, self._targets, self._conditions = paths.graph, targets, conditions
         self._checks, self.steps = Checks(self.examples), StepGradients()
         self._entries: Dict[Site, Tuple[Node, List[Node]]] = {}  # of weights, into a `RowLoop`
@@ -92,7 +92,7 @@ class BackwardPass:
                 self._watch(node)
             meets = any(node.inputs[i] in self.states for i in paths.shared_operands(node))
             if meets:
-                self.meetings.setdefault(site_of(node), []).append(node)
+                self.sharing_ops.setdefault(site_of(node), []).append(node)
                 self._watch(node)
             if meets and isinstance(node, RowLoop):
                 self._watch_steps(node, paths.shared_operands(node))
@@ -225,7 +225,7 @@ class BackwardPass:
             index, layout = late.tensor.value_index, self.states[late]
             if cotangents[index] is not None and isinstance(layout, Layout):
                 cotangent = tf.convert_to_tensor(cotangents[index])
-                guess = self._checks.guess(late, layout, cotangent, meets=site in self.meetings)
+                guess = self._checks.guess(late, layout, cotangent, meets=site in self.sharing_ops)
                 if guess is not None and self._late is not None:
                     self._note(guess.holds, late.tensor, body)
                 elif guess is not None:

@@ -16,7 +16,7 @@ from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Body, Node, shaped_like
 from tfsafeops._graph.shapes import widened
 from tfsafeops._ops.control_flow import ENTER, SWITCH
-from tfsafeops._ops.record import Meeting, Output, is_a, record_of
+from tfsafeops._ops.record import Output, SharedInput, is_a, record_of
 from tfsafeops._ops.row_loop import RowLoop
 from tfsafeops._per_example.one_pass import rules
 from tfsafeops._per_example.one_pass.backward import BackwardPass, site_of
@@ -66,7 +66,7 @@ class _Collector:
             for (op, inner), noted in backward.noted.items():
                 if inner is None:
                     self._backward_loops[self._loop_of(contexts.context_of(op))] = noted.context
-        for site, outputs in backward.meetings.items():
+        for site, outputs in backward.sharing_ops.items():
             if site[1] is body and site in backward.noted:
                 with self._beside(outputs[0]):
                     self._split(outputs)
@@ -134,8 +134,8 @@ class _Collector:
                 factors = {index: [WeightFactors(None, each) for each in steps]}
                 is_reached = bool(steps)
             if is_reached:
-                meeting = Meeting(node, index, outputs, self._examples, factors, inputs)
-                self._terms[node.inputs[index]].append(rule.form(meeting))
+                shared_input = SharedInput(node, index, outputs, self._examples, factors, inputs)
+                self._terms[node.inputs[index]].append(rule.form(shared_input))
                 self._routes.add_use(node.inputs[index])
 
     def _pass_on(self, node: Node) -> None:
