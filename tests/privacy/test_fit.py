@@ -22,7 +22,7 @@ layers = keras.layers
 def linear(**options):
     """Its loss is the oracle's."""
     model = keras.Sequential([layers.Dense(1, input_shape=[3])])
-    model.compile(keras.optimizers.SGD(1.0), "mse", loss_weights=[0.5], **options)
+    model.compile(keras.optimizers.SGD(1.0), lambda y, found: keras.losses.mse(y, found) / 2, **options)
     model.set_weights([W[:, None], B[None]])
     return model
 
@@ -250,7 +250,7 @@ def test_sources_data_sets_memory_maps_and_objects(tmp_path):
 def test_a_kept_step_follows_compile_and_does_not_keep_its_model():
     model = linear()
     fit(model)
-    model.compile(model.optimizer, "mse", loss_weights=[0.0])
+    model.compile(model.optimizer, lambda y, found: 0 * found)
     fit(model)
     assert_close(model.get_weights(), oracle.after_a_step(1.5, 12))
     alive = weakref.ref(model)
