@@ -1,4 +1,4 @@
-"""A small set of labelled texts that needs no download: which package does a docstring come from?
+"""Labelled texts that need no download: which package's docstring is a sentence from?
 
 The docstrings are those of Python's standard library, by the Python Software Foundation and its
 contributors, under the PSF License. They are read from the Python that runs this.
@@ -8,7 +8,7 @@ import ast
 import random
 import sysconfig
 from pathlib import Path
-from typing import List, Tuple
+from typing import Iterator, List, Tuple
 
 PACKAGES = ("asyncio", "email", "importlib", "logging", "unittest", "xml")
 
@@ -16,18 +16,25 @@ Labelled = Tuple[List[str], List[int]]
 
 
 def load() -> Tuple[Labelled, Labelled]:
-    """Return four fifths of the texts for training, and the others for testing."""
-    labels = {}
-    for label, package in enumerate(PACKAGES):
-        for path in sorted(Path(sysconfig.get_path("stdlib"), package).rglob("*.py")):
-            for node in (
-                ast.walk(ast.parse(path.read_bytes())) if path.parent.name[:4] != "test" else ()
-            ):
-                if isinstance(node, (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)):
-                    words = (ast.get_docstring(node) or "").split()
-                    if len(words) >= 5:
-                        labels[" ".join(words)] = label
+    """Return the sentences of four fifths of the docstrings for training, and the rest for tests."""
+    labels = {
+        text: label for label, package in enumerate(PACKAGES) for text in _docstrings(package)
+    }
     texts = sorted(labels)
     random.Random(0).shuffle(texts)
-    train, test = texts[len(texts) // 5 :], texts[: len(texts) // 5]
-    return (train, [labels[each] for each in train]), (test, [labels[each] for each in test])
+    sentences = {
+        sentence: (labels[text], position % 5 == 0)
+        for position, text in enumerate(texts)
+        for sentence in " ".join(text.split()).split(". ")
+        if len(sentence.split()) >= 5
+    }
+    train, test = ([s for s in sentences if sentences[s][1] == held] for held in (False, True))
+    return (train, [sentences[s][0] for s in train]), (test, [sentences[s][0] for s in test])
+
+
+def _docstrings(package: str) -> Iterator[str]:
+    for path in Path(sysconfig.get_path("stdlib"), package).rglob("*.py"):
+        if not any(folder.name == "test" for folder in list(path.parents)[:2]):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)):
+                    yield ast.get_docstring(node) or ""

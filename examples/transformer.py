@@ -9,20 +9,21 @@ The model is all-MiniLM-L6-v2 of Sentence Transformers (Apache 2.0), a download 
 import argparse
 import os
 import time
+from typing import Any
 
 import numpy as np
 
 from examples import docstrings
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-FROZEN_LAYERS, TOKENS = 4, 32
-BATCH_SIZE, EXAMPLES_AT_ONCE, LEARNING_RATE = 128, 64, 3e-3
+FROZEN_LAYERS, TOKENS = 4, 24
+BATCH_SIZE, EXAMPLES_AT_ONCE, LEARNING_RATE = 128, 64, 2e-3
 CLIP_NORM, EPSILON, DELTA = 1.0, 8.0, 1e-5
 
 
 def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--examples", type=int, help="use only so many, for a quick trial")
     return parser.parse_args()
 
@@ -39,18 +40,30 @@ def tokenized(limit: int) -> list:
     ]
 
 
+def pretrained() -> Any:
+    """The weights are in PyTorch's layout, on which `from_pretrained` of transformers 4.57 fails."""
+    import huggingface_hub
+    import safetensors.numpy
+    import transformers
+    from transformers.modeling_tf_pytorch_utils import load_pytorch_state_dict_in_tf2_model
+
+    config = transformers.AutoConfig.from_pretrained(MODEL, num_labels=len(docstrings.PACKAGES))
+    model = transformers.TFAutoModelForSequenceClassification.from_config(config)
+    weights = safetensors.numpy.load_file(
+        huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
+    )
+    return load_pytorch_state_dict_in_tf2_model(model, weights, model.dummy_inputs, True)
+
+
 def main() -> None:
     os.environ["TF_USE_LEGACY_KERAS"] = "1"  # Hugging Face's models are made of tf-keras
     import tensorflow as tf
-    import transformers
 
     import tfsafeops as tso
 
     given = options()
     (x, y), (test_x, test_y) = tokenized(given.examples)
-    model = transformers.TFAutoModelForSequenceClassification.from_pretrained(
-        MODEL, num_labels=len(docstrings.PACKAGES)
-    )
+    model = pretrained()
     for layer in [model.bert.embeddings, *model.bert.encoder.layer[:FROZEN_LAYERS]]:
         layer.trainable = False
     model.compile(tf.keras.optimizers.Adam(LEARNING_RATE))  # with no loss, it uses its own

@@ -22,7 +22,9 @@ layers = keras.layers
 def linear(**options):
     """Its loss is the oracle's."""
     model = keras.Sequential([layers.Dense(1, input_shape=[3])])
-    model.compile(keras.optimizers.SGD(1.0), lambda y, found: keras.losses.mse(y, found) / 2, **options)
+    model.compile(
+        keras.optimizers.SGD(1.0), lambda y, found: keras.losses.mse(y, found) / 2, **options
+    )
     model.set_weights([W[:, None], B[None]])
     return model
 

@@ -180,8 +180,6 @@ class _FunctionLoss(_UsersLoss):
         self.makes_variables = self.graph is None and callable(var_list)
 
     def forward(self, inputs: tuple, with_metrics: bool) -> ForwardPass:
-        if self.graph is not None:  # which may be exported, so it gets no op of ours
-            return ForwardPass(self._function(*inputs))
         with compiled_in_graphs():
             return ForwardPass(tracing.with_autograph(self._function)(*inputs))
 
