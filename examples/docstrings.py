@@ -16,7 +16,7 @@ Labelled = Tuple[List[str], List[int]]
 
 
 def load() -> Tuple[Labelled, Labelled]:
-    """Return the sentences of four fifths of the docstrings for training, and the rest for tests."""
+    """Return the sentences of four fifths of the docstrings for training, and the rest to test."""
     labels = {
         text: label for label, package in enumerate(PACKAGES) for text in _docstrings(package)
     }

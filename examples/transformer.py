@@ -41,7 +41,7 @@ def tokenized(limit: int) -> list:
 
 
 def pretrained() -> Any:
-    """The weights are in PyTorch's layout, on which `from_pretrained` of transformers 4.57 fails."""
+    """The weights are in PyTorch's layout, which `from_pretrained` fails on in version 4.57."""
     import huggingface_hub
     import safetensors.numpy
     import transformers

@@ -226,6 +226,15 @@ def test_epsilon_is_the_total_of_all_calls_even_of_one_that_is_interrupted():
     assert fit(model, **options).history["epsilon"] == [total]
 
 
+def test_a_second_call_may_have_longer_sequences():
+    model = keras.Sequential([keras.Input([None, 3]), layers.GlobalAveragePooling1D(), linear()])
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    for length in (2, 3):
+        model.set_weights([W[:, None], B[None]])
+        fit(model, np.stack([X] * length, 1))
+        assert_close(model.get_weights(), oracle.after_a_step(0.75, 6))
+
+
 class Rows:
     def __len__(self):
         return 12

@@ -27,6 +27,7 @@ class Objective:
     owner: Any
     graph: Optional[tf.Graph] = None
     placeholders: Optional[List[tf.Tensor]] = None  # if the loss is built already
+    advice_on_writes = ""
     makes_variables = False  # whether the next forward pass does
 
     def forward(self, inputs: tuple, with_metrics: bool) -> ForwardPass:
@@ -98,6 +99,8 @@ def graph_to_build_in() -> Optional[tf.Graph]:
 
 
 class _UsersLoss(Objective):
+    advice_on_writes = "In a PrivateTrainer, leave metrics out too: its reports hold the loss."
+
     def __init__(self, var_list: Any) -> None:
         self._var_list = var_list
 
@@ -124,7 +127,7 @@ class _TensorLoss(_UsersLoss):
                 f"loss ('{loss.name}') is a tensor of a function or a Keras model, which no "
                 "session can feed. Pass a function of a batch, or use tso.fit_private."
             )
-        self._loss, self.graph, self.owner = loss, loss.graph, loss.graph
+        self._loss, self.graph, self.owner = loss, loss.graph, loss
 
     def in_order(self, feed: Any) -> tuple:
         """Return the values of a dict from placeholders. The first dict sets their order."""
@@ -160,11 +163,7 @@ class _TensorLoss(_UsersLoss):
         return ForwardPass(self._loss)
 
     def purpose(self) -> Any:
-        return [
-            self._loss.name,
-            *(each.name for each in self.placeholders or ()),
-            super().purpose(),
-        ]
+        return [self._loss.name, [each.name for each in self.placeholders or ()], super().purpose()]
 
     def specs(self, part: tuple) -> List[tf.TensorSpec]:
         return [
@@ -180,11 +179,12 @@ class _FunctionLoss(_UsersLoss):
         self.makes_variables = self.graph is None and callable(var_list)
 
     def forward(self, inputs: tuple, with_metrics: bool) -> ForwardPass:
+        function = self._function if self.graph else tracing.with_autograph(self._function)
         with compiled_in_graphs():
-            return ForwardPass(tracing.with_autograph(self._function)(*inputs))
+            return ForwardPass(function(*inputs))
 
     def purpose(self) -> Any:
-        return [snapshot(self._function), self.graph and Same(self.graph), super().purpose()]
+        return [snapshot(self._function), super().purpose()]
 
     def specs(self, part: tuple) -> List[tf.TensorSpec]:
         declared = tf.nest.flatten(getattr(self._function, "input_signature", None) or [])

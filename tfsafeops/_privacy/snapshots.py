@@ -50,15 +50,24 @@ def _held_by(value: Any) -> List[Tuple[Any, Any]]:
     if isinstance(value, functools.partial):
         return list(enumerate([value.func, value.args, value.keywords]))
     if inspect.isfunction(value):
-        names = sorted(set(_names(value.__code__)) & set(value.__globals__))
-        cells = [_content(each) for each in value.__closure__ or ()]
-        return [
-            *enumerate([value.__defaults__, *cells]),
-            *((n, value.__globals__[n]) for n in names),
+        names = sorted(set(_names(value.__code__)))
+        found = [_content(each) for each in value.__closure__ or ()]
+        found += [value.__globals__[name] for name in names if name in value.__globals__]
+        # Of a module or a class, only what the code names can matter.
+        spaces = [vars(each) for each in found if _is_a_namespace(each)]
+        found += [
+            space[name]
+            for space in spaces
+            for name in names
+            if isinstance(space.get(name, ()), _PLAIN)
         ]
-    if inspect.ismodule(value) or inspect.isclass(value):
-        return []
-    return [each for each in getattr(value, "__dict__", {}).items() if each[0][:1] != "_"]
+        return list(enumerate([value.__defaults__, *found]))
+    attributes = {} if _is_a_namespace(value) else getattr(value, "__dict__", {})
+    return [(n, each) for n, each in attributes.items() if n[:1] != "_" or isinstance(each, _PLAIN)]
+
+
+def _is_a_namespace(value: Any) -> bool:
+    return inspect.ismodule(value) or inspect.isclass(value)
 
 
 def _names(code: Any) -> Iterator[str]:

@@ -45,7 +45,6 @@ class Program:
         self.specs, self.run, self.is_alone = specs, run, is_alone
         self.rows = rows_in(specs)
         self.rerun: Optional[Program] = None  # for a part on which one pass does not hold
-        self.has_run = False
 
     def takes(self, part: tuple) -> bool:
         pairs = zip(self.specs, form_of(part))
@@ -57,8 +56,11 @@ class Step:
         self._ops, self._replicas = StepOps(rule, replicas.count), replicas
         self._programs: List[Program] = []
         self._updates: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._holds_sums = self._has_warned = False
+        self._holds_sums = self._has_run = self._has_warned = False
         self.log_names: List[str] = []
+
+    def can_take(self, samples: List[tuple]) -> bool:
+        return True
 
     def prepare(self, context: Context, samples: List[tuple]) -> None:
         for sample in samples:
@@ -79,15 +81,14 @@ class Step:
         arrays = [
             np.asarray(a, s.dtype.as_numpy_dtype) for a, s in zip(leaves(part), program.specs)
         ]
-        outcome = Outcome([], {}, [])
-        self._run(context, program, arrays, fresh_keys, outcome)
-        while outcome.void:
+        run = self._run if self._has_run else self._first_run
+        outcome, self._has_run = run(context, program, arrays, fresh_keys), True
+        for piece in outcome.void:
             if program.rerun is None:
                 with context.objective.building():
                     program.rerun = self._built_rerun(context, program, part)
-            program.rerun.rows = program.rerun.rows or program.rows
-            rerun = Outcome([], {}, [])
-            self._run(context, program.rerun, outcome.void.pop(), fresh_keys, rerun)
+            program.rerun.rows = program.rows
+            rerun = self._run(context, program.rerun, piece, fresh_keys)
             outcome.figures.extend(rerun.figures)
             if np.isfinite(rerun.figures).all():
                 self._warn("a batch broke an assumption about its sizes, or overflowed float32.")
@@ -126,50 +127,40 @@ class Step:
     def _relaxable(self) -> List[Program]:
         return [each for each in self._programs if all(s.shape.ndims for s in each.specs)]
 
-    def _run(
-        self, context: Context, program: Program, arrays: Arrays, fresh_keys: Any, outcome: Outcome
-    ) -> None:
+    def _run(self, context: Context, program: Program, arrays: Arrays, fresh_keys: Any) -> Outcome:
         count, replicas = len(arrays[0]), self._replicas.count
         size = 1 if program.is_alone else program.rows or math.ceil(count / replicas)
-        bounds = np.array(context.rule.bounds)
+        bounds, outcome = np.array(context.rule.bounds), Outcome([], {}, [])
         for first in range(0, count, size * replicas):
             starts = range(first, first + size * replicas, size)
             pieces = [[each[start : start + size] for each in arrays] for start in starts]
             given = [
                 [*_filled(each, arrays, program.rows), bounds, next(fresh_keys)] for each in pieces
             ]
-            try:
-                results = program.run(context, given)
-            except tf.errors.InvalidArgumentError as error:
-                rest = [each[first:] for each in arrays]
-                return self._run_filled(context, program, rest, fresh_keys, outcome, error)
-            program.has_run = True
-            for piece, result in zip(pieces, results):
+            for piece, result in zip(pieces, program.run(context, given)):
                 outcome.logs.update(result["logs"])
                 if result.get("holds", True):
                     outcome.figures.append(result["figures"][: len(piece[0])])
                 elif len(piece[0]):
                     outcome.void.append(piece)
+        return outcome
 
-    def _run_filled(
-        self,
-        context: Context,
-        program: Program,
-        arrays: Arrays,
-        fresh_keys: Any,
-        outcome: Outcome,
-        error: Exception,
-    ) -> None:
+    def _first_run(
+        self, context: Context, program: Program, arrays: Arrays, fresh_keys: Any
+    ) -> Outcome:
         """A graph may fix its batch size inside, as by `zero_state(32)`. Only a run shows that."""
-        is_sure = program.is_alone and program.has_run
-        if program.rows or is_sure or self._replicas.count > 1:
-            raise error
-        program.rows = context.usual_rows
         try:
-            self._run(context, program, arrays, fresh_keys, outcome)
-        except tf.errors.InvalidArgumentError:
-            program.rows = None
-            raise error from None
+            return self._run(context, program, arrays, fresh_keys)
+        except tf.errors.InvalidArgumentError as error:
+            if program.rows:
+                raise
+            self._discard(context)  # whatever the failed run had added
+            program.rows = context.usual_rows
+            try:
+                return self._run(context, program, arrays, fresh_keys)
+            except tf.errors.InvalidArgumentError:
+                program.rows = None
+                raise error from None
 
     def _control_specs(self, context: Context) -> List[tf.TensorSpec]:
         bounds = tf.TensorSpec([len(context.rule.bounds)], tf.float64)

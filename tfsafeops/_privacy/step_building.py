@@ -8,19 +8,20 @@ from tfsafeops._graph.solver import reachable
 from tfsafeops._privacy import keys
 from tfsafeops._privacy.data import form_of
 from tfsafeops._privacy.examples import map_leaves, with_leaves
+from tfsafeops._privacy.objectives import Objective
 from tfsafeops._privacy.replicas import Replicas
 from tfsafeops._privacy.step import Context, Program, Step, rows_in
 from tfsafeops._privacy.step_ops import Addition, Controls, cause_of
 from tfsafeops._recurrence.compiled import compiled_in_graphs
-from tfsafeops._tf import tf, tracing
+from tfsafeops._tf import tensors, tf, tracing
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops.errors import InvalidArgumentError
 
 _NUMBER = tf.TensorSpec([], tf.float64)
 _UPDATE_SPECS = [keys.KEY_SPEC, _NUMBER, _NUMBER]  # the key, the deviation and the divisor
 
-# An owner's last step, with what it was built for. A step holds no reference to its owner.
-_BUILT: "weakref.WeakKeyDictionary[Any, Tuple[Any, Step]]" = weakref.WeakKeyDictionary()
+# By the id of a loss or a model, its last step and what that was built for.
+_BUILT: Dict[int, Tuple[Any, Step]] = {}
 
 
 def step_for(context: Context, replicas: Replicas, samples: List[tuple]) -> Step:
@@ -38,13 +39,26 @@ def step_for(context: Context, replicas: Replicas, samples: List[tuple]) -> Step
         )
         return None if objective.makes_variables else (settings, objective.purpose())
 
+    kept = _steps_beside(objective)
     with objective.building():
-        built, step = _BUILT.get(objective.owner, (None, None))
-        if step is None or built is None or built != purpose():
+        built, step = kept.get(id(objective.owner), (None, None))
+        if step is None or built is None or built != purpose() or not step.can_take(samples):
             step = (_EagerStep if objective.graph is None else _SessionStep)(rule, replicas)
         step.prepare(context, samples)
-        _BUILT[objective.owner] = purpose(), step
+        kept[id(objective.owner)] = purpose(), step
     return step
+
+
+def _steps_beside(objective: Objective) -> Dict[int, Tuple[Any, Step]]:
+    """A step lives as long as its graph, or else its owner, to which it holds no reference."""
+    if objective.graph is not None:
+        return tensors.private_store(objective.graph, "private_steps")
+    if id(objective.owner) not in _BUILT:
+        try:
+            weakref.finalize(objective.owner, _BUILT.pop, id(objective.owner), None)
+        except TypeError:
+            return {}
+    return _BUILT
 
 
 class _EagerStep(Step):
@@ -121,6 +135,9 @@ class _EagerStep(Step):
 
 class _SessionStep(Step):
     """Builds all its ops at once, since the graph may be finalised before the first step."""
+
+    def can_take(self, samples: List[tuple]) -> bool:
+        return all(map(self._programs[0].takes, samples))
 
     def _built(self, context: Context, part: tuple, specs: List[tf.TensorSpec]) -> Program:
         if self._programs:  # a second call of the function might make variables of its own

@@ -78,7 +78,8 @@ class StepOps:
         # Batch norm does both, and the advice on comparing is the one that helps.
         refusals = sorted(proof.refusals + writes, key=lambda each: each.kind is Kind.WRITES)
         if refusals:
-            raise LossProof(None, refusals).error()
+            is_write = refusals[0].kind is Kind.WRITES
+            raise LossProof(None, refusals).error(objective.advice_on_writes if is_write else "")
         return proof
 
     def in_one_pass(self, proof: LossProof, controls: Controls, replica: int) -> Addition:
