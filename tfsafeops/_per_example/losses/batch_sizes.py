@@ -21,7 +21,7 @@ from tfsafeops._graph.size import Size, likely, symbols
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops import values
 from tfsafeops._ops.elementwise import DIV, REAL_DIV
-from tfsafeops._ops.record import Trait, behind, has, is_a, record_of
+from tfsafeops._ops.record import Trait, behind, has, is_a, record_of, type_has
 from tfsafeops._ops.reductions import MEAN, PRODUCT
 from tfsafeops._ops.sources import CONSTANT, RANDOM, VARIABLE, constant_in
 from tfsafeops._per_example.losses.locating import ExampleLocator
@@ -162,6 +162,8 @@ class _StaticSizes:
         multiples = [at for at, size in enumerate(sizes.flat) if size and not size % self._batch]
         if not (multiples or node in self._as_numbers) or self._fills_a_penalty(node, sizes):
             return None
+        if not (options or is_filled or is_sure) and self._measures_what_is_unread(node, sizes):
+            return StaticSize(sizes + 1, False, False)
         is_a_penalty = self._divides_a_penalty(node, sizes)
         if is_a_penalty and (is_sure or not options):
             return None
@@ -170,10 +172,6 @@ class _StaticSizes:
             agree = all(np.array_equal(option, options[0]) for option in options)
             is_open = fits_a_weight or is_a_penalty or (is_renamed and not node.rank)
             return StaticSize(options[0], is_filled, is_sure or (agree and not is_open))
-        # It may measure a part of the batch that the loss does not read.
-        parts = self._parts_of_size(node, sizes) if node in self._as_numbers else []
-        if not is_filled and any(not (fits_a_weight and each.consumers()) for each in parts):
-            return StaticSize(sizes + 1, False, False)
         is_likely = sizes.flat[0] == self._batch if is_filled else not is_renamed
         if multiples and is_likely and not fits_a_weight:
             return StaticSize(self._for_one(sizes, multiples[0]), is_filled, False)
@@ -185,17 +183,23 @@ class _StaticSizes:
         is_usual = _SIZE_NAME.search(node.op.name) or _LITERAL_NAME.search(node.op.name)
         return not is_usual and all(each.op.name != scope for each in self._graph.readers(node))
 
-    def _parts_of_size(self, node: Node, sizes: np.ndarray) -> List[tf.Tensor]:
-        """Return what was made of the batch before `node`, and is no part of the loss."""
+    def _measures_what_is_unread(self, node: Node, sizes: np.ndarray) -> bool:
+        """Say whether `sizes` fit an earlier tensor of the batch that is no part of the loss."""
+        if node not in self._as_numbers:
+            return False
         reached = {each.op for each in self._layouts}
         for op in _ops_before(node.op):
-            if any(each.op in reached for each in op.inputs):
+            is_fed = type_has(op.type, Trait.FED) and any(
+                each.shape.ndims and each.shape[:1] == [self._batch] for each in op.outputs
+            )
+            if is_fed or any(each.op in reached for each in op.inputs):
                 reached.add(op)
-        made = (each for op in reached for each in op.outputs if each.shape.is_fully_defined())
-        others = (each for each in made if not self._graph.find(each, node.body))
-        return [
-            each for each in others if each.shape.ndims and _measures(sizes, each.shape.as_list())
-        ]
+        return any(
+            each.shape.ndims and _measures(sizes, each.shape.as_list())
+            for op in reached
+            for each in op.outputs
+            if each.shape.is_fully_defined() and not self._graph.find(each, node.body)
+        )
 
     def _apart_from_rows(self, node: Node) -> Set[Node]:
         return self._graph.descendants([node], lambda each, _: each not in self._of_rows)
