@@ -18,7 +18,7 @@ from tfsafeops._graph.node import (
 )
 from tfsafeops._graph.shapes import widened, working_dtype
 from tfsafeops._graph.signature import LEADING, Signature, UnknownAxes, aligned, unchanged
-from tfsafeops._graph.size import Size, is_whole, product
+from tfsafeops._graph.size import product
 from tfsafeops._ops import ragged, values
 from tfsafeops._ops.broadcasts import ADDING, broadcasting, summed
 from tfsafeops._ops.record import (
@@ -136,25 +136,6 @@ def _of_sizes(s: Sample, op: Any) -> Any:
     return ones, _of_ids(s, op) if op.__name__.startswith("Floor") else _both_ways(s, op)
 
 
-def _total(left: Size, right: Size) -> Optional[Size]:
-    if isinstance(left, int) and isinstance(right, int):
-        return left + right
-    return left if right == 0 else right if left == 0 else None
-
-
-def _difference(left: Size, right: Size) -> Optional[Size]:
-    if left == right:
-        return 0
-    return _total(left, -right) if isinstance(right, int) else None
-
-
-def _larger(left: Size, right: Size) -> Optional[Size]:
-    """A gradient guards a size in this way before it divides by it. No batch of 0 has a row."""
-    if isinstance(left, int) and isinstance(right, int):
-        return max(left, right)
-    return left if right == 1 and is_whole(left) else None
-
-
 def _smaller(node: Node) -> np.ndarray:
     """`tf.bincount` clamps its size from both sides, often to one number."""
     for limit, other in (node.inputs, node.inputs[::-1]):
@@ -166,15 +147,6 @@ def _smaller(node: Node) -> np.ndarray:
         ):
             return limit.value
     return values.of_integers(min)(node)
-
-
-def _quotient(left: Size, right: Size) -> Optional[Size]:
-    if right == 0:
-        return None
-    if isinstance(left, int) and isinstance(right, int):
-        return left // right
-    exact = product([left], over=[right])
-    return exact if is_whole(exact) else None
 
 
 def _cast_value(node: Node) -> np.ndarray:
@@ -239,7 +211,7 @@ ADD = _define(
     _of_sizes,
     Trait.LINEAR,
     keeps_zero=all,
-    value=values.combined(_total),
+    value=values.combined(values.total),
     **ADDING,
 )
 ADD_N = _define(
@@ -254,7 +226,7 @@ SUB = _define(
     _of_sizes,
     Trait.LINEAR,
     keeps_zero=all,
-    value=values.combined(_difference),
+    value=values.combined(values.difference),
     places=ragged.row_lengths,
     **broadcasting(lambda node, index: -1 if index else 1),
 )
@@ -279,11 +251,11 @@ REAL_DIV = _define(
         )
     ),
 )
-_define("FloorDiv", _of_sizes, value=values.combined(_quotient))
+_define("FloorDiv", _of_sizes, value=values.combined(values.quotient))
 _define("FloorMod", _of_sizes, value=values.of_integers(lambda a, b: a % b if b else None))
 DIV = _define("Div DivNoNan", _both_ways, Trait.LINEAR, keeps_zero=first)
 MAXIMUM = _define(
-    "Maximum", _both_ways, Trait.PICKS, keeps_zero=all, value=values.combined(_larger)
+    "Maximum", _both_ways, Trait.PICKS, keeps_zero=all, value=values.combined(values.larger)
 )
 _define("Minimum", _both_ways, Trait.PICKS, keeps_zero=all, value=_smaller)
 _define("SquaredDifference", _both_ways, keeps_zero=all)

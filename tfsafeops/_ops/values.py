@@ -9,7 +9,7 @@ import numpy as np
 
 from tfsafeops._graph.node import Node, entries
 from tfsafeops._graph.signature import UnknownAxes
-from tfsafeops._graph.size import Size
+from tfsafeops._graph.size import Size, is_whole, product
 
 MAX_ENTRIES = 32
 
@@ -59,3 +59,31 @@ def picked(items: list, positions: list, shape: Any) -> np.ndarray:
     if any(not -len(items) <= position < len(items) for position in positions):
         raise UnknownAxes
     return array([items[position] for position in positions], shape)
+
+
+def total(left: Size, right: Size) -> Optional[Size]:
+    if isinstance(left, int) and isinstance(right, int):
+        return left + right
+    return left if right == 0 else right if left == 0 else None
+
+
+def difference(left: Size, right: Size) -> Optional[Size]:
+    if left == right:
+        return 0
+    return total(left, -right) if isinstance(right, int) else None
+
+
+def larger(left: Size, right: Size) -> Optional[Size]:
+    """A gradient guards a size in this way before it divides by it. No batch of 0 has a row."""
+    if isinstance(left, int) and isinstance(right, int):
+        return max(left, right)
+    return left if right == 1 and is_whole(left) else None
+
+
+def quotient(left: Size, right: Size) -> Optional[Size]:
+    if right == 0:
+        return None
+    if isinstance(left, int) and isinstance(right, int):
+        return left // right
+    exact = product([left], over=[right])
+    return exact if is_whole(exact) else None
