@@ -118,8 +118,9 @@ def test_a_session_that_has_run_already_gets_secret_masks_or_a_refusal():
                 with pytest.raises(tso.UnsupportedGraphError, match="session's first run"):
                     looped.gradient()
                 later = Masked(in_a_loop)
-                assert opened.run(later.w.initializer) is None
-            found.append(run(later.gradient(), later.feed))
+                gradient = later.gradient()
+                opened.run(later.w.initializer)
+                found.append(opened.run(gradient, later.feed))
     assert_secret_masks(*found[::2])
     assert_secret_masks(*found[1::2])
 

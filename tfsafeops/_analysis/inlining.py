@@ -55,14 +55,14 @@ def _inlined(call: tf.Operation, last_read: int) -> Optional[Copy]:
     return None if any(result is None for result in read) else Copy(arguments, read)
 
 
-class _Results(NamedTuple):
+class _CopiedOutputs(NamedTuple):
     values: Tensors
     carriers: List[bool]  # whether a gradient may pass through each
 
 
 def _copy_body(
     call: tf.Operation, arguments: Tensors, carriers: List[bool], given: Tensors
-) -> _Results:
+) -> _CopiedOutputs:
     """`given` has, for each output of `call`, the caller's own tensor of that value, if any."""
     body = tensors.function_body(call, "f", list(call.inputs))
     values: Dict[str, Optional[tf.Tensor]] = {p.name: a for p, a in zip(body.inputs, arguments)}
@@ -77,7 +77,7 @@ def _copy_body(
             found = _copy_body(op, inputs, flags, [exposed.get(t.name) for t in op.outputs])
         else:
             carries = any(flags) and not op_gradients.stops_gradients(op)
-            found = _Results(
+            found = _CopiedOutputs(
                 _repeated(op, inputs), [carries and op_gradients.can_carry(t) for t in op.outputs]
             )
         for output, value, carries in zip(op.outputs, *found):
@@ -88,7 +88,7 @@ def _copy_body(
             values[output.name] = value
             carrying |= {output.name} if carries else set()
     names = [result.name for result in body.outputs]
-    return _Results([values[name] for name in names], [name in carrying for name in names])
+    return _CopiedOutputs([values[name] for name in names], [name in carrying for name in names])
 
 
 def _repeated(op: tf.Operation, inputs: Tensors) -> Tensors:

@@ -45,7 +45,7 @@ def add_row_loops(graph: ForwardGraph) -> None:
         if array is None or variable is None or variable.head is array:
             continue
         try:
-            stack.by_rows = _Loop(graph, array, variable).closed(stack)
+            stack.by_rows = _LoopParts(graph, array, variable).closed(stack)
             graph.add(stack.by_rows)
         except _Flaw as flaw:
             template = "{} is a loop over the examples, but " + flaw.template
@@ -63,7 +63,7 @@ def has_steps_of_its_own(node: RowLoop, states: Mapping[Node, Any]) -> bool:
     return True
 
 
-class _Loop:
+class _LoopParts:
     def __init__(self, graph: ForwardGraph, result: Node, variable: LoopVariable) -> None:
         self._graph, self._result, self._variable = graph, result, variable
         self._context = contexts.innermost_loop(contexts.context_of(variable.head.op))

@@ -45,7 +45,7 @@ def watch(forward: ForwardGraph, stepping: Optional[tf.Graph] = None) -> None:
     read = [tensors.outermost(node.tensor) for node in forward.nodes if is_a(node, VARIABLE)]
     outer = None
     for graph in reversed(graphs[: -1 if variables.is_eager_outside() else None] or graphs):
-        own = _watch_of(graph) or _Watch(graph, outer)
+        own = _watch_of(graph) or _GraphWatch(graph, outer)
         own.holds_step |= stepping is None or graph is not current
         own.read.update({id(each): each for each in read})
         own.step_contexts += contexts.lineage(contexts.current_context(graph))
@@ -84,14 +84,14 @@ def is_fed(tensor: tf.Tensor) -> bool:
     return type_has(op.type, Trait.FED) and not is_setting
 
 
-def _watch_of(graph: tf.Graph) -> Optional["_Watch"]:
+def _watch_of(graph: tf.Graph) -> Optional["_GraphWatch"]:
     return tensors.private_store(graph, "leaks").get("watch")
 
 
-class _Watch:
+class _GraphWatch:
     """Of one graph that holds a private step, itself or in a function that it runs."""
 
-    def __init__(self, graph: tf.Graph, outer: Optional["_Watch"]) -> None:
+    def __init__(self, graph: tf.Graph, outer: Optional["_GraphWatch"]) -> None:
         self.graph = graph
         self.holds_step = False  # or only its sums
         self.sources: Set[tf.Operation] = set()
@@ -99,7 +99,7 @@ class _Watch:
         self.read: Dict[int, tf.Tensor] = {}  # the variables of the loss, which are no metrics
         self.step_contexts: List[contexts.Context] = []
         self._of_gradients: effects.Ops = {}
-        self._inner: List[_Watch] = []  # whose graphs no op runs yet
+        self._inner: List[_GraphWatch] = []  # whose graphs no op runs yet
         # Ops whose functions have a watch of their own, and those judged as they were built.
         self._settled: Set[tf.Operation] = set()
         self._back_edges: List[tf.Operation] = []
@@ -156,7 +156,7 @@ class _Watch:
             writes = effects.writes_from(seeds, has_noise) if seeds else effects.writes_of(op)
             self._judge([each for each in writes if each.outer is op])
 
-    def _join(self, op: tf.Operation, inner: "_Watch") -> None:
+    def _join(self, op: tf.Operation, inner: "_GraphWatch") -> None:
         """Follow the batch across the edge of a function that holds a private step."""
         body = inner.graph
         pairs = list(zip(body.inputs[::-1], list(op.inputs)[::-1]))

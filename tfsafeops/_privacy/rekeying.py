@@ -156,7 +156,9 @@ class _Rekeying:
     ) -> Outputs:
         given = {each.name: argument for each, argument in zip(graph.inputs, arguments)}
         copier = Copier(given)
-        for op in inputs_first([t.op for t in wanted], lambda op: [t.op for t in op.inputs]):
+        for op in inputs_first(
+            [t.op for t in wanted], lambda op: [*(t.op for t in op.inputs), *_companions(op)]
+        ):
             if op.outputs[0].name not in given:
                 if not _can_be_copied(op):
                     cause = "it has a custom gradient, in a function that draws random numbers"
@@ -196,7 +198,20 @@ def _can_be_copied(op: tf.Operation) -> bool:
 def _sources(op: tf.Operation) -> List[tf.Operation]:
     outer = [tensors.captured_from(each) for each in op.outputs[:1]]
     inputs = [*op.inputs, *(t for t in outer if t is not None and not tensors.is_eager(t))]
-    return [*(each.op for each in inputs if not randomness.is_key(each)), *op.control_inputs]
+    read = [each.op for each in inputs if not randomness.is_key(each)]
+    return [*read, *op.control_inputs, *_companions(op)]
+
+
+def _companions(op: tf.Operation) -> List[tf.Operation]:
+    """A fused recurrence's gradient reads an op beside it, so a copy needs that too."""
+    if op_gradients.gradient_override(op) not in FUSED_OPS or len(op.inputs) < 2:
+        return []
+    h = op.inputs[1]
+    return [
+        each
+        for each in h.consumers()
+        if each.type == op.type and each.inputs[0] is h and each is not op
+    ]
 
 
 def _is_or_holds_random(op: tf.Operation) -> bool:

@@ -18,7 +18,7 @@ _REMEDY = (
 )
 
 
-class _Sizes(NamedTuple):
+class _TracedSizes(NamedTuple):
     examples: Any
     widths: Dict[str, List[Any]]  # of each input, apart from the examples' axis
     counting: Set[str]  # the constants that equal the count, or one over it
@@ -28,7 +28,7 @@ class Traces:
     """Each trace is proved alone, so what changes from one to the next is held here."""
 
     def __init__(self) -> None:
-        self._seen: Dict[Hashable, List[_Sizes]] = {}
+        self._seen: Dict[Hashable, List[_TracedSizes]] = {}
 
     def check(self, forward: ForwardGraph, step: Hashable) -> None:
         graphs = tensors.enclosing_graphs(forward.root.op.graph)
@@ -58,7 +58,7 @@ def _differ(one: Any, other: Any) -> bool:
     return None not in (one, other) and one != other
 
 
-def _sizes(forward: ForwardGraph) -> _Sizes:
+def _sizes(forward: ForwardGraph) -> _TracedSizes:
     size = forward.root.dims[0] if forward.root.dims else None
     count = size if isinstance(size, int) else None
 
@@ -74,7 +74,7 @@ def _sizes(forward: ForwardGraph) -> _Sizes:
             return False
         return bool(np.isclose(float(tensors.constant(node.op)), [count, 1 / count], 1e-3, 0).any())
 
-    return _Sizes(
+    return _TracedSizes(
         count,
         {node.op.name: widths(node) for node in batch_of(forward)},
         {node.op.name for node in forward.nodes if counts(node)},

@@ -72,12 +72,12 @@ def _is_of_keras(kind: type, name: str) -> bool:
 
 
 def _knows(session: Any, op: tf.Operation) -> bool:
-    """Ask for an output that does not exist. Unlike a run, this hands the session no new op."""
+    """Prepare a run of `op`. Unlike a run itself, that hands the session no new op."""
     if getattr(session, "_closed", True):
         return False
     options = config_pb2.CallableOptions
     try:
-        session._Callable(session, options(fetch=[f"{op.name}:{len(op.outputs) + 1}"]))
+        session._Callable(session, options(target=[op.name]))
     except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
         return False
     except tf.errors.OpError:
