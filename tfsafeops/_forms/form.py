@@ -154,7 +154,7 @@ class Dense(Form):
         return Norms(squared_row_norms(self.gradients))
 
     def dots(self, vector: tf.Tensor) -> tf.Tensor:
-        return tf.matmul(as_matrix(self.gradients), tf.reshape(vector, [-1, 1]))[:, 0]
+        return bilinear.matmul(as_matrix(self.gradients), tf.reshape(vector, [-1, 1]))[:, 0]
 
     def weighted_sum(self, weights: tf.Tensor) -> tf.Tensor:
         if self.gradients.shape.as_list()[0] == 1:

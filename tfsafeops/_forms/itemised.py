@@ -6,9 +6,10 @@ Clipping works on the items as they are. All else pads each example's to the lar
 from typing import Any, List, Sequence, Tuple
 
 from tfsafeops._forms import bilinear
-from tfsafeops._forms.factored import Factored, Outer, Rows, TermMap
+from tfsafeops._forms.factored import Factored, Outer, TermMap
 from tfsafeops._forms.form import Dense, Form, Norms, product_of
 from tfsafeops._forms.owners import in_order, padded
+from tfsafeops._forms.rows import Rows
 from tfsafeops._graph.shapes import (
     leading_size,
     row_sums,

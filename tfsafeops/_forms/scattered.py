@@ -4,8 +4,9 @@ from typing import Any, List, Tuple
 
 from tfsafeops._forms import placed
 from tfsafeops._forms.chunks import Select
-from tfsafeops._forms.factored import Outer, Rows
+from tfsafeops._forms.factored import Outer
 from tfsafeops._forms.form import Form, Norms
+from tfsafeops._forms.rows import Rows
 from tfsafeops._graph.shapes import leading_size, times
 from tfsafeops._tf import tf
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from tfsafeops._forms import itemised
 from tfsafeops._forms.chunks import Select
-from tfsafeops._forms.factored import Factored, Outer, Rows
+from tfsafeops._forms.factored import Factored, Outer
 from tfsafeops._forms.form import Dense, Derived, Form, Norms, Scaled, added, opaque, total
 from tfsafeops._forms.placed import Blocks, Box, Composite, Placed, TransposedForm, transpose
+from tfsafeops._forms.rows import Rows
 from tfsafeops._forms.scattered import Scattered
 from tfsafeops._forms.trust import is_accurate, quick_or_careful
 from tfsafeops._tf import devices, tf

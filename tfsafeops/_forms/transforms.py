@@ -3,9 +3,10 @@
 import contextlib
 from typing import Any, Callable, ContextManager, List, Optional
 
-from tfsafeops._forms.factored import Factored, Outer, Rows
+from tfsafeops._forms.factored import Factored, Outer
 from tfsafeops._forms.form import Dense, Derived, Form, Scaled
 from tfsafeops._forms.placed import Blocks, Composite, block
+from tfsafeops._forms.rows import Rows
 from tfsafeops._forms.sums import Sum, merge
 from tfsafeops._tf import tf
 

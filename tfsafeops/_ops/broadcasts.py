@@ -4,8 +4,8 @@ import functools
 from typing import Any, Callable, Dict, Hashable, Sequence
 
 from tfsafeops._forms import transforms
-from tfsafeops._forms.factored import Rows
 from tfsafeops._forms.form import Dense, Form
+from tfsafeops._forms.rows import Rows
 from tfsafeops._graph.node import Node, input_labels, output_labels, shaped_like, sizes_for
 from tfsafeops._graph.shapes import reshaped, static_shape, widened
 from tfsafeops._ops.record import ANY, Rule, SharedInput

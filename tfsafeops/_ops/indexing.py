@@ -5,8 +5,8 @@ from typing import Any, Callable, Dict, Hashable, List, Optional, Tuple
 import numpy as np
 
 from tfsafeops._forms import transforms
-from tfsafeops._forms.factored import Rows
 from tfsafeops._forms.form import Form
+from tfsafeops._forms.rows import Rows
 from tfsafeops._forms.scattered import into_rows
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node, axes, dims, entries, integers, labels, sizes_for, tensor_of

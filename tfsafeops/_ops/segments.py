@@ -2,9 +2,9 @@
 
 from typing import Any, Callable, Optional, Sequence
 
-from tfsafeops._forms.factored import Rows
 from tfsafeops._forms.form import Form
 from tfsafeops._forms.itemised import Bags, ItemisedRows
+from tfsafeops._forms.rows import Rows
 from tfsafeops._graph.layout import Layout, Listing
 from tfsafeops._graph.node import Node, dims, sizes_for, tensor_of
 from tfsafeops._graph.shapes import as_matrix, scale_or_drop_rows, scale_rows, widened

@@ -6,8 +6,8 @@ from typing import Any, Dict, List, Optional, Tuple
 from tfsafeops._analysis.separation import Separation
 from tfsafeops._forms import precision, transforms
 from tfsafeops._forms.chunks import Chunk, Chunks
-from tfsafeops._forms.factored import Rows
 from tfsafeops._forms.form import Dense, Derived, Form, total
+from tfsafeops._forms.rows import Rows
 from tfsafeops._ops.convolutions import WINDOWED_POOLS
 from tfsafeops._ops.record import is_a
 from tfsafeops._per_example import privacy

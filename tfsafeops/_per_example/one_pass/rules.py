@@ -6,8 +6,8 @@ from tfsafeops._backprop.dead import single_ops
 from tfsafeops._forms import transforms
 from tfsafeops._forms.chunks import Chunks
 from tfsafeops._forms.examples import Examples, Unfolding
-from tfsafeops._forms.factored import Rows
 from tfsafeops._forms.form import Form, Scaled
+from tfsafeops._forms.rows import Rows
 from tfsafeops._graph.node import Node, shaped_like, sizes_for
 from tfsafeops._graph.shapes import widened, working_dtype
 from tfsafeops._ops.products import arranged
