@@ -6,6 +6,7 @@ from typing import Any, Callable, Dict, Hashable, Sequence
 from tfsafeops._forms import transforms
 from tfsafeops._forms.form import Dense, Form
 from tfsafeops._forms.rows import Rows
+from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.node import Node, input_labels, output_labels, shaped_like, sizes_for
 from tfsafeops._graph.shapes import reshaped, static_shape, widened
 from tfsafeops._ops.record import ANY, Rule, SharedInput
@@ -34,7 +35,7 @@ def _unsummed(
     if slope is None:
         inputs = list(values) or [operand.tensor for operand in node.inputs]
         inputs[index] = inputs[index] + tf.zeros_like(cotangent, inputs[index].dtype.base_dtype)
-        spread = op_gradients.with_inputs(node.op, inputs)
+        spread = copy_op(node.op, inputs)
         found = op_gradients.input_gradient(spread, index, {0: cotangent})
         gradient = widened(tf.zeros_like(inputs[index]) if found is None else found)
     elif isinstance(slope, int) and slope == 1:

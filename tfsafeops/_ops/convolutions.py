@@ -5,6 +5,7 @@ from typing import Any, Callable, List, Optional, Tuple
 from tfsafeops._forms import placed
 from tfsafeops._forms.filters import FilterWindow, filter_form, has_depthwise_kernels
 from tfsafeops._forms.form import Form
+from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.shapes import widened
 from tfsafeops._graph.signature import Signature, by_rows
@@ -57,7 +58,7 @@ def _gradient_on_a_cpu(node: Node) -> Optional[Callable[..., Any]]:
         images, weights = op.inputs
 
         def stock(*given: tf.Tensor) -> tf.Tensor:
-            copy = op_gradients.with_inputs(node.op, given[1:])
+            copy = copy_op(node.op, given[1:])
             return op_gradients.input_gradient(copy, 0, {0: given[0]})
 
         if has_depthwise_kernels(window) and not is_first and window.padding != "EXPLICIT":

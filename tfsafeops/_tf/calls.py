@@ -1,8 +1,6 @@
 """The ops that call a `tf.function`."""
 
-from typing import Any, Sequence
-
-from tfsafeops._tf import callers, op_gradients, tf
+from tfsafeops._tf import op_gradients, tf
 
 TYPES = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 _BODIES = ("_body_graph", "_true_graph", "_false_graph")
@@ -39,13 +37,3 @@ def expose_intermediates(call: tf.Operation) -> None:
 def is_traced_body(op: tf.Operation, graph: tf.Graph) -> bool:
     """Say whether TensorFlow's gradient of the loop or cond `op` reads `graph`, and no copy."""
     return any(getattr(op, name, None) is graph for name in _BODIES)
-
-
-def copy_op(op: tf.Operation, inputs: Sequence[Any]) -> tf.Operation:
-    """Build an op of another graph in the default one, with its gradient and on its device."""
-    attrs = {k: v for k, v in op.node_def.attr.items() if k not in ("_class", "_output_shapes")}
-    dtypes = [output.dtype for output in op.outputs]
-    with tf.device(op.device):
-        copy = tf.get_default_graph().create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs)
-    callers.note_original(copy, op)
-    return copy

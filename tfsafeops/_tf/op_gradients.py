@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from typing import Any, Callable, Iterator, List, Mapping, Optional, Sequence
+from typing import Any, Callable, Iterator, List, Mapping, Optional
 
 from tfsafeops._tf import internal, recomputed, tensors, tf
 
@@ -131,16 +131,6 @@ def input_gradient(op: tf.Operation, index: int, cotangents: Mapping[int, tf.Ten
 
 def as_list(gradients: Any) -> List[Any]:
     return list(gradients) if isinstance(gradients, (list, tuple)) else [gradients]
-
-
-def with_inputs(op: tf.Operation, inputs: Sequence[tf.Tensor], **types: tf.DType) -> tf.Operation:
-    """Build `op` again on other inputs. If `types` retypes it, all outputs take that type."""
-    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
-    dtypes = [output.dtype for output in op.outputs]
-    for name, dtype in types.items():
-        attrs[name] = tf.AttrValue(type=dtype.as_datatype_enum)
-        dtypes = [dtype] * len(dtypes)
-    return tf.get_default_graph().create_op(op.type, list(inputs), dtypes, attrs=attrs)
 
 
 @contextlib.contextmanager

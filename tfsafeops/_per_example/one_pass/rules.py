@@ -8,12 +8,13 @@ from tfsafeops._forms.chunks import Chunks
 from tfsafeops._forms.examples import Examples, Unfolding
 from tfsafeops._forms.form import Form, Scaled
 from tfsafeops._forms.rows import Rows
+from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.node import Node, shaped_like, sizes_for
 from tfsafeops._graph.shapes import widened, working_dtype
 from tfsafeops._ops.products import arranged
 from tfsafeops._ops.record import record_of
 from tfsafeops._ops.sources import same_form
-from tfsafeops._tf import contexts, op_gradients, tf
+from tfsafeops._tf import contexts, tf
 
 
 def pull(node: Node, index: int, form: Form) -> Form:
@@ -62,7 +63,7 @@ def _one_by_one(node: Node, index: int, form: Form) -> Form:
     op, operand = node.op, node.inputs[index]
     if _in_loop(node):
         # A loop of our own cannot read the forward loop's history.
-        op = op_gradients.with_inputs(op, [tf.identity(tensor) for tensor in op.inputs])
+        op = copy_op(op, [tf.identity(tensor) for tensor in op.inputs])
     dtype = (
         form.dtype if operand.tensor.dtype == tf.resource else working_dtype(operand.tensor.dtype)
     )
