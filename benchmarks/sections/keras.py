@@ -44,8 +44,13 @@ def tables(setting: Setting) -> Iterator[Table]:
     x, y = (np.concatenate([each] * _BATCHES) for each in (x, y[:, -1]))
     found = []
     with contextlib.ExitStack() as stack:
-        is_eager = not tf.__version__.startswith("1.")
-        stack.enter_context(context.eager_mode() if is_eager else tf.Graph().as_default())
+        if tf.__version__.startswith("1."):
+            stack.enter_context(tf.Graph().as_default())
+        else:  # the other sections have switched these off
+            stack.enter_context(context.eager_mode())
+            for feature in ("tensor_equality", "v2_tensorshape"):
+                getattr(tf, f"enable_{feature}")()
+                stack.callback(getattr(tf, f"disable_{feature}"))
         choices = {names.DEFAULT_LAYER: None, names.COMPILED_LAYER: True}
         models = {name: _model(size, choice) for name, choice in choices.items()}
         for method, data in (("fit", [x, y]), ("evaluate", [x, y]), ("predict", [x])):
