@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import tensorflow
 import tensorflow.compat.v1 as tf
+from tensorflow.python.eager import context
 
 import tfsafeops as tso
-from tests.support import KERAS_3, control_flow, needs_tf2, peak_bytes, run, weight
+from tests.support import KERAS_3, TF1, control_flow, needs_tf2, peak_bytes, run, weight
 
 keras = tensorflow.keras
 X = np.random.RandomState(0).normal(size=(4, 6)).astype(np.float32)
@@ -153,10 +154,15 @@ class Noisy(keras.layers.Layer):
         return tso.recompute_grad(function)(x, scale=tf.constant(2.0))["y"]
 
 
-@needs_tf2
+@pytest.fixture
+def eagerly():
+    with context.eager_mode():  # on TensorFlow 1 too
+        yield
+
+
 @eager
-@pytest.mark.parametrize("mode", ["eager", "function", "xla"])
-def test_keras_layers_under_a_tape(mode):
+@pytest.mark.parametrize("mode", ["eager", "function", pytest.param("xla", marks=needs_tf2)])
+def test_keras_layers_under_a_tape(eagerly, mode):
     layer, x = Noisy(), tf.constant(X)
 
     def step():
@@ -166,7 +172,7 @@ def test_keras_layers_under_a_tape(mode):
         return total, tape.gradient(total, [x, layer.dense.trainable_weights[0]])
 
     if mode != "eager":
-        step = tensorflow.function(step, jit_compile=mode == "xla")
+        step = tensorflow.function(step, **({"jit_compile": True} if mode == "xla" else {}))
     totals = []
     for calls in (1, 2):
         total, (of_x, of_kernel) = step()
@@ -202,15 +208,14 @@ def test_eager_code_gives_what_it_does_without():
         close(*pair, rtol=1e-3)
 
 
-@needs_tf2
 @eager
-def test_what_an_eager_tape_cannot_repeat_is_refused():
+def test_what_an_eager_tape_cannot_repeat_is_refused(eagerly):
     x, kept = tf.Variable(X), []
-    drawing = tensorflow.function(lambda: tf.random_normal([])).get_concrete_function()
+    drawing = tensorflow.function(lambda: tf.random_normal([6])).get_concrete_function()
     cases = {
-        "other results": lambda h: h * np.random.uniform(1, 9, 6).astype(np.float32),
+        "NumPy": lambda h: h * np.random.uniform(1, 9, 6).astype(np.float32),
         "did not return": lambda h: kept.append(h * 2) or h * 3,
-        "RandomStandardNormal": lambda h: h * drawing(),
+        "other results" if TF1 else "RandomStandardNormal": lambda h: h * drawing(),
     }
     for message, function in cases.items():
         with pytest.raises(tso.UnsupportedGraphError, match=message):

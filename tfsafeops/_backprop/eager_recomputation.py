@@ -57,7 +57,7 @@ def call_for_tapes(function: Callable[..., Any], args: tuple, kwargs: Dict[str, 
     return results
 
 
-class _Entry:
+class _LoggedOp:
     """What an op with a state gave in the first run."""
 
     def __init__(self, key: Hashable, outputs: Tensors) -> None:
@@ -71,8 +71,8 @@ class _FirstRun:
     def __init__(self, name: str, arguments: Tensors) -> None:
         self.sources = {id_of(each): each for each in arguments}
         self._name, self._start = name, eager_ops.next_id()
-        self._entries: List[_Entry] = []
-        self._draws: Dict[int, _Entry] = {}
+        self._entries: List[_LoggedOp] = []
+        self._draws: Dict[int, _LoggedOp] = {}
         self._origins: Dict[int, FrozenSet[int]] = {}  # the sources and draws behind each tensor
         self._alive: Any = weakref.WeakValueDictionary()
         self._new_variables: Set[int] = set()
@@ -95,7 +95,7 @@ class _FirstRun:
             self._new_variables.remove(id_of(op.inputs[0]))
             self._initial_values |= origins
         elif key is not None:
-            self._entries.append(_Entry(key, outputs))
+            self._entries.append(_LoggedOp(key, outputs))
             if len(outputs) == 1 and not any(each.dtype == tf.resource for each in op.inputs):
                 self._draws[id_of(outputs[0])] = self._entries[-1]
                 origins |= {id_of(outputs[0])}
@@ -111,7 +111,7 @@ class _FirstRun:
             return frozenset([id_of(self.sources.setdefault(id_of(tensor), tensor))])
         return self._origins.get(id_of(tensor), frozenset())
 
-    def log(self) -> List[_Entry]:
+    def log(self) -> List[_LoggedOp]:
         for draw in self._draws.values():
             if draw.readers == 1 and draw.mask is not None:  # as in dropout
                 draw.stand_in, draw.outputs = tf.TensorSpec.from_tensor(draw.outputs[0]), []
@@ -125,7 +125,7 @@ class _FirstRun:
 
 
 class _SecondRun:
-    def __init__(self, name: str, log: Sequence[_Entry]) -> None:
+    def __init__(self, name: str, log: Sequence[_LoggedOp]) -> None:
         self._name = name
         self._waiting: Dict[Hashable, Any] = collections.defaultdict(collections.deque)
         self._masks: Dict[int, Optional[tf.Tensor]] = {}
@@ -149,10 +149,10 @@ class _SecondRun:
 def _key(name: str, op: EagerOp) -> Optional[Hashable]:
     """Return what an op with a state is known by in both runs, or None for any other."""
     definition = recomputed.op_definition(op.type)
-    culprit = eager_ops.stateful_op_in(op.type) if definition is None else None
+    culprit = eager_ops.stateful_op_in(op) if definition is None else None
     if culprit:
         raise UnsupportedGraphError(
-            f"{name} calls a loaded or concrete function that holds a {culprit} op, which an eager "
+            f"{name} calls a loaded or concrete function that uses {culprit}, which an eager "
             f"tape could not repeat. {_IN_A_FUNCTION}"
         )
     if definition is None or op.type == "VarHandleOp" or not recomputed.has_state(definition):

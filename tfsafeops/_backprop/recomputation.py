@@ -31,12 +31,12 @@ _NEVER_COPIED = frozenset({"Enter", "Merge", "Switch", "PlaceholderWithDefault",
 _READ_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})  # which is best done at once
 
 
-class _ThisThread(threading.local):
+class _PassState(threading.local):
     blocks: Optional[Dict[tf.Operation, "_Block"]] = None  # by forward op, during a backward pass
     keeps_values = False
 
 
-_this_thread = _ThisThread()
+_this_thread = _PassState()
 
 
 @contextlib.contextmanager

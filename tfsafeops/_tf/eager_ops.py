@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._tf import internal, patching, recomputed, tf
 
-_runtime = internal("pywrap_tfe", "pywrap_tensorflow")
+_runtime = internal("eager.execute:pywrap_tfe", "eager.execute:pywrap_tensorflow")
 _functions = internal("eager.polymorphic_function.eager_function_run", "eager.def_function")
 _context = internal("eager.context:context")
 _tapes = internal("eager.record", "eager.tape")
@@ -37,13 +37,13 @@ class EagerOp(NamedTuple):
 Hook = Callable[[Callable[[], List[tf.Tensor]], EagerOp], List[tf.Tensor]]
 
 
-class _ThisThread(threading.local):
+class _EagerHooks(threading.local):
     def __init__(self) -> None:
         self.hooks: List[Hook] = []
         self.accessed: List[List[Any]] = []
 
 
-_this_thread = _ThisThread()
+_this_thread = _EagerHooks()
 _lock = threading.Lock()
 _users: List[None] = []  # replicas run on several threads
 _installed = contextlib.ExitStack()
@@ -116,8 +116,11 @@ def id_of(tensor: tf.Tensor) -> int:
     return tensor._id
 
 
-def stateful_op_in(function: str) -> Optional[str]:
-    return recomputed.stateful_op_in(function, _context().get_function_def)
+def stateful_op_in(call: EagerOp) -> Optional[str]:
+    """Name what a function draws or writes with. TensorFlow 1 shows only whether it could write."""
+    if hasattr(_context(), "get_function_def"):
+        return recomputed.stateful_op_in(call.type, _context().get_function_def)
+    return "a variable" if any(each.dtype == tf.resource for each in call.inputs) else None
 
 
 def watch(tape: tf.GradientTape, tensor: tf.Tensor) -> None:
