@@ -11,7 +11,6 @@ from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._forms.examples import Examples
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
-from tfsafeops._graph.shapes import leading_size
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.loops import plain
 from tfsafeops._ops.record import Placing, Trait, has, record_of
@@ -116,7 +115,7 @@ def _guessed_in_branch(proof: Separation, node: Node, layout: Layout) -> List[Co
     """Check in the v1 branch of `node`. Where that does not run, the condition holds."""
     ys, branches = proof.graph.root.tensor, proof.graph.branches_around(node) or []
     with contexts.inside(ys.graph, branches[0]):
-        count = leading_size(ys)
+        count = tf.shape(ys)[0]
         guesses = _guessed(Checks(Examples(proof.batch, count)), node, layout, count, True)
         holds = [tf.identity(guess.holds) for guess in guesses]
     for branch in branches if holds else ():
