@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
 from tests.backprop.dead.oracle import INF, NAN
-from tests.support import needs_tf2, run, weight
+from tests.support import control_flow, needs_tf2, run, weight
 
 CLEAN = np.random.RandomState(0).uniform(0.5, 1, [3, 2, 4]).astype("float32")
 IS_REAL = np.array([[True, True], [True, False], [False, False]])
@@ -47,7 +47,7 @@ def entropy_of_weights(x):
     return tf.where_v2(IS_REAL[..., None], x * tf.where(w > 0, w**0.5, w), 0.0) + entropy
 
 
-@pytest.mark.parametrize("method", ["one_pass", "loop"])
+@pytest.mark.parametrize("method", ["one_pass", pytest.param("loop", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "model, filler",
     [
@@ -67,6 +67,31 @@ def test_per_example_gradients(model, filler, method):
     rows = [tso.gradients(losses[index], weights) for index in range(3)]
     for each, expected in zip(found, zip(*run(rows, {x: CLEAN}))):
         np.testing.assert_allclose(each, expected, 1e-5, 1e-6, equal_nan=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["one_pass", "loop"])
+@pytest.mark.parametrize("version, wrap", [(1, "cond"), (1, "loop"), (2, "call"), (2, "loop")])
+def test_clipped_sums_through_control_flow(version, wrap, method):
+    x, w = tf.placeholder(tf.float32, CLEAN.shape), weight("w", 4, 4, use_resource=True)
+
+    def step(t):
+        h = tf.square(tf.tanh(x[:, t] @ w)) ** 0.8 + x[:, t]
+        return tf.reduce_sum(tf.where(tf.is_finite(x[:, t]), h, tf.zeros_like(h)), 1)
+
+    with control_flow(version):
+        if wrap == "loop":
+            start = (0, tf.zeros(3))
+            losses = tf.while_loop(lambda t, _: t < 2, lambda t, s: (t + 1, s + step(t)), start)[1]
+        elif wrap == "cond":
+            losses = tf.cond(tf.reduce_sum(w) < 99, lambda: step(1), lambda: step(0))
+        else:
+            losses = tensorflow.function(lambda: step(1), autograph=False)()
+        (found,) = tso.clipped_gradient_sum(losses, w, 1e6, method=method)
+        (expected,) = tso.gradients(losses, w)
+    found, expected = run([found, expected], {x: padded(NAN)})
+    assert expected.any()
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-6, equal_nan=False)
 
 
 def test_a_safe_optimizer():

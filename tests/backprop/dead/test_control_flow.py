@@ -70,6 +70,7 @@ def test_a_selection_after_the_edge(version, wrap):
         assert_cured(lambda x: select(x, wrap(root)(x)), AT, session=tf.Session)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version, wrap", WRAPPERS)
 def test_a_root_before_the_edge(version, wrap):
     with control_flow(version):
@@ -195,5 +196,6 @@ def test_a_function_and_its_arguments_in_eager_code():
         np.testing.assert_allclose(of_x, EXPECTED)
         np.testing.assert_allclose(of_scale, 2**0.5 + 0.5**0.5)
     assert len(traces) == 1
+    np.testing.assert_allclose(tso.gradients(lambda: loss(x), x)[0], EXPECTED)
     with pytest.raises(tso.InvalidArgumentError, match="tf.stop_gradient"):
         tso.gradients(loss, [x], args=(x,), stop_gradients=[x])

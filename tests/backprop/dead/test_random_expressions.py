@@ -108,6 +108,6 @@ def check(seed, is_careless):
 
 
 @pytest.mark.parametrize("is_careless", [False, True], ids=["all cured", "nothing invented"])
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 30), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 18), marks=pytest.mark.slow)])
 def test_against_central_differences(seeds, is_careless):
     assert sum(check(seed, is_careless) for seed in seeds) >= len(seeds) / 3

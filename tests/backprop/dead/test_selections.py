@@ -74,6 +74,7 @@ CASES = {
     "relu inside": (lambda x: tf.nn.relu(x - 0.2) ** 0.5, GRID),
     "zero row inside": (lambda x: tf.sqrt(tf.matmul(ROWS, x)), MATRIX),
     "moved zeros inside": (lambda x: (tf.transpose(ON * x) * x[0, 1]) ** 0.5, GRID),
+    "zero factor inside": (lambda x: tf.reduce_prod(ON * (x + 2), 1) ** 0.5, GRID),
     "masked weights inside": (lambda x: tf.nn.softmax(x + np.array([0, -INF, 0])) ** 0.5, GRID),
     "impossible paths": (paths, GRID),
     "expanded distance": (distances, GRID),
@@ -125,6 +126,7 @@ def test_products_with_zeros_to_the_second_derivative(exclusive, reverse):
     assert_cured(slope, at, stock_fails=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["branch", "else branch", "sliced root", "broadcast divisor", "missing labels", "padded row"],

@@ -4,7 +4,7 @@ That takes a selection after the op, and a value or a slope that can be infinite
 """
 
 import enum
-from typing import Any, Dict, Iterable, Iterator, List, Optional, Set
+from typing import Any, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class Hazards:
         used = [each for each in source.outputs if each in self.used]
         return {c: max((self.reach(v, c) for v in used), default=Reach.NONE) for c in _CAUSES}
 
-    def readers(self, value: FlowValue) -> list:
+    def readers(self, value: FlowValue) -> List[Tuple[FlowOp, int]]:
         """Return the ops, with the index of their input, through which a gradient comes back."""
         return [
             (reader, index)
@@ -77,7 +77,7 @@ class Hazards:
             if any(each in self.used and each.moves for each in reader.outputs)
         ]
 
-    def poles(self, source: FlowOp) -> tuple:
+    def poles(self, source: FlowOp) -> Tuple[float, ...]:
         """Return the points at which a zero that comes back to the op may be one by chance."""
         found = self.singular.get(source)
         return found.poles if found and source.inputs[found.operand].moves else ()
@@ -107,7 +107,7 @@ class Hazards:
         chooser = source.inputs[0 if selects is Selects.BY_CONDITION else 1 - index]
         if chooser.moves or (selects is Selects.BY_FACTOR and not self.ranges.may_be_zero(chooser)):
             return Reach.NONE
-        makers = list(ranges.nearby_sources(chooser))
+        makers = ranges.nearby_sources(chooser)
         if any(each.op.type in rules.RANDOM for each in makers):  # dropout
             return Reach.NONE if for_data else Reach.LAYER
         if selects is Selects.BY_CONDITION or source.op.type == "MulNoNan":
@@ -245,7 +245,7 @@ class Hazards:
     def _stops_floods(self, source: FlowOp) -> bool:
         """Whether the op's gradient multiplies by what can be a zero that does not move."""
         rule = source.rule
-        is_product = len(rule.zero_if) > 1 or source.op.type in ("RealDiv", "Div")
+        is_product = len(rule.zero_if) > 1 or source.op.type in ("RealDiv", "Div", "Prod")
         is_relu = rule.selects is Selects.BY_VALUE and bool(rule.zero_if)
         vanishes = rule.vanishes and source.inputs[0] in self.causes
         return _moves(source) and (is_product or is_relu or vanishes)

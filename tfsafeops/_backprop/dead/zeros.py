@@ -48,6 +48,10 @@ def _of_source(
         parts = [z & (op.inputs[1 - at] < 0) for at, z in zeros if z is not None]
     elif op.type == "Pow" and hazards.ranges.bounds(source.inputs[1])[0] > 0:
         parts = [of(0)]
+    elif op.type == "Prod":
+        axes, keeps = op.inputs[1], op.get_attr("keep_dims")
+        factors = (masks.whole(each, op.inputs[0]) for each in [of(0)] if each is not None)
+        parts = [tf.reduce_any(each, axes, keeps) for each in factors]
     elif rule.vanishes and source.inputs[0] in hazards.causes:
         parts = [tf.equal(op.inputs[0], tf.cast(-math.inf, tensor.dtype))]
     elif op.type in rules.SUMS or (
