@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, Iterator, List, Optional, Sequence
 import wrapt
 
 from tfsafeops._tf import VERSION, internal, patching, tf
-from tfsafeops._tf.op_gradients import GradientFunction, as_list
+from tfsafeops._tf.op_gradients import GradientFunction, as_list, can_carry
 from tfsafeops._tf.op_hooks import private
 
 _CALL_BACKWARD = "_rewrite_forward_and_call_backward"
@@ -107,7 +107,10 @@ def _look_up(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     try:
         function = stock(*args, **kwargs)
     except LookupError:
-        function = supervisor.of_v1_function(*args, **kwargs)
+        (op,) = [*args, *kwargs.values()]
+        if not any(map(can_carry, op.outputs)):
+            return None  # such as `is_nan`, which a v2 loop asks about when differentiated again
+        function = supervisor.of_v1_function(op)
         if function is None:
             raise
     return function and functools.partial(_call, function)

@@ -81,6 +81,7 @@ def mask(y):
     return tf.cast(y > 0.1, y.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version, wrap", WRAPPERS)
 def test_a_zero_by_chance_does_not_pass_for_dead(version, wrap):
     with control_flow(version):

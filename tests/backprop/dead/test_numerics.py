@@ -19,7 +19,7 @@ def model(x):
     return tf.sin(tf.acos(x, name="culprit")) + harmless
 
 
-@pytest.mark.parametrize("version", [None, 1, 2], ids=["plain", "v1 loop", "v2 loop"])
+@pytest.mark.parametrize("version", [None, 1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_op_and_the_line_are_named(version):
     x = tf.placeholder(tf.float32, [2])
     with control_flow(version or 1):

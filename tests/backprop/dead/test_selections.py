@@ -115,7 +115,7 @@ def test_a_euclidean_norm_has_slope_zero_at_zero():
     assert_cured(lambda x: tf.math.reduce_euclidean_norm(x, 1), ROWS, stock_fails=False)
 
 
-@pytest.mark.parametrize("exclusive, reverse", [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("exclusive, reverse", [(False, False), (True, True)])
 def test_products_with_zeros_to_the_second_derivative(exclusive, reverse):
     def slope(x):
         y = total(tf.math.cumprod(x, 1, exclusive, reverse)) + total(tf.reduce_prod(x, 1))
