@@ -96,10 +96,12 @@ def test_the_private_calls_own_seed_repeats_the_masks():
 
 
 def test_draws_with_one_seed_stay_equal_and_a_fixed_matrix_stays_fixed():
-    def fixed():
-        return tf.random.stateless_normal([WIDTH], [1, 2])
+    def fixed(width=WIDTH):
+        return tf.random.stateless_normal([width], [1, 2])
 
-    model = Masked(lambda x: stateless(x) - stateless(x) + x * fixed())
+    model = Masked(
+        lambda x: stateless(x) - stateless(x) + x * (fixed() + fixed(tf.shape(x)[1])) / 2
+    )
     np.testing.assert_allclose(*run([model.gradient(), fixed()], model.feed), atol=1e-5)
 
 
@@ -145,6 +147,21 @@ def test_a_stateful_op_may_read_the_masks(mask):
         masked = mask(x * w)
         tf.print(tf.reduce_max(masked))
         return tf.reduce_sum(masked, 1)
+
+    batch = (tf.ones([1, WIDTH]),)
+    pairs = [optimizer.compute_gradients(losses, [w], args=batch)[0] for _ in "ab"]
+    assert_secret_masks(*(gradient.numpy() for gradient, _ in pairs))
+
+
+@pytest.mark.eager
+@needs_tf2
+def test_one_layer_draws_two_masks_in_a_function():
+    w, layer = tf.Variable(tf.ones([WIDTH])), tensorflow.keras.layers.Dropout(0.5, seed=1)
+    optimizer = private(tensorflow.keras.optimizers.SGD(), clip_norm=1e3, expected_batch_size=1)
+    twice = tf.function(lambda x: tf.abs(layer(x, training=True) - layer(x, training=True)))
+
+    def losses(x):
+        return tf.reduce_sum(twice(x) * w, 1)
 
     batch = (tf.ones([1, WIDTH]),)
     pairs = [optimizer.compute_gradients(losses, [w], args=batch)[0] for _ in "ab"]

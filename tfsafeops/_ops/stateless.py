@@ -4,8 +4,9 @@ import re
 from typing import Any, Callable, Dict, List, Optional, Sequence
 
 from tfsafeops._graph.copying import copy_op
+from tfsafeops._graph.solver import leaves
 from tfsafeops._ops.effects import is_random
-from tfsafeops._tf import randomness, tf
+from tfsafeops._tf import randomness, tensors, tf
 
 Inputs = Dict[str, tf.Tensor]
 Draw = Callable[[tf.Operation, Inputs, tf.Tensor], tf.Tensor]
@@ -24,9 +25,23 @@ def is_for_the_whole_batch(op: tf.Operation) -> bool:
     return bool(_FOR_THE_WHOLE_BATCH.match(op.type))
 
 
-def is_fixed(source: tf.Operation) -> bool:
-    """Say whether an op without inputs gives the same value in each run."""
-    return source.type in ("Const", "StatelessRandomGetAlg")
+def is_fixed(inputs: Sequence[tf.Tensor]) -> bool:
+    """Say whether these inputs of a stateless op are made of constants and widths alone."""
+
+    def parts(op: tf.Operation) -> List[tf.Operation]:
+        return [] if _reads_a_width(op) else [each.op for each in op.inputs]
+
+    sources = leaves([each.op for each in inputs], parts)
+    return all(
+        op.type in ("Const", "StatelessRandomGetAlg") or _reads_a_width(op) for op in sources
+    )
+
+
+def reads_a_moving_seed(op: tf.Operation) -> bool:
+    """Keras 3 keeps a seed as two integers in a variable, which it advances after each read."""
+    if op.type != "ReadVariableOp" or not _dtype(op).is_integer or op.outputs[0].shape != [2]:
+        return False
+    return any(each.type == "AssignVariableOp" for each in op.inputs[0].consumers())
 
 
 def named(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Inputs:
@@ -56,6 +71,13 @@ def with_key(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> Optional[List[
         given = {**inputs, **randomness.as_counters(key)}
         return list(copy_op(op, list(map(tf.convert_to_tensor, given.values()))).outputs)
     return None
+
+
+def _reads_a_width(op: tf.Operation) -> bool:
+    if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape":
+        return False
+    begin = op.inputs[1].op
+    return begin.type == "Const" and not op.get_attr("begin_mask") and tensors.constant(begin).all()
 
 
 def _drops(op: tf.Operation) -> bool:

@@ -30,8 +30,8 @@ _DROPPED = (
 )
 _FOR_KERAS = "For a Keras model, compile it with the plain optimizer and call tso.fit_private."
 _NOT_IN_FIT = (
-    "Keras' own fit cannot take private steps: its batches are shuffled, and epsilon holds only "
-    f"for Poisson batches. {_FOR_KERAS}"
+    "Keras' own training step, as in fit and train_on_batch, cannot be private: epsilon holds only "
+    f"for Poisson batches, and a model saves its metrics without noise. {_FOR_KERAS}"
 )
 _WAYS = f"Call its minimize, or apply what its compute_gradients returns. {_FOR_KERAS}"
 
@@ -173,7 +173,9 @@ class _PrivateOptimizer(optimizers.Proxy):
                 held = held.__wrapped__
             return held is self
 
-        holders = [] if tf.executing_eagerly() else living.holders_of(is_this)
+        # The search is too slow for each eager step.
+        is_known = tf.executing_eagerly() and self._self_not_finite is not None
+        holders = [] if is_known else living.holders_of(is_this)
         if optimizers.is_given_scaled_losses(self.__wrapped__, holders):
             raise InvalidArgumentError(
                 "A LossScaleOptimizer around a private one would have it clip scaled gradients. "

@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, Union
 from tfsafeops._analysis import effects
 from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._graph.copying import Copier, copy_op
-from tfsafeops._graph.solver import leaves, reachable
+from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import inputs_first
 from tfsafeops._ops import stateless
 from tfsafeops._privacy import keys
@@ -127,7 +127,7 @@ class _Rekeying:
         else:
             named = stateless.named(op, inputs)
             seeds = stateless.seeds_among(named)
-            if seeds and all(map(_is_constant, inputs)):
+            if seeds and stateless.is_fixed(inputs):
                 return None  # a fixed matrix. The analysis objects if the examples get its rows
             with tf.device(op.device):
                 found = stateless.with_key(op, named, key() + self._offset(seeds, repeats))
@@ -166,6 +166,10 @@ class _Rekeying:
                 inputs, is_random = list(map(copier.tensor, op.inputs)), _is_or_holds_random(op)
                 found = self._secret(op, inputs, lambda: key, repeats) if is_random else None
                 _copy(copier, op, found)
+                if stateless.reads_a_moving_seed(op):  # the copy does not advance it
+                    seed = copier.tensor(op.outputs[0])
+                    moved = tf.cast(seed, tf.int64) + self._offset([], repeats=True)[:2] % 2**30
+                    copier.values[op.outputs[0].name] = tf.cast(moved, seed.dtype)
         return list(map(copier.tensor, wanted))
 
     def _key(self, graph: tf.Graph) -> tf.Tensor:
@@ -219,11 +223,6 @@ def _is_or_holds_random(op: tf.Operation) -> bool:
         return stateless.draws(op)
     graphs = bodies.functions_of(op).graphs
     return any(_is_or_holds_random(each) for graph in graphs for each in graph.get_operations())
-
-
-def _is_constant(tensor: tf.Tensor) -> bool:
-    sources = leaves([tensor.op], lambda op: [each.op for each in op.inputs])
-    return all(map(stateless.is_fixed, sources))
 
 
 def _secret_ops(graph: tf.Graph) -> Dict[tf.Operation, None]:

@@ -54,10 +54,14 @@ def unsaved_metric_variables() -> List[Any]:
 
 def _held_by(owner: Any) -> Iterable[Any]:
     yield from getattr(owner, "metrics", None) or ()
-    for value in vars(owner).values():
-        yield value
-        if isinstance(value, (list, tuple, dict)):
-            yield from value.values() if isinstance(value, dict) else value
+    yield from _contents(list(vars(owner).values()), depth=4)
+
+
+def _contents(value: Any, depth: int) -> Iterable[Any]:
+    if not (depth and isinstance(value, (list, tuple, dict))):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value
+    return [each for part in parts for each in _contents(part, depth - 1)]
 
 
 def _instances(is_wanted: Callable[[type], bool]) -> List[Any]:
