@@ -7,7 +7,8 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 import numpy as np
 
-from tfsafeops._tf import tensors, tf
+from tfsafeops._tf import tensors, tf, tracing
+from tfsafeops._tf.autograph import without_autograph
 from tfsafeops._tf.keras import KERAS_3, keras
 from tfsafeops.errors import UnsupportedGraphError
 
@@ -71,15 +72,32 @@ class Trainee:
         parts = [getattr(self.model, name, None) for name in names]
         return not all(getattr(each, "built", True) for each in (self.model, *parts))
 
-    def build(self, specs: Any) -> None:
-        """Make the variables of Keras 3's loss and metrics, where no trace is needed for that.
-
-        Under a strategy it is the only way, and so that of `fit` too.
-        """
+    def build(self, specs: tuple) -> None:
+        """Make the variables of Keras 3's loss and metrics, if that needs no trace of the model."""
         network = getattr(self.model, "_functional", None) or self.model
-        is_simple = KERAS_3 and isinstance(network, keras.Function) and not self.finds_own_targets
-        if is_simple or (KERAS_3 and tf.distribute.has_strategy()):
+        if KERAS_3 and tf.distribute.has_strategy():  # a function could not make them
             self.model._symbolic_build(data_batch=specs)
+        elif KERAS_3 and isinstance(network, keras.Function) and not self._is_customised:
+            outputs = tf.nest.map_structure(
+                lambda each: tf.TensorSpec(each.shape, each.dtype), network._outputs_struct
+            )
+            given = [specs[1], outputs]
+
+            @without_autograph
+            def call(*flat: tf.Tensor) -> None:
+                y, found = tf.nest.pack_sequence_as(given, flat)
+                for part in self.model._compile_loss, self.model._compile_metrics:
+                    if part is not None:
+                        getattr(part, "update_state", part)(y, found)
+
+            if all(each is not None for each in tf.nest.flatten(given)):
+                tracing.traced(call, tf.nest.flatten(given))
+
+    @property
+    def _is_customised(self) -> bool:
+        return any(
+            definers(self.model, each) for each in ("call", "compute_loss", "compute_metrics")
+        )
 
     def passed_over(self) -> Optional[str]:
         """Return a method by which the model or its optimizer changes the steps of `fit`."""
