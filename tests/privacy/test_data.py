@@ -86,6 +86,7 @@ def test_data_that_cannot_be_sampled(monkeypatch):
         (numbers.repeat(2), "Leave out repeat"),
         (numbers.batch(4).prefetch(1), "Leave out batch"),
         (numbers, "np.memmap"),
+        (numbers.map(lambda n: tensorflow.random.normal([], seed=1)).take(5), "known seed"),
         (endless, r"take\(n\)"),
         (numbers.take(0), "0 examples"),
         (batches([np.ones([4, 2])]), "items are batches"),

@@ -38,8 +38,6 @@ def releases(model, targets, seeds):
 
     seen = [weights()]
     for seed in seeds:
-        for state in model.non_trainable_variables:  # Keras 3's count of masks, which is public
-            state.assign([1, 0])
         options = {"epsilon": EPSILON, "batch_size": len(ids), "seed": seed, "ledger": tso.Ledger()}
         history = test_fit.fit(model, x, np.ones([len(ids), 1]), clip_norm=1, **options)
         assert history.history["epsilon"][-1] <= EPSILON

@@ -15,8 +15,12 @@ import tfsafeops as tso
 from tests.cli.launch import ROOT
 from tests.privacy.test_fit import fit, linear
 from tests.support import needs_tf2
+from tfsafeops._tf.tracing import adds_up_replicas
 
 pytestmark = [needs_tf2, pytest.mark.slow, pytest.mark.eager]
+needs_replicas = pytest.mark.skipif(
+    not adds_up_replicas(tensorflow.keras.optimizers.SGD), reason="refused for this Keras"
+)
 
 
 def outputs_of(program, folder, *environments):
@@ -48,10 +52,12 @@ def test_a_backup_needs_a_ledger_that_outlives_it(tmp_path):
             fit(linear(), ledger=ledger, callbacks=[backup])
 
 
+@needs_replicas
 def test_two_devices(tmp_path):
     assert outputs_of("mirrored", tmp_path)[0][0] == 0
 
 
+@needs_replicas
 def test_two_workers_share_the_noise_and_one_ledger(tmp_path):
     with socket.socket() as one, socket.socket() as other:
         for each in one, other:

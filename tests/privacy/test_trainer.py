@@ -202,6 +202,14 @@ def test_bad_arguments():
         ((loss, {x: X.T[:, :3], y: Y[:3], "z:0": Y[:3]}), {}, "no dense tensor"),
         ((loss, {x: X[:, :2], y: Y}), {}, r"has the shape \(2,\)"),
         ((loss, {**data, tf.placeholder(tf.float32, []): 1}), {}, "feed_dict"),
+        (
+            (
+                loss + tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensors(1.0)).get_next(),
+                data,
+            ),
+            {},
+            "neither samples",
+        ),
         ((3.0, data), {}, "loss is a float"),
         ((loss, data, "sgd"), {}, "plain optimizer"),
         ((loss, data), {"ledger": "ledger.json"}, "tso.Ledger"),
@@ -228,6 +236,24 @@ def test_a_seed_repeats_a_run_and_the_graphs_seed_does_not():
     assert not np.allclose(*found[:2]) and np.array_equal(*found[2:])
 
 
+def assert_counts_the_steps():
+    model, counter = Linear(), tf.Variable(0.0, trainable=False)
+
+    def loss(x, y):
+        with tf.control_dependencies([counter.assign_add(1.0)]):
+            return model.mean(x, y)
+
+    options = {"batch_size": 1.5, "examples_at_once": 1, "seed": 3, "var_list": model.weights}
+    made = trainer(loss, (X, Y), **options)
+    model.weights = [counter]
+    (count,), reports = model.after(made)
+    assert {0, 2} <= {each.examples for each in reports} and count == 8
+
+
+def test_a_counter_in_the_loss_does_not_tell_how_often_the_batch_ran_it():
+    assert_counts_the_steps()
+
+
 @needs_tf2
 @pytest.mark.eager
 class TestEagerly:
@@ -235,6 +261,23 @@ class TestEagerly:
     def step(model, loss, data=(X, Y), **options):
         optimizer = tensorflow.keras.optimizers.SGD(1.0)
         return model.after(trainer(loss, data, optimizer, var_list=model.weights, **options))
+
+    def test_a_counter(self):
+        assert_counts_the_steps()
+
+    def test_a_division_by_the_static_size_a_metric_and_types_that_differ(self):
+        model, mean = Linear(), tensorflow.keras.metrics.Mean()
+        source = type("Rows", (), {"__len__": lambda _: 12})
+        source.__getitem__ = lambda _, at: (X[at], 0.5 if at else 1)
+
+        def loss(x, y):
+            mean.update_state(y)
+            return tf.reduce_sum(model.losses(x, tf.cast(y, tf.float32))) / float(x.shape[0])
+
+        with pytest.warns(tso.FallbackWarning, match="one example only"):
+            found, _ = self.step(model, loss, source())
+        assert_close(found, oracle.after_a_step(1.5, 12, X, np.r_[1, [0.5] * 11]))
+        assert_close([mean.result()], [6.5 / 12])
 
     def test_python_control_flow_and_a_static_size_in_the_function(self):
         model = Linear()

@@ -29,6 +29,12 @@ class Reader:
         specs = tf.nest.flatten(tf.data.experimental.get_structure(dataset))
         for chain in chains:
             self._check_stages(chain)
+        for kind in pipelines.seeded_draws(dataset):
+            raise InvalidArgumentError(
+                f"{name} draws random numbers from a known seed ({kind}), so one more example "
+                "would change those of all that follow it. Move that augmentation into the model "
+                "or the loss, where its randomness is made secret, or set no seed."
+            )
         if not all(isinstance(each, tf.TensorSpec) or _is_dense(each) for each in specs):
             raise InvalidArgumentError(
                 f"{name} gives something other than dense tensors. Convert it in a map(), with "

@@ -145,7 +145,6 @@ class _Loop:
         self.history.on_train_begin()
         public.on_train_begin()
         self._model.stop_training, logs = False, {}
-        self._trainee.reset_metrics()
         self._calls.call("on_train_begin", None, {}, but=self._calls.backups)
         with contextlib.closing(self._trainer.run(self._session)) as reports:  # type: ignore[type-var]
             for epoch, steps in self._trainer._remaining():
@@ -162,6 +161,7 @@ class _Loop:
         trainee, calls, tally = self._trainee, self._calls, _Tally(self._names)
         self._progress.begin(epoch, len(steps))
         calls.call("on_epoch_begin", epoch, {})
+        trainee.reset_metrics()  # a callback may have evaluated the model
         # An account of each step would be slow, so the bar shows where the epoch will end.
         ahead = (
             {"epsilon": self._trainer._epsilon_after(len(steps))} if self._progress.is_live else {}

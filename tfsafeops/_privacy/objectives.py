@@ -99,7 +99,7 @@ def graph_to_build_in() -> Optional[tf.Graph]:
 
 
 class _UsersLoss(Objective):
-    advice_on_writes = "In a PrivateTrainer, leave metrics out too: its reports hold the loss."
+    advice_on_writes = "That metric must belong to no model, which would save it."
 
     def __init__(self, var_list: Any) -> None:
         self._var_list = var_list

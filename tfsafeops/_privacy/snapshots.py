@@ -53,17 +53,22 @@ def _held_by(value: Any) -> List[Tuple[Any, Any]]:
         names = sorted(set(_names(value.__code__)))
         found = [_content(each) for each in value.__closure__ or ()]
         found += [value.__globals__[name] for name in names if name in value.__globals__]
-        # Of a module or a class, only what the code names can matter.
-        spaces = [vars(each) for each in found if _is_a_namespace(each)]
-        found += [
-            space[name]
-            for space in spaces
-            for name in names
-            if isinstance(space.get(name, ()), _PLAIN)
+        # Of a module, a class or a set of flags, only what the code names can matter.
+        spaces = [
+            each for each in found if _is_a_namespace(each) or "FlagValues" in type(each).__name__
         ]
+        found += [_setting(space, name) for space in spaces for name in names]
         return list(enumerate([value.__defaults__, *found]))
     attributes = {} if _is_a_namespace(value) else getattr(value, "__dict__", {})
     return [(n, each) for n, each in attributes.items() if n[:1] != "_" or isinstance(each, _PLAIN)]
+
+
+def _setting(space: Any, name: str) -> Any:
+    if _is_a_namespace(space):
+        found = vars(space).get(name)
+    else:
+        found = space[name].value if name in space else None
+    return found if isinstance(found, _PLAIN) else None
 
 
 def _is_a_namespace(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -44,11 +44,12 @@ class Program:
     def __init__(self, specs: List[tf.TensorSpec], run: Callable[..., Any], is_alone: bool) -> None:
         self.specs, self.run, self.is_alone = specs, run, is_alone
         self.rows = rows_in(specs)
+        self.dtypes: Optional[List[Any]] = None  # of the arrays, unless any can be fed
         self.rerun: Optional[Program] = None  # for a part on which one pass does not hold
 
     def takes(self, part: tuple) -> bool:
-        pairs = zip(self.specs, form_of(part))
-        return all(_fits(spec, shape) for spec, (shape, _) in pairs)
+        shapes, dtypes = zip(*form_of(part))
+        return self.dtypes in (None, list(dtypes)) and all(map(_fits, self.specs, shapes))
 
 
 class Step:
@@ -56,7 +57,7 @@ class Step:
         self._ops, self._replicas = StepOps(rule, replicas.count), replicas
         self._programs: List[Program] = []
         self._updates: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._holds_sums = self._has_run = self._has_warned = False
+        self._holds_sums = self._is_empty = self._has_run = self._has_warned = False
         self.log_names: List[str] = []
 
     def can_take(self, samples: List[tuple]) -> bool:
@@ -73,7 +74,8 @@ class Step:
     def begin(self, context: Context) -> None:
         if self._holds_sums:  # of a step that was interrupted, and whose examples may come again
             self._discard(context)
-        self._holds_sums = True
+        self._holds_sums, self._is_empty = True, True
+        self._ops.state.begin_step()
 
     def add(self, context: Context, part: tuple, fresh_keys: Iterator[Any]) -> Outcome:
         """Add the clipped gradients of a part's examples."""
@@ -81,6 +83,7 @@ class Step:
         arrays = [
             np.asarray(a, s.dtype.as_numpy_dtype) for a, s in zip(leaves(part), program.specs)
         ]
+        self._is_empty = False
         run = self._run if self._has_run else self._first_run
         outcome, self._has_run = run(context, program, arrays, fresh_keys), True
         for piece in outcome.void:
@@ -93,6 +96,13 @@ class Step:
             if np.isfinite(rerun.figures).all():
                 self._warn("a batch broke an assumption about its sizes, or overflowed float32.")
         return outcome
+
+    def end(self, context: Context, spare: tuple, fresh_keys: Iterator[Any]) -> None:
+        """Leave the model's own state as one forward pass does, whatever the batch held."""
+        if self._is_empty and self._ops.state.updated:
+            self.add(context, spare, fresh_keys)
+            self._discard(context)
+        self._ops.state.end_step(context.session)
 
     def update(self, context: Context, key: np.ndarray, deviation: float, divisor: float) -> None:
         self._updates[context.optimizer](context, [key, np.float64(deviation), np.float64(divisor)])
@@ -113,11 +123,14 @@ class Step:
         seen = [[shape for shape, _ in form_of(each)] for each in others]
         seen += [[spec.shape.as_list()[1:] for spec in each.specs] for each in self._relaxable()]
         first_error = None
-        for specs in _candidates(demanded, part, seen, context.usual_rows):
+        for specs, is_free in _candidates(demanded, part, seen, context.usual_rows):
             try:
                 with context.objective.building():
-                    self._programs.append(self._built(context, part, specs))
-                return self._programs[-1]
+                    program = self._built(context, part, specs, is_free)
+                if not context.objective.placeholders:
+                    program.dtypes = [dtype for _, dtype in form_of(part)]
+                self._programs.append(program)
+                return program
             except _MISFITS as error:  # as when the model computes with x.shape[0]
                 if isinstance(error, Error) or context.objective.placeholders:
                     raise
@@ -137,6 +150,7 @@ class Step:
             given = [
                 [*_filled(each, arrays, program.rows), bounds, next(fresh_keys)] for each in pieces
             ]
+            self._ops.state.begin_run(context.session)
             for piece, result in zip(pieces, program.run(context, given)):
                 outcome.logs.update(result["logs"])
                 if result.get("holds", True):
@@ -176,7 +190,9 @@ class Step:
                 FallbackWarning,
             )
 
-    def _built(self, context: Context, part: tuple, specs: List[tf.TensorSpec]) -> Program:
+    def _built(
+        self, context: Context, part: tuple, specs: List[tf.TensorSpec], is_free: bool
+    ) -> Program:
         raise NotImplementedError
 
     def _built_rerun(self, context: Context, program: Program, part: tuple) -> Program:
@@ -191,8 +207,11 @@ class Step:
 
 def _candidates(
     demanded: List[tf.TensorSpec], part: tuple, seen: List[List[Any]], usual_rows: int
-) -> Iterator[List[tf.TensorSpec]]:
-    """Yield the specs to build for, from the most general to those that any model takes."""
+) -> Iterator[Tuple[List[tf.TensorSpec], bool]]:
+    """Yield the specs to build for, from the most general to those that any model takes.
+
+    With each comes whether its batch size is our free choice, which no value may depend on.
+    """
     exact = [list(shape) for shape, _ in form_of(part)]
     alike = [shapes for shapes in seen if list(map(len, shapes)) == list(map(len, exact))]
     loose = [
@@ -204,11 +223,15 @@ def _candidates(
     ]
     fixed = rows_in(demanded)
     if all(spec.name for spec in demanded):  # they are placeholders
-        yield demanded
+        yield demanded, False
         return
-    for rows in [fixed] if fixed else [None, usual_rows, 1]:
+    choices: Any = [(None, False), (usual_rows, usual_rows > 1), (1, False), (usual_rows, False)]
+    for rows, is_free in [(fixed, False)] if fixed else choices:
         for shapes in [exact] if loose == exact else [loose, exact]:
-            yield [tf.TensorSpec([rows, *shape], s.dtype) for shape, s in zip(shapes, demanded)]
+            yield (
+                [tf.TensorSpec([rows, *shape], s.dtype) for shape, s in zip(shapes, demanded)],
+                is_free,
+            )
 
 
 def _fits(spec: tf.TensorSpec, shape: Sequence[Any]) -> bool:

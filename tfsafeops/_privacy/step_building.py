@@ -11,7 +11,7 @@ from tfsafeops._privacy.examples import map_leaves, with_leaves
 from tfsafeops._privacy.objectives import Objective
 from tfsafeops._privacy.replicas import Replicas
 from tfsafeops._privacy.step import Context, Program, Step, rows_in
-from tfsafeops._privacy.step_ops import Addition, Controls, cause_of
+from tfsafeops._privacy.step_ops import Addition, Controls, cause_of, check_free_of_size
 from tfsafeops._recurrence.compiled import compiled_in_graphs
 from tfsafeops._tf import tensors, tf, tracing
 from tfsafeops._tf.autograph import without_autograph
@@ -21,7 +21,7 @@ _NUMBER = tf.TensorSpec([], tf.float64)
 _UPDATE_SPECS = [keys.KEY_SPEC, _NUMBER, _NUMBER]  # the key, the deviation and the divisor
 
 # By the id of a loss or a model, its last step and what that was built for.
-_BUILT: Dict[int, Tuple[Any, Step]] = {}
+_BUILT: Dict[int, Tuple[Any, Any]] = {}
 
 
 def step_for(context: Context, replicas: Replicas, samples: List[tuple]) -> Step:
@@ -49,22 +49,27 @@ def step_for(context: Context, replicas: Replicas, samples: List[tuple]) -> Step
     return step
 
 
-def _steps_beside(objective: Objective) -> Dict[int, Tuple[Any, Step]]:
+def _steps_beside(objective: Objective) -> Dict[int, Tuple[Any, Any]]:
     """A step lives as long as its graph, or else its owner, to which it holds no reference."""
     if objective.graph is not None:
         return tensors.private_store(objective.graph, "private_steps")
     if id(objective.owner) not in _BUILT:
         try:
-            weakref.finalize(objective.owner, _BUILT.pop, id(objective.owner), None)
+            weakref.finalize(objective.owner, _BUILT.pop, id(objective.owner))
         except TypeError:
             return {}
+        _BUILT[id(objective.owner)] = None, None
     return _BUILT
 
 
 class _EagerStep(Step):
     """Traces each function when it is first needed."""
 
-    def _built(self, context: Context, part: tuple, specs: List[tf.TensorSpec]) -> Program:
+    _discarding: Any = None
+
+    def _built(
+        self, context: Context, part: tuple, specs: List[tf.TensorSpec], is_free: bool
+    ) -> Program:
         objective = context.objective
         if objective.makes_variables:
             objective.build(with_leaves(part, specs))
@@ -72,13 +77,18 @@ class _EagerStep(Step):
             self._traced(
                 lambda _, *given: objective.make_variables(with_leaves(part, given)), specs
             )
-        return self._traced_program(context, part, specs, is_rerun=False)
+        return self._traced_program(context, part, specs, is_free, is_rerun=False)
 
     def _built_rerun(self, context: Context, program: Program, part: tuple) -> Program:
-        return self._traced_program(context, part, program.specs, is_rerun=True)
+        return self._traced_program(context, part, program.specs, is_free=False, is_rerun=True)
 
     def _traced_program(
-        self, context: Context, part: tuple, specs: List[tf.TensorSpec], is_rerun: bool
+        self,
+        context: Context,
+        part: tuple,
+        specs: List[tf.TensorSpec],
+        is_free: bool,
+        is_rerun: bool,
     ) -> Program:
         ops, rows, causes, additions = self._ops, rows_in(specs), [""], []
 
@@ -90,12 +100,14 @@ class _EagerStep(Step):
             forward = ops.forward(
                 context.objective, inputs, controls.key, context.seed, not is_rerun
             )
+            if rows and is_free:
+                check_free_of_size(forward.loss, rows)
             self.log_names = list(forward.logs) or self.log_names
             proof = None
             if rows or not is_rerun:
                 proof = ops.proof(context.objective, forward, inputs)
-                causes.append(cause_of(proof))
-            if proof is None or is_rerun or causes[-1] or rows == 1:
+                causes.append(cause_of(proof, rows))
+            if proof is None or is_rerun or causes[-1]:
                 additions.append((ops.alone(forward.loss, proof, controls, replica), True))
             else:
                 additions.append((ops.in_one_pass(proof, controls, replica), False))
@@ -117,7 +129,9 @@ class _EagerStep(Step):
         return lambda _, given: run([given] * replicas)
 
     def _discard(self, context: Context) -> None:
-        self._traced(lambda replica: self._ops.discard(replica) and None, [])([])
+        discard = self._ops.discard
+        self._discarding = self._discarding or self._traced(lambda at: discard(at) and None, [])
+        self._discarding([])
 
     def _traced(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
         """Return a function from each replica's arrays to each replica's results."""
@@ -139,10 +153,12 @@ class _SessionStep(Step):
     def can_take(self, samples: List[tuple]) -> bool:
         return all(map(self._programs[0].takes, samples))
 
-    def _built(self, context: Context, part: tuple, specs: List[tf.TensorSpec]) -> Program:
+    def _built(
+        self, context: Context, part: tuple, specs: List[tf.TensorSpec], is_free: bool
+    ) -> Program:
         if self._programs:  # a second call of the function might make variables of its own
             raise InvalidArgumentError(
-                f"An example has the shapes {[shape for shape, _ in form_of(part)]}, which the "
+                f"An example has the shapes and types {form_of(part)}, which the "
                 "graph was not built for. Build the loss on placeholders with None for each size "
                 "that varies, and pass that tensor."
             )
@@ -150,13 +166,16 @@ class _SessionStep(Step):
         fed = objective.placeholders or [tf.placeholder(each.dtype, each.shape) for each in specs]
         inputs = with_leaves(part, fed)
         forward = ops.forward(objective, inputs, None, context.seed, with_metrics=True)
+        rows = rows_in(specs)
+        if rows and is_free:
+            check_free_of_size(forward.loss, rows)
         self.log_names = list(forward.logs)
         with tf.name_scope("private_step"):
             own = [tf.placeholder(s.dtype, s.shape) for s in self._control_specs(context)[:2]]
             controls = Controls(own[0], own[1], keys.session_key(forward.loss.graph))
             proof = ops.proof(objective, forward, inputs)
             alone = ops.alone(forward.loss, proof, controls, 0)
-            is_alone = bool(cause_of(proof)) or rows_in(specs) == 1
+            is_alone = bool(cause_of(proof, rows))
             first = alone if is_alone else ops.in_one_pass(proof, controls, 0)
             self._discarding = ops.discard(0)
 
@@ -165,10 +184,10 @@ class _SessionStep(Step):
             return lambda used, given: [_run(used, fetches, [*fed, *controls], given[0])[0]]
 
         program = Program(specs, runner(first, forward.logs, forward.updates), is_alone)
-        program.rerun = Program(specs, runner(alone, {}, ()), is_alone=True)
+        program.rerun = Program(specs, runner(alone, {}, forward.updates), is_alone=True)
         program.rows = program.rows or first.rows
         self._fed = fed
-        self._warn(cause_of(proof))
+        self._warn("" if rows == 1 and proof.is_proved else cause_of(proof, rows))
         return program
 
     def _built_update(self, context: Context) -> Callable[[Context, List[Any]], Any]:

@@ -1,19 +1,24 @@
 """The ops of a private step. Some add clipped gradients up, and others update from the sums."""
 
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence
+
+import numpy as np
 
 from tfsafeops._analysis import effects, findings
 from tfsafeops._analysis.findings import Kind
 from tfsafeops._backprop.gradients import gradients
+from tfsafeops._graph.solver import reachable
+from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._per_example.clipping import Clipped, ClippingRule, clip_gradient
 from tfsafeops._per_example.plan import Method
 from tfsafeops._privacy.calls import is_trainable
 from tfsafeops._privacy.examples import leaves
+from tfsafeops._privacy.forward_state import ForwardState
 from tfsafeops._privacy.mechanism import Mechanism
 from tfsafeops._privacy.objectives import ForwardPass, Objective
 from tfsafeops._privacy.rekeying import rekeyed
 from tfsafeops._privacy.sums import LossProof, prove
-from tfsafeops._tf import optimizers, tf
+from tfsafeops._tf import living, optimizers, tensors, tf
 from tfsafeops.errors import InvalidArgumentError, UnsupportedGraphError
 
 
@@ -41,6 +46,7 @@ class StepOps:
 
     def __init__(self, rule: ClippingRule, replicas: int) -> None:
         self._rule, self._replicas = rule, replicas
+        self.state = ForwardState()
         self.variables: List[Any] = []
         self._is_trainable: List[bool] = []
         self._is_used: List[bool] = []
@@ -69,11 +75,20 @@ class StepOps:
     def proof(self, objective: Objective, forward: ForwardPass, inputs: tuple) -> LossProof:
         """Refuse only what would train another model than its author meant."""
         arrays, metrics = leaves(inputs), objective.metric_variables()
-        if objective.graph is not None and (forward.logs or forward.updates):
-            beside = tf.group(*forward.logs.values(), *forward.updates)
-            writes = effects.kept_from(beside, arrays, metrics)
+        graph, beside = forward.loss.graph, tf.group(*forward.logs.values(), *forward.updates)
+        behind = _behind([forward.loss.op], arrays)
+        _check_no_other_data(behind)
+        if graph.building_function:
+            running = graph.get_operations()
         else:
-            writes = []
+            running = list(_behind([forward.loss.op, beside], arrays))
+        if not metrics and any(map(effects.writes_of, running)):
+            read = {id(tensors.outermost(t)) for op in behind for t in op.inputs}
+            unsaved = living.unsaved_metric_variables()
+            metrics = [each for each in unsaved if id(tensors.differentiated_as(each)) not in read]
+        self.state.note(graph, running, metrics)
+        is_apart = not graph.building_function and beside.control_inputs
+        writes = effects.kept_from(beside, arrays, metrics) if is_apart else []
         proof = prove(forward.loss, self.variables, arrays, metrics)
         # Batch norm does both, and the advice on comparing is the one that helps.
         refusals = sorted(proof.refusals + writes, key=lambda each: each.kind is Kind.WRITES)
@@ -163,6 +178,37 @@ class StepOps:
         return [each for each, is_used in zip(values, self._is_used) if is_used]
 
 
-def cause_of(proof: LossProof) -> str:
-    """Return "", or why each example has to run alone."""
-    return findings.described(proof.findings) if proof.findings else ""
+def cause_of(proof: LossProof, rows: Optional[int]) -> str:
+    """Return "", or why each example has to run alone. `rows` is the batch size, if it is fixed."""
+    if not proof.findings:
+        return "the loss takes batches of one example only." if rows == 1 else ""
+    is_filled = (rows or 1) > 1 and proof.plan is None
+    note = f" A scalar loss is that of {rows} copies of the example, so write it as a mean."
+    return findings.described(proof.findings) + note * is_filled
+
+
+def check_free_of_size(loss: tf.Tensor, rows: int) -> None:
+    """Raise if the loss may have used a batch size that we chose as a number, as in a division."""
+    for op in tensors.ancestors(loss):
+        is_number = op.type == "Const" and op.outputs[0].shape.ndims == 0
+        is_cast = is_number and any(each.type == "Cast" for each in op.outputs[0].consumers())
+        if is_number and (op.outputs[0].dtype.is_floating or is_cast):
+            value = tensors.constant(op)
+            if value.dtype.kind in "fiu" and np.isclose(value, [rows, 1 / rows], 1e-3, 0).any():
+                raise ValueError(f"'{op.name}' may be the size of the batch.")
+
+
+def _behind(ops: List[tf.Operation], fed: Sequence[tf.Tensor]) -> Dict[tf.Operation, Any]:
+    given = set(map(id, fed))
+    return reachable(
+        ops, lambda op: [*(t.op for t in op.inputs if id(t) not in given), *op.control_inputs]
+    )
+
+
+def _check_no_other_data(ops: Iterable[tf.Operation]) -> None:
+    for op in ops:
+        if op.op_def.is_stateful and type_has(op.type, Trait.FED):
+            raise InvalidArgumentError(
+                f"The loss reads '{op.name}' ({op.type}), whose data the trainer neither samples "
+                "nor protects. Pass everything that belongs to an example as data."
+            )

@@ -20,8 +20,8 @@ from tfsafeops._privacy.replicas import Replicas
 from tfsafeops._privacy.sampling import Sampler
 from tfsafeops._privacy.step import Context
 from tfsafeops._privacy.step_building import step_for
-from tfsafeops._tf import callers, tf
-from tfsafeops.errors import InvalidArgumentError, SafetyWarning
+from tfsafeops._tf import callers, tf, tracing
+from tfsafeops.errors import InvalidArgumentError, SafetyWarning, UnsupportedTensorFlowError
 
 ClipNorm = Union[float, Sequence[float], str]
 
@@ -154,10 +154,15 @@ class PrivateTrainer:
             ],
             "differ in their data or settings. Give each of them all the data, and the same call.",
         )
+        if self._replicas.total > 1 and not tracing.adds_up_replicas(optimizer):
+            raise UnsupportedTensorFlowError(
+                "This version of Keras 3 does not add the replicas' gradients up. Upgrade Keras."
+            )
         usual_rows = min(math.ceil(self._batch_size / self._replicas.total), self._at_once)
         self._context = Context(objective, optimizer, rule, usual_rows, self._seed)
         self._has_warned = False
-        self._step = step_for(self._context, self._replicas, self._data.samples())
+        samples = self._data.samples()
+        self._step, self._spare = step_for(self._context, self._replicas, samples), samples[0]
         self._start_at(self._end_of(initial_epoch))
 
     def __len__(self) -> int:
@@ -183,12 +188,19 @@ class PrivateTrainer:
                 raise InvalidArgumentError(
                     "The trainer is built in a graph. Pass a session of that graph: run(session)."
                 )
-            names = {getattr(key, "name", key) for key in feed_dict or ()}
-            for each in objective.placeholders or ():
-                if each.name in names:
+            own = [each.name for each in objective.placeholders or ()]
+            for key in feed_dict or ():
+                fed = objective.graph.get_tensor_by_name(key) if isinstance(key, str) else key
+                is_batch = (
+                    isinstance(fed, tf.Tensor)
+                    and fed.shape.ndims
+                    and fed.shape[:1].num_elements() is None
+                )
+                if is_batch or getattr(fed, "name", None) in own:
                     raise InvalidArgumentError(
-                        f"feed_dict holds '{each.name}', which the trainer feeds from data. Leave "
-                        "it out; feed_dict is for public values."
+                        f"feed_dict holds '{fed.name}', which has rows like those that the trainer "
+                        "feeds from data. Pass it in data; feed_dict is for public values of a "
+                        "known shape."
                     )
         started = [True] * (not len(self))
         steps = self._steps(self._context._replace(session=session, feed=feed_dict), started)
@@ -290,6 +302,7 @@ class PrivateTrainer:
         for part in itertools.chain.from_iterable(batch):
             outcome = self._step.add(context, part, keys)
             figures, logs = figures + outcome.figures, outcome.logs
+        self._step.end(context, self._spare, keys)
         self.ledger.record(self.noise_multiplier, self._rate)  # before any weight can show the step
         deviation = self.noise_multiplier and self.noise_multiplier * context.rule.sensitivity
         key = host_key(self._seed, "noise", self._done)

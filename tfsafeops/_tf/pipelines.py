@@ -20,6 +20,19 @@ def stages(dataset: Any) -> Iterator[List[str]]:
         yield from ([name, *chain] for before in dataset._inputs() for chain in stages(before))
 
 
+def seeded_draws(dataset: Any) -> Iterator[str]:
+    """Yield the types of the random ops that have a seed, in the functions of all stages."""
+    dataset = dataset._dataset if type(dataset).__name__ == "DatasetV1Adapter" else dataset
+    for function in dataset._functions():
+        graph = function.function.graph.as_graph_def()
+        for node in [*graph.node, *(each for f in graph.library.function for each in f.node_def)]:
+            is_seeded = "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i)
+            if is_seeded and "Dataset" not in node.op:
+                yield node.op
+    for before in dataset._inputs():
+        yield from seeded_draws(before)
+
+
 class Elements:
     """Reads a data set as NumPy arrays. In a graph it builds its ops at once."""
 

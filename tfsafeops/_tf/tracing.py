@@ -1,7 +1,7 @@
 """Functions that are traced once and then called on arrays, under a strategy or not."""
 
 import contextlib
-from typing import Any, Callable, ContextManager, Sequence
+from typing import Any, Callable, ContextManager, List, Sequence
 
 from tfsafeops._tf import internal, tensors, tf
 
@@ -35,3 +35,16 @@ def strategy_of(holders: Sequence[Any]) -> Any:
 
 def scope_of(strategy: Any) -> ContextManager[Any]:
     return contextlib.ExitStack() if strategy is None else strategy.scope()
+
+
+def adds_up_replicas(optimizer: Any) -> bool:
+    """Early versions of Keras 3 try to do so where only one replica's gradient is left."""
+    late = getattr(optimizer, "_distributed_tf_update_step", None)
+    return late is None or "_all_reduce_sum_gradients" not in late.__code__.co_names
+
+
+def variables_of(graph: tf.Graph) -> List[Any]:
+    """Return the variables that a function has used so far, or those of a session's graph."""
+    if graph.building_function:
+        return list(graph._watched_variables)
+    return graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
