@@ -226,6 +226,7 @@ def test_epsilon_is_the_total_of_all_calls_even_of_one_that_is_interrupted():
     assert fit(model, **options).history["epsilon"] == [total]
 
 
+@pytest.mark.slow
 def test_a_second_call_may_have_longer_sequences():
     model = keras.Sequential([keras.Input([None, 3]), layers.GlobalAveragePooling1D(), linear()])
     model.compile(keras.optimizers.SGD(1.0), "mse")
@@ -243,6 +244,7 @@ class Rows:
         return X[at], float(Y[at]), 2.0 * (at < 8)
 
 
+@pytest.mark.slow
 def test_sources_data_sets_memory_maps_and_objects(tmp_path):
     np.save(tmp_path / "x.npy", X)
     model, mapped = linear(), np.load(tmp_path / "x.npy", mmap_mode="r")

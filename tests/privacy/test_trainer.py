@@ -80,6 +80,7 @@ def test_what_is_not_proved_runs_alone(rows):
 
 
 @pytest.mark.parametrize("before", [lambda x: x, unknown])
+@pytest.mark.slow
 def test_a_batch_size_that_is_fixed_inside_the_graph(before):
     model = Linear()
     loss, data = model.fed(None, lambda x: tf.reshape(before(x), [5, 3]))
@@ -100,6 +101,7 @@ def test_an_example_that_is_not_finite_counts_as_zero(rows):
     assert (report.examples, report.not_finite) == (12, 1) and math.isfinite(report.loss)
 
 
+@pytest.mark.slow
 def test_other_bounds_build_nothing_again(graph):
     model, optimizer = Linear(), SGD(1.0)
     loss, data = model.fed()
@@ -166,6 +168,7 @@ def test_a_run_resumes_within_its_budget_and_a_spent_one_is_refused(tmp_path):
                 again()
 
 
+@pytest.mark.slow
 def test_a_source_in_a_graph_and_a_function_in_a_graph():
     model = Linear()
     loss, data = model.fed()
@@ -229,6 +232,7 @@ def test_bad_arguments():
             made.run(opened)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_run_and_the_graphs_seed_does_not():
     model, optimizer = Linear(), SGD(1.0)
     loss, data = model.fed(features=lambda x: tf.nn.dropout(x, rate=0.5, seed=1))
