@@ -30,6 +30,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "regression: stock fails, tso passes")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Dead graphs would pile up, and slow the collector and a private call's search for models."""
+    yield
+    gc.collect()
+    if sys.version_info >= (3, 7):
+        gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def skip_deprecation_checks(request):
     """They take an eighth of the time to build a graph. Tests that read the log keep them."""
