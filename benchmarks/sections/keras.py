@@ -17,7 +17,8 @@ from benchmarks.graphs import Setting
 from benchmarks.sections import Table, table
 
 keras = tensorflow.keras
-_BATCHES = 4
+_BATCHES = 12  # in a call, so that the steps outweigh what Keras spends on starting
+_MORE_TIME = 3  # than other candidates get, since the target is so near to 1
 
 
 class _Timed(Candidate):
@@ -59,5 +60,5 @@ def tables(setting: Setting) -> Iterator[Table]:
                 call = functools.partial(getattr(model, method), *data, size["batch"], verbose=0)
                 call()  # which builds the function
                 entries.append(Entry(name, functools.partial(_Timed, call), peer=False))
-            found.append(table(method, size, compare(entries, setting.seconds)))
+            found.append(table(method, size, compare(entries, setting.seconds * _MORE_TIME)))
     yield from found

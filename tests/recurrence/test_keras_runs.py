@@ -74,6 +74,7 @@ def test_in_a_graph_the_kernel_runs_in_place_of_the_loops(optimizer):
 
 
 @in_graph_mode
+@pytest.mark.slow
 def test_the_graph_is_exported_without_the_kernel_and_still_trains(created):
     with tf.Session() as session:
         model = model_with(None)
@@ -118,10 +119,11 @@ def test_a_saved_model_made_after_fit_private_runs_on_tensorflow_alone(created, 
     assert result.returncode == 0, result.stderr
 
 
+@needs_tf2
 @pytest.mark.eager
-@pytest.mark.parametrize("steps", [1, pytest.param(2, marks=[needs_tf2, pytest.mark.slow])])
+@pytest.mark.parametrize("steps", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_in_an_eager_program_each_of_keras_functions_has_it(created, steps):
-    options, runs = {} if TF1 else {"steps_per_execution": steps}, []
+    options, runs = {"steps_per_execution": steps}, []
 
     def note():
         runs.append(set(created))

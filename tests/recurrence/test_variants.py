@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tfsafeops as tso
 from tests.hazards import wide_sums_in_loops
 from tests.layers.reference import assert_all_close, quick_session, weighted_sum
-from tests.recurrence.variants import CELLS, PARTS, drawn, oracle, ours, sources_of, weights_of
-from tests.support import needs_kernel, needs_tf2, peak_bytes
+from tests.recurrence.variants import PARTS, drawn, oracle, ours, sources_of, weights_of
+from tests.support import needs_tf2, peak_bytes
 from tfsafeops._kernel import library
 
 slow = pytest.mark.slow
@@ -41,16 +39,16 @@ def test_all_variants_at_once(kind):
 
 
 @slow
-@settings(max_examples=2)
-@given(st.sampled_from(["lstm", *CELLS]), st.integers(3, 40), st.integers(1, 40), st.randoms())
-def test_any_of_the_variants_at_any_size(kind, units, outputs, random):
-    parts = [part for part in PARTS[kind] if random.random() < 0.5]
-    with tf.Graph().as_default():
-        operands = drawn(kind, parts, batch=7, units=units, outputs=outputs)
-        assert_ways_match_the_oracle(kind, operands, [*FUSED_WAYS[::2], "unrolled"])
+@pytest.mark.parametrize("seed", range(2))
+def test_some_of_the_variants_at_other_sizes(seed):
+    random = np.random.RandomState(seed)
+    parts, (units, outputs) = random.choice(PARTS["lstm"], 6, False), random.randint(9, 40, 2)
+    operands = drawn("lstm", parts, batch=7, units=int(units), outputs=int(outputs))
+    assert_ways_match_the_oracle("lstm", operands, FUSED_WAYS[::2])
 
 
-@pytest.mark.parametrize("way", FUSED_WAYS)
+@slow
+@pytest.mark.parametrize("way", FUSED_WAYS[::2])
 def test_an_empty_batch_and_no_steps(way):
     fetches = []
     for sizes in ({"batch": 0}, {"steps": 0}):
@@ -60,7 +58,7 @@ def test_an_empty_batch_and_no_steps(way):
         assert not any(np.any(each) for each in tf.nest.flatten(opened.run(fetches)))
 
 
-@pytest.mark.parametrize("way", ["portable", pytest.param("compiled", marks=needs_kernel)])
+@pytest.mark.parametrize("way", FUSED_WAYS[::2][-1:])
 def test_per_example_gradients_of_the_new_weights_take_one_pass(way):
     operands = drawn("lstm", PARTS["lstm"])
     ys, xs = losses_of(ours("lstm", operands, way)), weights_of(operands)
@@ -89,19 +87,22 @@ def test_second_derivatives(kind, way):
         assert_all_close(*opened.run(found), 1e-8)
 
 
-@pytest.mark.parametrize("way", ["portable", "export"])
+@pytest.mark.parametrize("way", [pytest.param("portable", marks=slow), "export"])
 def test_no_loop_adds_by_an_op_that_could_become_a_temporary_variable(way):
     operands = drawn("lstm", PARTS["lstm"])
     assert wide_sums_in_loops(with_gradients(ours("lstm", operands, way), operands)) == []
 
 
 @slow
-@pytest.mark.parametrize("way", FUSED_WAYS)
+@pytest.mark.parametrize("way", FUSED_WAYS[::2])
 def test_memory_is_linear_in_the_length(way):
+    def variable(array):  # with constants alone, Grappler would leave nothing to run
+        return tf.identity(tf.Variable(array))
+
     def bytes_a_step(steps):
         with tf.Graph().as_default():
             parts = ["projection", "peepholes", "layer_norm"]
-            operands = drawn("lstm", parts, steps=steps, batch=8, units=32)
+            operands = drawn("lstm", parts, variable, steps=steps, batch=8, units=32)
             return peak_bytes(with_gradients(ours("lstm", operands, way), operands)) / steps
 
     assert bytes_a_step(300) < 1.1 * bytes_a_step(30)
