@@ -68,6 +68,9 @@ class FlowScope:
         for op, source in self.sources.items():
             source.op = op
             for value, tensor in zip(source.outputs, op.outputs):
+                if tensor.shape.is_compatible_with(value.tensor.shape):
+                    # A copy loses the shapes of variables, and of all that is made of them.
+                    tensor.set_shape(value.tensor.shape)
                 value.tensor = tensor
 
 
