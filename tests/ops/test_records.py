@@ -144,9 +144,9 @@ def _changed(value, axis):
 
 
 def _marked(kind):
-    """The quick set takes one type of each record."""
+    """The quick set takes one type of each record that has a rule for a weight."""
     quick = next(each for each in RECORDS[kind].types if each in set(KINDS) - NOT_RUN)
-    marks = [pytest.mark.slow] * (kind != quick)
+    marks = [pytest.mark.slow] * (kind != quick or not RECORDS[kind].one_pass.rules)
     return pytest.param(kind, marks=marks)
 
 
