@@ -177,6 +177,7 @@ NOT_FINITE = {
     "a pole that is undone": lambda x: where(x >= 0, tf.exp(tf.log(x))),
     "a moving factor": lambda x: where(x >= 0, x**0.5 * x**0.5),
     "a true pole": lambda x: where(x >= 0, tf.sqrt(x)),
+    "an infinite result": lambda x: tf.log(x * [0.0, 1.0]),
     "a root that is too deep": lambda x: tf.square(x) ** 0.25,
     "a live NaN": lambda x: where(x >= 0, tf.square(x - [NAN, 1])),
 }

@@ -37,7 +37,11 @@ class Guards:
     def without_flood(self, source: FlowOp, gradient: tf.Tensor) -> tf.Tensor:
         """Drop an infinite gradient where the op's result is a zero that does not move."""
         zeros = constant_zeros(self._hazards, source.outputs[0], self._zeros)
-        return gradient if zeros is None else kept(~zeros | tf.is_finite(gradient), gradient, 0)
+        if zeros is None:
+            return gradient
+        # An infinite value that a later op hides sends back NaN. One that shows must go on showing.
+        stays = tf.is_finite(gradient) if self._hazards.flooded[source] else ~tf.is_nan(gradient)
+        return kept(~zeros | stays, gradient, 0)
 
     def differentiate(
         self,

@@ -225,22 +225,23 @@ class Hazards:
         is_factor = source.rule.family is Family.PRODUCT or source.rule.selects is Selects.BY_FACTOR
         return not is_factor or any(v.moves for at, v in source.inputs.items() if at != index)
 
-    def _flooded(self) -> Set[FlowOp]:
-        """Return the ops that a true infinite slope may come back to, and meet a constant zero."""
+    def _flooded(self) -> Dict[FlowOp, bool]:
+        """Return the ops that a true infinite slope may come back to, and meet a constant zero.
+
+        Each has whether that slope may be a root's.
+        """
         starts: Dict[bool, List[FlowValue]] = {True: [], False: []}
-        for source, found in self.singular.items():
+        for source, singularity in self.singular.items():
             if self.poles(source):
-                starts[found.is_root].append(source.inputs[found.operand])
+                starts[singularity.is_root].append(source.inputs[singularity.operand])
 
         def nearby_inputs(value: FlowValue) -> Iterable[FlowValue]:
             return () if value.source.rule.family in _MIXING else _moving_inputs(value)
 
         # At any other pole the value is infinite too, and only the same layer can hide that.
-        values = [
-            *reachable(starts[True], _moving_inputs),
-            *reachable(starts[False], nearby_inputs),
-        ]
-        return {value.source for value in values if self._stops_floods(value.source)}
+        found = {value.source: False for value in reachable(starts[False], nearby_inputs)}
+        found.update((value.source, True) for value in reachable(starts[True], _moving_inputs))
+        return {source: is_root for source, is_root in found.items() if self._stops_floods(source)}
 
     def _stops_floods(self, source: FlowOp) -> bool:
         """Whether the op's gradient multiplies by what can be a zero that does not move."""
