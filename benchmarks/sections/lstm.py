@@ -32,20 +32,22 @@ def keras_style(make: Any, **options: Any) -> Layer:
     return layer
 
 
-def lstm(make: Any, rate: float) -> Layer:
+def with_dropout(make: Any, rate: float, implementation: int = 2) -> Layer:
     # The gate function that cuDNN and PyTorch have.
-    options = {"recurrent_activation": "sigmoid", "implementation": 2}
+    options = {"recurrent_activation": "sigmoid", "implementation": implementation}
     return keras_style(make, recurrent_dropout=rate, **options)
 
 
-def gru(make: Any, rate: float) -> Layer:
+def gru(make: Any, rate: float, implementation: int = 2, reset_after: bool = True) -> Layer:
     """With the weights of the problem's first three gates."""
 
     def layer(stage: Stage, weights: problems.Weights, x: tf.Tensor) -> Any:
         width = 3 * len(weights["lstm.recurrent"])
         own = {name: array[..., :width] for name, array in weights.items()}
-        own["lstm.bias"] = np.stack([own["lstm.bias"]] * 2)
-        return lstm(functools.partial(make, reset_after=True), rate)(stage, own, x)
+        if reset_after:
+            own["lstm.bias"] = np.stack([own["lstm.bias"]] * 2)
+        of_this_form = functools.partial(make, reset_after=reset_after)
+        return with_dropout(of_this_form, rate, implementation)(stage, own, x)
 
     return layer
 
@@ -115,7 +117,7 @@ def _three_matmuls(size: sizes.Size, stage: Stage) -> List[tf.Tensor]:
 
 
 _FORMS = {
-    names.LSTM_ONE_MASK: (tensorflow.keras.layers.LSTM, tso.LSTM, lstm),
+    names.LSTM_ONE_MASK: (tensorflow.keras.layers.LSTM, tso.LSTM, with_dropout),
     names.GRU_ONE_MASK: (tensorflow.keras.layers.GRU, tso.GRU, gru),
 }
 # Keras 3 has no such cells, and TensorFlow 2 lacks the last, which is in tf.contrib.

@@ -43,12 +43,12 @@ def _loop(stage):
 
 def layer(make, implementation, stage, steps=STEPS):
     problem = problems.lstm_layer(BATCH, steps, 14, 18)
-    return lstm.forward_and_backward(lstm.with_dropout(make, implementation, 0.25), problem, stage)
+    return lstm.forward_and_backward(lstm.with_dropout(make, 0.25, implementation), problem, stage)
 
 
 def gru(reset_after, stage, steps=STEPS):
     problem = problems.lstm_layer(BATCH, steps, 14, 18)
-    return lstm.forward_and_backward(lstm.gru(tso.gru_layer, reset_after, 1, 0.25), problem, stage)
+    return lstm.forward_and_backward(lstm.gru(tso.gru_layer, 0.25, 1, reset_after), problem, stage)
 
 
 def _padded_layer(stage):

@@ -49,11 +49,12 @@ def created(monkeypatch):
 
 
 @in_graph_mode
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
         lambda: "sgd",
-        pytest.param(lambda: tf.train.MomentumOptimizer(0.1, 0.9), marks=pytest.mark.slow),
+        lambda: tf.train.MomentumOptimizer(0.1, 0.9),
     ],
     ids=["keras", "native"],
 )

@@ -13,7 +13,6 @@ from tfsafeops._kernel import library
 
 slow = pytest.mark.slow
 FUSED_WAYS = ["portable", "gpu", *["compiled"] * bool(library.load().functions)]
-KINDS = ["lstm", pytest.param("gru", marks=slow), pytest.param("gru_reset_after", marks=slow)]
 
 
 def with_gradients(outputs, operands):
@@ -33,7 +32,8 @@ def losses_of(outputs):
     return sum(tf.reduce_sum(tf.sin(each), list(range(1, each.shape.rank))) for each in outputs)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@slow
+@pytest.mark.parametrize("kind", PARTS)
 def test_all_variants_at_once(kind):
     assert_ways_match_the_oracle(kind, drawn(kind, PARTS[kind]), [*FUSED_WAYS, "export"])
 
