@@ -8,6 +8,7 @@ from tfsafeops._privacy.optimizer import is_private
 from tfsafeops._privacy.snapshots import Same
 from tfsafeops._recurrence.compiled import compiled_in_graphs
 from tfsafeops._tf import tf, training
+from tfsafeops._tf.fed_training import trainee_of
 from tfsafeops._tf.keras import KERAS_3, keras, require_tensorflow_backend
 from tfsafeops.errors import InvalidArgumentError, UnsupportedGraphError
 
@@ -94,7 +95,7 @@ def _checked_model(model: Any) -> training.Trainee:
     require_tensorflow_backend("tso.fit_private")
     if KERAS_3 and not tf.executing_eagerly():
         raise InvalidArgumentError("Call fit_private where you would call fit: in eager mode.")
-    trainee, optimizer = training.trainee_of(model), getattr(model, "optimizer", None)
+    trainee, optimizer = trainee_of(model), getattr(model, "optimizer", None)
     own = None if is_private(optimizer) else trainee.passed_over()
     if own:
         raise UnsupportedGraphError(f"{own}, which fit_private would pass over. {_BY_HAND}")

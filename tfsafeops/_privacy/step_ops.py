@@ -1,6 +1,6 @@
 """The ops of a private step. Some add clipped gradients up, and others update from the sums."""
 
-from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence, Set
 
 import numpy as np
 
@@ -50,6 +50,7 @@ class StepOps:
         self.variables: List[Any] = []
         self._is_trainable: List[bool] = []
         self._is_used: List[bool] = []
+        self._own_ops: Set[tf.Operation] = set()
         self._mechanisms: List[Mechanism] = []
 
     def forward(
@@ -79,7 +80,7 @@ class StepOps:
         behind = _behind([forward.loss.op], arrays)
         _check_no_other_data(behind)
         if graph.building_function:
-            running = graph.get_operations()
+            running = [op for op in graph.get_operations() if op not in self._own_ops]
         else:
             running = list(_behind([forward.loss.op, beside], arrays))
         if not metrics and any(map(effects.writes_of, running)):
@@ -153,6 +154,8 @@ class StepOps:
         figures = tf.stack([tf.reshape(tf.cast(each, tf.float64), [-1]) for each in columns], 1)
         is_certain = condition is None or tf.get_static_value(condition)
         op = add() if is_certain else tf.group(tf.cond(condition, add, tf.no_op))
+        # The next replica is traced in the same graph, and the sums are no state of its model.
+        self._own_ops = set(op.graph.get_operations() if replica + 1 < self._replicas else ())
         return Addition({"figures": figures}, op)
 
     def _note_use(self, is_used: List[bool]) -> None:
