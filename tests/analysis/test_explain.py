@@ -57,7 +57,7 @@ def test_each_batch_norm_is_one_blocker_with_its_way_out(static):
     images = tf.reshape(hidden @ xs[1], [-1, 2, 1, 2])
     report = tso.explain(tf.nn.fused_batch_norm(images, [1.0] * 2, [0.0] * 2)[0], xs)
     assert [each.positions for each in report.blockers] == [(0,), (0, 1)]
-    assert all("group or layer norm" in each.way_out for each in report.blockers)
+    assert all("layer or group norm" in each.way_out for each in report.blockers)
     assert report.loop_passes == (3 if static else None)
 
 

@@ -77,7 +77,7 @@ def test_each_message_gives_the_remedy_of_its_own_finding():
     x, w = tf.placeholder(tf.float32, [None, 2]), weight("w", 2)
     mean, variance = tf.nn.moments(x, 0)
     losses = {
-        "group or layer norm": (x - mean) / variance * w,
+        "layer or group norm": (x - mean) / variance * w,
         "from each example alone": (x - tf.reduce_max(x, 0)) * w,
         "set_shape": tf.reduce_sum(tf.placeholder(tf.float32), tf.placeholder(tf.int32, []))
         * x

@@ -276,7 +276,7 @@ def test_a_known_comparison_of_examples_is_a_refusal(name):
     s = Sentences(4)
     proof = s.proof(tf.reduce_mean(tf.sin(COMPARING[name](s))))
     assert {each.kind for each in proof.refusals} == {Kind.COMPARES}
-    assert ("group or layer norm" in str(proof.error())) == ("batch norm" in name)
+    assert ("layer or group norm" in str(proof.error())) == ("batch norm" in name)
 
 
 @pytest.mark.parametrize("name", ONLY_UNPROVED)

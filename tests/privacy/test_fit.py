@@ -183,8 +183,8 @@ class Centring(layers.Layer):
 @pytest.mark.parametrize(
     "first, text",
     [
-        (layers.BatchNormalization, "layer norm"),
-        (Centring, "stores or sends"),
+        (layers.BatchNormalization, "layer or group normalisation"),
+        (Centring, "centre.* is assigned"),
     ],
 )
 def test_a_model_that_leaks_is_refused_and_left_as_it_was(first, text):
@@ -202,7 +202,7 @@ def test_a_leak_from_an_input_that_the_loss_does_not_read():
     heads = [layers.Dense(1)(inputs[0]), layers.BatchNormalization()(inputs[1])]
     model = keras.Model(inputs, heads)
     model.compile("sgd", ["mse", None])
-    with pytest.raises(tso.UnsupportedGraphError, match="stores or sends"):
+    with pytest.raises(tso.UnsupportedGraphError, match="moving_.* is assigned"):
         fit(model, [X, X], [Y] if TF1 else [Y, Y])
 
 

@@ -189,7 +189,7 @@ def test_what_would_train_another_model_is_refused():
         with tf.control_dependencies([centre.assign(x[0])]):
             return tf.identity(x)
 
-    with pytest.raises(tso.UnsupportedGraphError, match="stores or sends"):
+    with pytest.raises(tso.UnsupportedGraphError, match="is assigned from the batch"):
         trainer(*model.fed(features=remembering))
     loss, data = model.fed()
     with pytest.raises(tso.InvalidArgumentError, match="setting of the optimizer"):

@@ -7,7 +7,7 @@ from tfsafeops._analysis.findings import GraphFinding, Kind, located
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.effects import is_state, may_write, runs_python
 from tfsafeops._ops.record import Trait, type_has
-from tfsafeops._tf import bodies, callers, contexts, tensors, tf
+from tfsafeops._tf import bodies, callers, contexts, tensors, tf, variables
 
 Stops = Callable[[tf.Tensor], bool]
 Ops = Dict[tf.Operation, None]  # a set with a repeatable order
@@ -75,7 +75,12 @@ def kept_from(
 
 def finding_of(write: StateWrite) -> GraphFinding:
     op = write.op
-    fact = f"'{op.name}' ({op.type}) stores or sends what it gets from the batch, without noise"
+    name = None if write.target is None else variables.name_behind(write.target)
+    fact = (
+        f"the variable '{name}' is assigned from the batch, without noise, by '{op.name}'"
+        if name
+        else f"'{op.name}' ({op.type}) stores or sends what it gets from the batch, without noise"
+    )
     line = callers.users_line(op)
     remedy = (
         "Leave that update out, as a moving average, batch norm or a stateful layer makes it; or, "
@@ -84,16 +89,9 @@ def finding_of(write: StateWrite) -> GraphFinding:
     return GraphFinding(Kind.WRITES, located(fact, (line,) if line else ()), (), remedy)
 
 
-def _is_among(handle: Optional[tf.Tensor], variables: Sequence[Any]) -> bool:
-    for graph in [] if handle is None else tensors.enclosing_graphs(handle.graph):
-        handle = next((outer for outer, own in tensors.captures(graph) if own is handle), handle)
-    strategy = tf.distribute.get_strategy()
-    parts = (
-        part
-        for variable in variables
-        for part in strategy.experimental_local_results(tensors.backing_variable(variable))
-    )
-    return any(tensors.differentiated_as(part) is handle for part in parts)
+def _is_among(handle: Optional[tf.Tensor], allowed: Sequence[Any]) -> bool:
+    handles = variables.handle_ids(map(tensors.backing_variable, allowed))
+    return handle is not None and id(tensors.outermost(handle)) in handles
 
 
 def reached(seeds: Iterable[tf.Operation], stops: Stops = lambda tensor: False) -> Ops:

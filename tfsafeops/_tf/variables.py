@@ -1,7 +1,7 @@
 """Variables that no collection, checkpoint or strategy knows."""
 
 import contextlib
-from typing import Any, Callable, Iterable, Sequence, Set
+from typing import Any, Callable, Iterable, Optional, Sequence, Set
 
 from tfsafeops._tf import internal, tensors, tf
 
@@ -52,3 +52,13 @@ def handle_ids(listed: Iterable[Any]) -> Set[int]:
     """Return the id of the handle or the reference of each variable, on every replica."""
     parts = (part for each in listed for part in getattr(each, "values", None) or [each])
     return {id(tensors.differentiated_as(part)) for part in parts}
+
+
+def name_behind(handle: tf.Tensor) -> Optional[str]:
+    """Return the name of the variable that a graph writes through `handle`, if it is one."""
+    outer = tensors.outermost(handle)
+    if not tensors.is_eager(outer):
+        return outer.op.name if outer.op.type.startswith("Var") else None
+    graphs = tensors.enclosing_graphs(handle.graph)
+    used = (each for graph in graphs for each in getattr(graph, "_watched_variables", ()))
+    return next((each.name for each in used if id(outer) in handle_ids([each])), None)
