@@ -126,4 +126,4 @@ def test_a_keras_model_in_a_called_function():
     assert [each.locations for each in report.blockers] == [
         (f"{__file__}:{line}",) for line in (first, first + 1)
     ]
-    assert "layer norm" in str(report)
+    assert "layer or group norm" in str(report)

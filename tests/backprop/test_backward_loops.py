@@ -179,7 +179,7 @@ def test_a_first_derivative_adds_nothing_to_earlier_loops(graph, w):
     fast = w - dense_gradient(MODELS["scan"](w), w)
     dense_gradient(MODELS["scan"](fast), fast)
     dense_gradient(MODELS["scan"](w - tf.stop_gradient(fast)), w)
-    assert not [op for op in graph.get_operations() if op.type == "IdentityN"]
+    assert not [op for op in graph.get_operations() if "stack_links" in op.name]
 
 
 @pytest.mark.parametrize("name", ["while_loop", pytest.param("cond", marks=pytest.mark.slow)])
