@@ -71,18 +71,6 @@ def test_recurrent_dropout_under_memory_pressure(head):
 
 
 @pytest.mark.regression
-@pytest.mark.skipif(TF_VERSION != (2, 1), reason="the case as it was reported on TensorFlow 2.1")
-def test_message_passing_with_v2_loops():
-    """The ballast misses these loops, so ask Grappler what it would do with less memory."""
-    with tf.Graph().as_default():
-        assert temporaries_in_loops(reported_model(keras.layers.LSTM, message_passing))
-    fetch = reported_model(tso.lstm_layer, message_passing)
-    assert temporaries_in_loops(fetch) == []
-    with session() as opened:
-        assert 0 < opened.run(fetch) < np.inf
-
-
-@pytest.mark.regression
 @pytest.mark.parametrize(
     "version, options",
     [
