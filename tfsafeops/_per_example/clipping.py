@@ -69,12 +69,12 @@ class ClippingRule:
         An example whose norm over all groups is not finite in `dtype` gets zeros.
         """
         scales = self._scales(tf.sqrt(squares), tf.minimum(self._stacked(), dtype.max))
-        is_finite = tf.sqrt(tf.reduce_sum(squares, -1, keepdims=True)) <= dtype.max
+        is_finite = _fits(tf.sqrt(tf.reduce_sum(squares, -1, keepdims=True)), dtype)
         return tf.where_v2(is_finite, scales, tf.zeros([], tf.float64))
 
     def clipped(self, sums: List[Any], squares: tf.Tensor, dtype: tf.DType, holds: Any) -> Clipped:
         norms = tf.sqrt(tf.reduce_sum(squares, -1))
-        is_finite = norms <= dtype.max
+        is_finite = _fits(norms, dtype)
         is_clipped = is_finite & tf.reduce_any(self.scales(squares, dtype) < 1, -1)
         norms = tf.where_v2(norms > dtype.max, tf.constant(np.inf, tf.float64), norms)
         return Clipped(sums, norms, is_clipped, tf.convert_to_tensor(holds))
@@ -117,6 +117,11 @@ class Automatic(ClippingRule):
 
     def _scales(self, norms: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
         return bounds / (norms + self._STABILITY)
+
+
+def _fits(norms: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Compare the bits, since TensorFlow 1's XLA may take a NaN to be less than any number."""
+    return tf.bitcast(tf.abs(norms), tf.int64) <= np.float64(dtype.max).view(np.int64)
 
 
 def clipping_rule(clip_norm: Any, *, finite: bool = False) -> ClippingRule:

@@ -114,14 +114,13 @@ class _GraphWatch:
         seeds = list(seeds)
         found = effects.reached(seeds, has_noise)
         self.reached.update(found)
-        self._of_gradients.update(
-            effects.reached(filter(watching.is_of_a_gradient, found), has_noise)
-        )
+        backward = [op for op in found if op in self._of_gradients or watching.is_of_a_gradient(op)]
+        self._of_gradients.update(effects.reached(backward, has_noise))
         for context in self.step_contexts:
             if is_from_batch(getattr(context, "pivot", None)):
                 raise UnsupportedGraphError(_DECIDED.format(context.pivot.op.name))
         writes = effects.writes_from(seeds, has_noise)
-        self._judge([each for each in writes if each.outer not in self._settled])
+        self._judge([w for w in writes if not (w.outer in self._settled or w.op in self.sources)])
 
     def _see(self, op: tf.Operation) -> None:
         if self._back_edges and not is_back_edge(op):  # a v1 loop has been closed meanwhile
