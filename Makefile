@@ -1,6 +1,6 @@
 # Each target sets up what it needs. ARGS goes to the program that it runs.
 .PHONY: demo test test-all random-graphs lint bench bench-tf2 bench-peers dp-sgd \
-	test-tf2 test-libraries test-keras3 test-tf216 test-tf215 test-py36 test-gpu-kernels
+	test-tf2 test-keras-hub test-keras3 test-tf216 test-tf215 test-py36 test-gpu-kernels
 
 PYTEST = bin/python -m pytest -n auto --maxprocesses 4
 QUICK = -m 'not slow'
@@ -54,10 +54,9 @@ test-tf2:
 	@$(TF2)
 	.venv-tf2/$(PYTEST) $(ARGS)
 
-# Hugging Face's models need tf-keras, and KerasHub's need Keras 3.
-test-libraries:
+# Hugging Face's models need tf-keras, and are part of test-tf2. KerasHub's need Keras 3.
+test-keras-hub:
 	@$(TF2)
-	.venv-tf2/bin/python -m pytest tests/privacy/test_libraries.py $(ARGS)
 	TF_USE_LEGACY_KERAS=0 .venv-tf2/bin/python -m pytest tests/privacy/test_libraries.py $(ARGS)
 
 test-keras3:
