@@ -102,6 +102,8 @@ def stand_ins(on_a_gpu, monkeypatch):
 @pytest.mark.skipif(TF_VERSION < (2, 16), reason="this Keras calls the older op CudnnRNN")
 @pytest.mark.parametrize("kind", ["lstm", "gru_reset_after"])
 def test_the_stand_in_gives_keras_own_call_the_right_results(kind, monkeypatch):
+    if kind != "lstm" and KERAS_3 and TF_VERSION == (2, 16):
+        pytest.skip("on cuDNN, the GRU of this Keras returns each row of its state as a state")
     keras_tf = tf if KERAS_3 else tf.compat.v2
     monkeypatch.setattr(keras_tf.sysconfig, "get_build_info", lambda: CUDA)
     _, stock = twins(kind, dtype="float32")
