@@ -1,6 +1,6 @@
 """Fine-tunes a small pretrained transformer of Hugging Face with differential privacy.
 
-    pip install tensorflow tf-keras "transformers<5" tfsafeops
+    pip install '.[tf-keras]' 'transformers<5'
     python -m examples.transformer
 
 The model is all-MiniLM-L6-v2 of Sentence Transformers (Apache 2.0), a download of 90 MB.
