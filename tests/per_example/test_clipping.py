@@ -74,9 +74,10 @@ def test_sums_are_not_rounded_to_half_precision_and_a_dropped_example_shows():
 def test_one_gradient_with_rows_that_repeat(clip_norm):
     scale = tf.placeholder(tf.float32, [])
     slices = tf.IndexedSlices(tf.constant([1.0, 4, 2]) * scale, tf.constant([0, 1, 0]), [2])
-    clipped = clip_gradient([slices, 12 * scale], clipping_rule(clip_norm))
+    clipped, factors = clip_gradient([slices, 12 * scale], clipping_rule(clip_norm))
     assert isinstance(clipped.sums[0], tf.IndexedSlices)
-    fetches = [tf.convert_to_tensor(each) for each in clipped.sums], clipped.norms
+    pairs = zip(map(tf.convert_to_tensor, clipped.sums), factors)
+    fetches = [each * tf.cast(factor, each.dtype) for each, factor in pairs], clipped.norms
     for value in (1, 1e30):
         sums, norm = run(fetches, {scale: value})
         np.testing.assert_allclose(_flat(sums), _expected(clip_norm, ROWS[:1] * value)[0], 1e-5)

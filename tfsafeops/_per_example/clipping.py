@@ -1,11 +1,12 @@
 """The rules by which an example's gradient is scaled, so that its effect on a sum is bounded."""
 
-from typing import Any, List, NamedTuple, Optional, Sequence
+from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
 from tfsafeops._forms import precision
 from tfsafeops._forms.form import Dense
+from tfsafeops._forms.trust import quick_or_careful
 from tfsafeops._graph.shapes import widened
 from tfsafeops._per_example.arguments import plain_number
 from tfsafeops._per_example.assertions import assertion
@@ -171,19 +172,32 @@ def checked_in_run(rule: ClippingRule) -> ClippingRule:
         return rule.with_bounds(tf.unstack(tf.identity(bounds)))
 
 
-def clip_gradient(gradients: Sequence[Any], rule: ClippingRule) -> Clipped:
-    """Clip the ordinary gradient of one example. None and `IndexedSlices` stay what they are."""
+def clip_gradient(gradients: Sequence[Any], rule: ClippingRule) -> Tuple[Clipped, List[tf.Tensor]]:
+    """Clip the ordinary gradient of one example. None and `IndexedSlices` stay what they are.
+
+    Each sum has yet to be multiplied by its factor, which the caller can do as it adds them up.
+    """
     rule = rule.of_variables([True] * len(gradients))
     present = {i: _without_repeats(each) for i, each in enumerate(gradients) if each is not None}
     forms = [Dense(tf.expand_dims(getattr(each, "values", each), 0)) for each in present.values()]
     grouped = precision.Grouped(forms, list(map(rule.group_of, present)), len(rule.bounds), 1)
     (squares, trusted), dtype = grouped.norms(rule.floors()), precision.widest(forms)
+    scales = rule.scales(squares, dtype)
+    is_plain = precision.can_scale_quickly(scales) & (False if trusted is None else trusted)
+    given = [getattr(each, "values", each) for each in present.values()]
+    scaled = quick_or_careful(
+        None if trusted is None else is_plain, lambda: given, lambda: grouped.sums(scales, None)
+    )
+    factors = tf.unstack(
+        tf.where_v2(is_plain, scales[0], tf.ones_like(scales[0])), len(rule.bounds)
+    )
     sums: List[Optional[Any]] = [None] * len(gradients)
-    for i, values in zip(present, grouped.sums(rule.scales(squares, dtype), trusted)):
+    for i, values in zip(present, scaled):
         each = present[i]
         is_sparse = isinstance(each, tf.IndexedSlices)
         sums[i] = tf.IndexedSlices(values, each.indices, each.dense_shape) if is_sparse else values
-    return rule.clipped(sums, squares[0], dtype, True)
+    by_variable = [factors[rule.group_of(i)] for i in range(len(gradients))]
+    return rule.clipped(sums, squares[0], dtype, True), by_variable
 
 
 def _without_repeats(gradient: Any) -> Any:

@@ -27,11 +27,22 @@ class Mechanism:
         self._in_users_graph = in_users_graph
         self._held: List[Any] = []
 
-    def add(self, sums: Sequence[Any]) -> tf.Operation:
-        """Hold the sums of a part of the batch. Each is a tensor, `IndexedSlices` or None."""
+    def add(self, sums: Sequence[tf.Tensor]) -> tf.Operation:
+        """Hold the sums of a part of the batch."""
         with self._holding(sums):
-            pairs = zip(self._held, self._specs, sums)
-            return tf.group([self._add_one(*each) for each in pairs if each[2] is not None])
+            pairs = zip(self._held, sums)
+            return tf.group(
+                [held.assign(tf.cast(s, held.dtype) + held, read_value=False) for held, s in pairs]
+            )
+
+    def add_scaled(self, gradients: Sequence[Any], factors: Sequence[Any]) -> tf.Operation:
+        """Hold one example's gradients times their factors, in one pass over what they touch.
+
+        Each is a tensor, `IndexedSlices` or None.
+        """
+        with self._holding(gradients), tf.control_dependencies(self._filled()):
+            triples = zip(self._held, gradients, factors)
+            return tf.group([_add_in_place(*each) for each in triples if each[1] is not None])
 
     def discard(self) -> tf.Operation:
         with self._holding():
@@ -77,19 +88,17 @@ class Mechanism:
             shares = optimizers.sum_over_replicas(shares)
         return [tf.cast(each, spec.dtype) for each, spec in zip(shares, self._specs)]
 
-    def _add_one(self, held: Any, spec: tf.TensorSpec, term: Any) -> Any:
-        if not isinstance(term, tf.IndexedSlices):
-            return held.assign(tf.cast(term, held.dtype) + held, read_value=False)
+    def _filled(self) -> List[tf.Operation]:
+        """Return what gives the held sums their shapes. Either all have them, or none does."""
+        pairs = [each for each in zip(self._held, self._specs) if each[1].shape.num_elements() != 1]
 
         def fill() -> tf.Operation:
-            return tf.group(held.assign(tf.zeros(spec.shape, held.dtype), read_value=False))
-
-        # A pass over a whole table would take longer than the example did.
-        is_empty = tf.equal(tf.size(tf.raw_ops.VariableShape(input=held.handle)), 0)
-        with tf.control_dependencies([tf.cond(is_empty, fill, tf.no_op)]):
-            return tf.raw_ops.ResourceScatterAdd(
-                resource=held.handle, indices=term.indices, updates=tf.cast(term.values, held.dtype)
+            return tf.group(
+                [h.assign(tf.zeros(s.shape, h.dtype), read_value=False) for h, s in pairs]
             )
+
+        sizes = [tf.reduce_prod(tf.raw_ops.VariableShape(input=h.handle)) for h, _ in pairs[:1]]
+        return [tf.cond(tf.equal(size, 1), fill, tf.no_op) for size in sizes]
 
     def _drained(self) -> List[tf.Tensor]:
         with self._holding():
@@ -108,7 +117,7 @@ class Mechanism:
         )
 
     def _empty_shape(self, spec: tf.TensorSpec) -> Any:
-        return spec.shape if self._in_users_graph else []
+        return spec.shape if self._in_users_graph else [1] * spec.shape.ndims
 
     def _holding(self, beside: Sequence[Any] = ()) -> Any:
         """Return a scope in which the held sums exist."""
@@ -131,6 +140,15 @@ def mark_noised(shares: List[tf.Tensor]) -> List[tf.Tensor]:
 
 def has_noise(tensor: Any) -> bool:
     return hasattr(tensor, _MARK)
+
+
+def _add_in_place(held: Any, gradient: Any, factor: tf.Tensor) -> tf.Operation:
+    factor = tf.cast(factor, held.dtype)
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.raw_ops.ResourceScatterAdd(
+            resource=held.handle, indices=gradient.indices, updates=gradient.values * factor
+        )
+    return tf.raw_ops.ResourceApplyGradientDescent(var=held.handle, alpha=-factor, delta=gradient)
 
 
 def _total(spec: tf.TensorSpec, given: Any, held: Optional[tf.Tensor]) -> tf.Tensor:

@@ -118,9 +118,10 @@ class StepOps:
         elif loss.shape.num_elements() != 1:
             loss = tf.reduce_sum(loss) / tf.cast(tf.size(controls.weights), loss.dtype)
         found = gradients(loss, self.variables)
-        clipped = clip_gradient(found, self._fed(controls))
+        clipped, factors = clip_gradient(found, self._fed(controls))
         is_counted = controls.weights[0] > 0 if self._replicas > 1 else None
-        return self._added(clipped, loss, [each is not None for each in found], replica, is_counted)
+        is_used = [each is not None for each in found]
+        return self._added(clipped, loss, is_used, replica, is_counted, factors)
 
     def update(
         self, optimizer: Any, key: tf.Tensor, deviation: tf.Tensor, divisor: tf.Tensor, replica: int
@@ -143,12 +144,21 @@ class StepOps:
         return rule.of_variables(self._is_trainable)
 
     def _added(
-        self, clipped: Clipped, losses: Any, is_used: List[bool], replica: int, condition: Any
+        self,
+        clipped: Clipped,
+        losses: Any,
+        is_used: List[bool],
+        replica: int,
+        condition: Any,
+        factors: Optional[List[tf.Tensor]] = None,
     ) -> Addition:
         self._note_use(is_used)
 
         def add() -> tf.Operation:
-            return self._mechanisms[replica].add(self._used(clipped.sums))
+            mechanism, sums = self._mechanisms[replica], self._used(clipped.sums)
+            return (
+                mechanism.add_scaled(sums, self._used(factors)) if factors else mechanism.add(sums)
+            )
 
         columns = losses, clipped.norms, clipped.is_clipped
         figures = tf.stack([tf.reshape(tf.cast(each, tf.float64), [-1]) for each in columns], 1)

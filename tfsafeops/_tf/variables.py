@@ -30,7 +30,7 @@ def unlisted_zeros(
             trainable=False,
             collections=[],
             name="total",
-            shape=tf.TensorShape(shape if is_fixed else None),
+            shape=tf.TensorShape(shape if is_fixed else [None] * len(shape)),
             **_AS_A_METRIC,
         )
     setattr(variable.handle, _UNLISTED, True)
