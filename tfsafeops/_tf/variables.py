@@ -20,7 +20,7 @@ def is_eager_outside() -> bool:
 
 
 def unlisted_zeros(
-    shape: Sequence[int], dtype: tf.DType, device: str, is_fixed: bool = True
+    shape: Sequence[Any], dtype: tf.DType, device: str, is_fixed: bool = True
 ) -> Any:
     """Return a variable of the current replica alone. In a session, nothing initialises it."""
     # Unlike `tf.Variable`, the class asks no variable creator, such as a strategy's.
