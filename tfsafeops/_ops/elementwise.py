@@ -289,7 +289,7 @@ _define_inert("GreaterEqual", _of_ids, Trait.COMPARES, masks=(0, True))
 _define_inert("LessEqual", _of_ids, Trait.COMPARES, masks=(1, True))
 _define_inert("LogicalNot", lambda s, op: op(s.floats(2, 3) > 0), Trait.LOGICAL)
 _define_inert("LogicalOr", _of_flags, Trait.LOGICAL, keeps_zero=all)
-AND = _define_inert("LogicalAnd", _of_flags, Trait.LOGICAL, keeps_zero=any)
+_define_inert("LogicalAnd", _of_flags, Trait.LOGICAL, keeps_zero=any)
 
 _define_inert(
     "AsString",

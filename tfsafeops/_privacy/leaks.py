@@ -138,9 +138,10 @@ class _GraphWatch:
             bodies.forget(op)  # TensorFlow has yet to give it the graphs that were traced
         elif told and is_back_edge(op):
             self._back_edges.append(op)
-        elif told and effects.writes_of(op):
-            self._settled.add(op)
-            self._judge(effects.writes_of(op))
+        elif told:
+            writes = effects.writes_of(op)
+            self._settled.update(write.outer for write in writes)
+            self._judge(writes)
 
     def _see_functions(self, op: tf.Operation) -> None:
         names = bodies.function_names(op) if self._inner else []

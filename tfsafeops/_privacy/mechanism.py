@@ -48,33 +48,27 @@ class Mechanism:
         with self._holding():
             return self._clear()
 
-    def release(
-        self,
-        key: tf.Tensor,
-        deviation: Any,
-        divisor: Any,
-        sums: Optional[Sequence[Any]] = None,
-        held: bool = False,
-    ) -> List[tf.Tensor]:
-        """Return (`sums` + what is `held` + noise) / `divisor`, rounded to each variable's dtype.
+    def release(self, key: tf.Tensor, deviation: Any, divisor: Any) -> List[tf.Tensor]:
+        """Return (what is held + noise) / `divisor`, rounded to each variable's dtype.
 
         Under a strategy that is over all replicas, and divided by their number, since the
         optimizer adds the replicas' gradients up again.
         """
-        return self.combined(self.share(key, deviation, divisor, sums, held))
+        return self.combined(self.share(key, deviation, divisor))
 
     def share(
-        self, key: tf.Tensor, deviation: Any, divisor: Any, sums: Optional[Sequence], held: bool
+        self, key: tf.Tensor, deviation: Any, divisor: Any, sums: Optional[Sequence] = None
     ) -> List[tf.Tensor]:
-        """Return this replica's part of a release. It has only its part of the noise."""
+        """Return this replica's part of a release of `sums`, or else of what is held.
+
+        It has only its part of the noise.
+        """
         replica = tf.distribute.get_replica_context()
         replicas = replica.num_replicas_in_sync if replica else 1
         if replicas > 1:
             number = tf.cast(replica.replica_id_in_sync_group, tf.int64)
             key = stream(key, number * _STREAMS_OF_A_REPLICA)
-        nothing = [None] * len(self._specs)
-        terms = zip(self._specs, sums or nothing, self._drained() if held else nothing)
-        totals = [_total(*each) for each in terms]
+        totals = list(map(_total, self._specs, self._drained() if sums is None else sums))
         # The replicas' noise is independent, so its variances add up.
         deviation = tf.convert_to_tensor(deviation, tf.float64) / math.sqrt(replicas)
         factor = 1 / (tf.convert_to_tensor(divisor, tf.float64) * replicas)
@@ -151,12 +145,10 @@ def _add_in_place(held: Any, gradient: Any, factor: tf.Tensor) -> tf.Operation:
     return tf.raw_ops.ResourceApplyGradientDescent(var=held.handle, alpha=-factor, delta=gradient)
 
 
-def _total(spec: tf.TensorSpec, given: Any, held: Optional[tf.Tensor]) -> tf.Tensor:
-    dtype = working_dtype(spec.dtype)
-    if given is None:
-        total = tf.broadcast_to(tf.zeros([], dtype) if held is None else held, spec.shape)
-    else:
-        total = tf.cast(tf.convert_to_tensor(given), dtype)
-        total = total if held is None else total + held
+def _total(spec: tf.TensorSpec, given: tf.Tensor) -> tf.Tensor:
+    """A held sum to which nothing was added is a single zero."""
+    total = tf.cast(given, working_dtype(spec.dtype))
+    if not total.shape.is_fully_defined():
+        total = tf.broadcast_to(total, spec.shape)
     total.set_shape(spec.shape)
     return total

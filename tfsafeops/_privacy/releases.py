@@ -56,7 +56,7 @@ class Releases:
 
         def share(sums: Optional[List[tf.Tensor]]) -> List[tf.Tensor]:
             key = self.key("noise")
-            return mechanism.share(key, deviation, self._expected_size, sums, held=sums is None)
+            return mechanism.share(key, deviation, self._expected_size, sums)
 
         is_due = None
         if self._accumulated == 1:

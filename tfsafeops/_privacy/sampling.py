@@ -47,7 +47,7 @@ class Sampler:
     def __init__(self, count: int, rate: float, seed: Optional[int]) -> None:
         self._count, self._rate, self._seed = count, rate, seed
 
-    def draw(self, step: int = 0) -> np.ndarray:
+    def draw(self, step: int) -> np.ndarray:
         """Return the positions of one batch, in order. Only with a seed does `step` matter."""
         random = np.random.RandomState(host_key(self._seed, "batch", step).view(np.uint32))
         # The gaps between independent trials' successes are geometric, so a batch takes time in

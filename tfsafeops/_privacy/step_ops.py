@@ -126,7 +126,7 @@ class StepOps:
     def update(
         self, optimizer: Any, key: tf.Tensor, deviation: tf.Tensor, divisor: tf.Tensor, replica: int
     ) -> tf.Operation:
-        noised = self._mechanisms[replica].release(key, deviation, divisor, held=True)
+        noised = self._mechanisms[replica].release(key, deviation, divisor)
         options = {}
         if (
             isinstance(optimizer, tf.train.Optimizer)
