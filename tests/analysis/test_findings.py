@@ -5,7 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
-from tests.support import weight
+from tests.support import run, weight
 from tfsafeops._analysis.findings import Kind
 from tfsafeops._graph.solver import leaves, reachable, solve
 from tfsafeops._privacy.sums import prove
@@ -71,6 +71,20 @@ def test_one_loss_over_several_rows_is_not_one_example(rows):
         tso.clipped_gradient_sum(first, w, 1.0)
     one = tf.placeholder(tf.float32, [1, 2])
     assert not kinds(tf.reduce_mean(one * w), w)
+
+
+@pytest.mark.parametrize("shape", [None, [None]])
+def test_a_rate_without_a_size_beside_one_example_is_not_a_batch(shape):
+    x, rate, w = tf.placeholder(tf.float32, [1, 2]), tf.placeholder(tf.float32, shape), weight("w")
+    dropped = x / (1 - rate)
+    dropped.set_shape(x.shape)  # as dropout does
+    for scaled in (x * tf.reshape(rate, []) * 4, dropped):
+        rows = tso.per_example_gradients(scaled * w, w)
+        np.testing.assert_allclose(run(rows, {x: [[1, 2]], rate: [0.5]}), [[6]])
+        assert tso.explain(scaled * w, w).clipping == "accepted"
+    for several in (tf.reduce_mean(rate), tf.reduce_mean(tf.reshape(rate, [5, 2]) * x)):
+        with pytest.raises(tso.InvalidArgumentError, match="several examples"):
+            tso.per_example_gradients(x * w * several, w)
 
 
 def test_each_message_gives_the_remedy_of_its_own_finding():

@@ -222,8 +222,7 @@ def _check(build, data, padded, with_xla):
         stock = [_dense(tf.gradients(ys, xs, each), xs) for each in picks]
     except (ValueError, TypeError, LookupError):
         raise _Unchecked("TensorFlow cannot build it") from None
-    ours = {"rows": tso.per_example_gradients(ys, xs, unconnected_gradients="zero")}
-    ours.update(_clipped(ys, xs))
+    ours = {"rows": _rows(ys, xs), **_clipped(ys, xs)}
     with tf.Session(config=unoptimised()) as opened:
         if tf.global_variables() or tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS):
             opened.run([tf.global_variables_initializer(), tf.tables_initializer()])
@@ -269,6 +268,14 @@ def _dense(gradients, xs):
     return [
         tf.zeros_like(x) if g is None else tf.convert_to_tensor(g) for g, x in zip(gradients, xs)
     ]
+
+
+def _rows(ys, xs):
+    """One loss is refused if a default of any size may be fed several examples in its place."""
+    defaults = (op for op in ys.graph.get_operations() if op.type == "PlaceholderWithDefault")
+    is_open = any(op.outputs[0].shape.as_list()[:1] == [None] for op in defaults)
+    method = "loop" if is_open and ys.shape[:1].num_elements() == 1 else "auto"
+    return tso.per_example_gradients(ys, xs, method=method, unconnected_gradients="zero")
 
 
 def _clipped(ys, xs):
@@ -327,8 +334,7 @@ def _check_xla(opened, build, found, data):
         return opened.run(compiled(lambda: differentiate(*build())), data.feed)
 
     def both(ys, xs):
-        rows = tso.per_example_gradients(ys, xs, unconnected_gradients="zero")
-        return [*rows, *(_clipped(ys, xs).get("sum", []) if "sum" in found else [])]
+        return [*_rows(ys, xs), *(_clipped(ys, xs).get("sum", []) if "sum" in found else [])]
 
     try:
         results, count = run(both), len(found["rows"])

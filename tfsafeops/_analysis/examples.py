@@ -8,6 +8,7 @@ from tfsafeops._analysis.separation import Separation
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
+from tfsafeops._graph.solver import leaves
 from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.record import Trait, behind, has, is_a
 from tfsafeops._ops.slices import SLICE, STRIDED_SLICE
@@ -20,8 +21,8 @@ def of_one_loss(graph: ForwardGraph) -> List[GraphFinding]:
     """There is a single loss. Say why the inputs may still hold several examples."""
     arrays = [node for node in _inputs(graph) if node.dims != ()]
     others = [node for node in arrays if not _has_one_row(node)]
-    if len(others) < len(arrays):  # then an input of a fixed size is a table that is fed
-        others = [node for node in others if not node.dims or not isinstance(node.dims[0], int)]
+    if len(others) < len(arrays):
+        others = [node for node in others if not _is_a_setting(graph, node)]
     template = "there is one loss, but {} may hold several examples"
     remedy = f"{_ONE_EACH} If there is only one, give the inputs an axis of size 1 for it."
     return [findings.found(Kind.NOT_EXAMPLES, template, each, remedy=remedy) for each in others[:1]]
@@ -72,6 +73,28 @@ def _has_one_row(node: Node) -> bool:
     """A sequence may have its steps first."""
     sizes = node.dims or ()
     return 1 in sizes[: 2 if len(sizes) > 2 else 1] or composites.has_one_row(node.tensor)
+
+
+def _is_a_setting(graph: ForwardGraph, node: Node) -> bool:
+    """Say whether an input beside the one example is a table of a fixed size, or a rate.
+
+    A rate may be fed without a shape. It is then reshaped or broadcast to a number or to one row.
+    """
+
+    def is_static(each: Node) -> bool:
+        return each.dims is not None and None not in each.static_shape
+
+    def fitted(each: Node) -> List[Node]:
+        readers = [] if is_static(each) else graph.readers(each)
+        return (
+            readers if all(has(n, Trait.ELEMENTWISE | Trait.KEEPS_ORDER) for n in readers) else []
+        )
+
+    if node.dims and isinstance(node.dims[0], int):
+        return True
+    return all(
+        is_static(each) and (not each.dims or _has_one_row(each)) for each in leaves([node], fitted)
+    )
 
 
 def _grouped_by_ids(proof: Separation) -> Optional[Node]:
