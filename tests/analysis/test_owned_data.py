@@ -6,7 +6,7 @@ import tensorflow
 import tensorflow.compat.v1 as tf
 
 from tests.per_example.checker import quick_only
-from tests.support import control_flow, needs_contrib, needs_keras_2, session, weight
+from tests.support import control_flow, needs_contrib, needs_keras_2, run, session, weight
 from tfsafeops._analysis.findings import Kind
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._privacy.sums import prove
@@ -328,3 +328,29 @@ def test_a_step_views_its_graph_once_before_the_losses_are_split_and_once_after(
 
     step(s.x[:, 0])
     assert len(viewed) == views
+
+
+IN_A_CALL = {
+    "a guess": lambda h, w: tf.gather(tf.reshape(h * w, [-1]), 3 * tf.range(tf.shape(h)[0])),
+    "a norm": lambda h, w: tf.reduce_sum(h * w / tf.norm(w), 1),
+    "a penalty": lambda h, w: tf.nn.l2_loss(w) + tf.reduce_sum(w),
+}
+
+
+@pytest.mark.parametrize("name", IN_A_CALL)
+def test_a_call_that_is_copied_into_its_caller_takes_no_third_view(monkeypatch, name):
+    viewed, stock = [], ForwardGraph.__init__
+    monkeypatch.setattr(ForwardGraph, "__init__", lambda *a: viewed.append(stock(*a)))
+    w, x = weight("w", 3, use_resource=True), tf.placeholder(tf.float32, [None, 3])
+
+    @tf.function(autograph=False)
+    def step(x):
+        hidden, call = tf.tanh(x * w), tf.function(IN_A_CALL[name], autograph=False)
+        losses = tf.sin(call(hidden, 2 * w) + hidden[:, 1])
+        proof = prove(tf.reduce_mean(losses), [w])
+        assert len(proof.plan.graph.copies) == 1 and len(viewed) == 2
+        return proof.clipped_sums(BOUND).sums[0], [tf.gradients(losses[i], w)[0] for i in range(2)]
+
+    total, rows = run(step(x), {x: [[1, 2, -1], [0.5, -2, 1]]})
+    scales = np.minimum(1, BOUND / np.linalg.norm(rows, axis=1))
+    np.testing.assert_allclose(total, scales @ rows, 1e-4)

@@ -6,7 +6,15 @@ from tfsafeops._analysis import findings
 from tfsafeops._analysis.findings import GraphFinding, no_rule
 from tfsafeops._analysis.picking import is_checkable, own_rows, placing_of
 from tfsafeops._analysis.row_loops import has_steps_of_its_own
-from tfsafeops._analysis.trace import ReadAs, Shared, State, Trace, Unproved, reduction_behind
+from tfsafeops._analysis.trace import (
+    ReadAs,
+    Shared,
+    Start,
+    State,
+    Trace,
+    Unproved,
+    reduction_behind,
+)
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
@@ -44,11 +52,17 @@ class GradientPaths(Trace):
     Where a tensor with a layout is computed from a shared one, the two sides meet.
     """
 
-    def __init__(self, graph: ForwardGraph, targets: Sequence[Node], go_on: bool = False) -> None:
+    def __init__(
+        self,
+        graph: ForwardGraph,
+        targets: Sequence[Node],
+        start: Optional[Start] = None,
+        go_on: bool = False,
+    ) -> None:
         self.on_path = graph.descendants(targets, is_differentiable)
         self.in_functions: List[Node] = []  # those that one pass has to reach there
         self.best_outside: List[Node] = []  # those of them that it serves better in the caller
-        super().__init__(graph, go_on=go_on)
+        super().__init__(graph, start, go_on)
         for node in [each for each in self.states if isinstance(each, RowLoop)]:
             if self.shared_operands(node):
                 self.in_functions += [entry for each in node.entries.values() for entry in each]

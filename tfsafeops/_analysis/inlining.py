@@ -4,11 +4,16 @@ The copy computes the body's values again, so it holds only what must come out t
 values are read from the call, which gives them out once TensorFlow has differentiated it.
 """
 
-from typing import Dict, List, NamedTuple, Optional, Set
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Set
 
 from tfsafeops._analysis.gradient_paths import GradientPaths
+from tfsafeops._analysis.trace import ReadAs, Shared, Start
+from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._graph.copying import copy_op
+from tfsafeops._graph.layout import Layout
+from tfsafeops._graph.node import Node
+from tfsafeops._graph.size import Size
 from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import calls, op_gradients, tensors, tf
 
@@ -25,12 +30,30 @@ def copies_for(paths: GradientPaths) -> Dict[tf.Operation, Copy]:
     holders = {node.caller for node in paths.best_outside}
     holders -= {n.caller for n in paths.in_functions if not all(b.is_call for b in n.bodies)}
     last_read: Dict[tf.Operation, int] = {}
-    for node in paths.states if holders else ():
+    for node in [each for each in paths.states if holders and each in paths.on_path]:
         # Some ops of a compiled function have no kernel without XLA.
         if node.op in holders and node.op.type in calls.TYPES and not calls.is_compiled(node.op):
             last_read[node.op] = max(node.tensor.value_index, last_read.get(node.op, 0))
     copies = {op: _inlined(op, index) for op, index in last_read.items()}
     return {op: copy for op, copy in copies.items() if copy}
+
+
+def copies_ahead(
+    graph: ForwardGraph, xs: Sequence[tf.Tensor], layouts: Mapping[Node, Layout], batch: Size
+) -> Dict[tf.Operation, Copy]:
+    """The same from the view of a scalar loss, so that its examples' losses take one view."""
+    results = [node for node in graph.nodes if node.op is node.caller]
+    results = [node for node in results if node.op.type in calls.TYPES]
+    if not results:
+        return {}
+    states = {node: layouts.get(node) or Shared(ReadAs.VALUE, node, node) for node in results}
+    targets = [node for x in xs for node in graph.standing_for(x)]
+    return copies_for(_PathsInCalls(graph, targets, Start(states, batch)))
+
+
+class _PathsInCalls(GradientPaths):
+    def follows(self, node: Node, index: int) -> bool:
+        return node.caller is not None and super().follows(node, index)
 
 
 def _inlined(call: tf.Operation, last_read: int) -> Optional[Copy]:

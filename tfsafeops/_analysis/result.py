@@ -6,7 +6,7 @@ from tfsafeops._analysis import examples, findings
 from tfsafeops._analysis.findings import GraphFinding
 from tfsafeops._analysis.gradient_paths import GradientPaths
 from tfsafeops._analysis.inference import analyse
-from tfsafeops._analysis.inlining import copies_for
+from tfsafeops._analysis.inlining import Copy, copies_for
 from tfsafeops._analysis.separation import Separation
 from tfsafeops._graph.layout import Layout
 from tfsafeops._ops.effects import is_random
@@ -18,8 +18,9 @@ class Analysis:
     """All that is known of `ys`, whose axis 0 is the example, and of its gradients by `xs`.
 
     A caller that owns the data names the `inputs` whose axis 0 is the example. Their other sizes,
-    and all else that is fed, are then public. With `copy_calls`, a called function that one pass
-    cannot serve from outside is copied into its caller, and the graph is then viewed again.
+    and all else that is fed, are then public. A called function that one pass cannot serve from
+    outside is copied into its caller. Unless those `copies` are given, finding any takes one more
+    view.
     """
 
     def __init__(
@@ -27,14 +28,14 @@ class Analysis:
         ys: tf.Tensor,
         xs: Sequence[tf.Tensor] = (),
         inputs: Optional[Sequence[tf.Tensor]] = None,
-        copy_calls: bool = True,
+        copies: Optional[Dict[tf.Operation, Copy]] = None,
     ) -> None:
         self.ys = ys
         self._separation: Optional[Separation] = None
-        self._view(xs, inputs, {})
-        copies = copies_for(self.paths) if copy_calls else {}
-        if copies:
-            self._view(xs, inputs, copies)
+        self._view(xs, inputs, copies or {})
+        found = copies_for(self.paths) if copies is None else None
+        if found:
+            self._view(xs, inputs, found)
 
     def _view(self, xs: Sequence[tf.Tensor], inputs: Any, copies: Dict[Any, Any]) -> None:
         self.graph = analyse(self.ys, copies, inputs)

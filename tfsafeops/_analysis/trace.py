@@ -2,7 +2,7 @@
 
 import collections
 import enum
-from typing import Dict, List, NamedTuple, Optional, Union
+from typing import Dict, List, Mapping, NamedTuple, Optional, Union
 
 from tfsafeops._analysis import findings
 from tfsafeops._analysis.findings import GraphFinding
@@ -46,8 +46,7 @@ State = Union[Layout, Shared, Unproved]
 class Start(NamedTuple):
     """Where a trace begins, if not at the loss."""
 
-    node: Node
-    layout: Layout
+    states: Mapping[Node, State]
     batch: Size
 
 
@@ -70,23 +69,21 @@ class Trace:
         self.graph, self._goes_on = graph, go_on
         root = graph.root
         batch = root.dims[0] if root.dims else of_symbol(Symbol(root.tensor, 0, True))
-        root, layout, self.batch = start or Start(root, Layout(0), batch)
+        first, self.batch = start or Start({root: Layout(0)}, batch)
         self.states: Dict[Node, State] = {}
         self.stops: Dict[GraphFinding, List[Node]] = collections.defaultdict(list)
         self._changed: List[Node] = []
-        self.assign(root, layout)
+        for node, state in first.items():
+            self.assign(node, state)
         self.settle()
 
     def settle(self) -> None:
-        def changes() -> List[Node]:
-            changed, self._changed = self._changed, []
-            return changed
-
         def visit(node: Node) -> List[Node]:
+            self._changed = []
             self.visit(node)
-            return changes()
+            return self._changed
 
-        solve(changes(), visit, lambda node: -node.position)
+        solve(self._changed, visit, lambda node: -node.position)
 
     def follows(self, node: Node, index: int) -> bool:
         raise NotImplementedError

@@ -33,7 +33,7 @@ class ForwardGraph:
         copies: Mapping[tf.Operation, Any],
         inputs: Optional[Sequence[tf.Tensor]] = None,
     ) -> None:
-        self.copies = copies
+        self.copies, self.named_inputs = copies, inputs
         self._owned = set(map(id, inputs or ()))
         self._nodes: Dict[_Key, Node] = {}
         self._joins: Dict[_Key, Tuple[List[_Place], int]] = {}

@@ -52,7 +52,7 @@ class Plan:
         self.ys, self.method = ys, method
         self._can_fall_back: Optional[bool] = None
         xs = [target.tensor for target in targets]
-        self.analysis = analysis or Analysis(ys, xs, copy_calls=method != "loop")
+        self.analysis = analysis or Analysis(ys, xs, copies={} if method == "loop" else None)
         self.graph, self.paths = self.analysis.graph, self.analysis.paths
         self.has_one_example = self.analysis.has_one_loss
         self._earlier_loop = self._find_earlier_loop()

@@ -76,7 +76,7 @@ def prove(
         if loss.shape.num_elements() == 1:
             scalar = analyse(loss, {}, inputs)
             examples = _constant_batch(scalar) if inputs is None else None
-            analysis = taken_apart(scalar, lambda ys: Analysis(ys, xs, inputs), examples)
+            analysis = taken_apart(scalar, xs, examples)
         else:
             analysis = Analysis(loss, xs, inputs)
     except (InvalidArgumentError, UnsupportedGraphError) as error:

@@ -57,7 +57,7 @@ def per_example_losses(
 def _losses(loss: Any, examples: Any, _: Any, axis: int) -> tf.Tensor:
     _check_loss(loss)
     graph = analyse(loss, {})
-    analysis = taken_apart(graph, Analysis, _named(graph, examples, axis), axis)
+    analysis = taken_apart(graph, [], _named(graph, examples, axis), axis)
     if analysis.has_one_loss:
         return analysis.ys
     _refuse_wrong_values(analysis, examples is not None)

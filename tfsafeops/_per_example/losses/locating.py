@@ -58,7 +58,7 @@ class ExampleLocator:
             reasons = []
             chosen = self._of_chosen(node)
             for layout in [chosen] if chosen else _candidates(node, self.batch):
-                trace = _Attempt(self._graph, Start(node, layout, self.batch), self.layouts)
+                trace = _Attempt(self._graph, Start({node: layout}, self.batch), self.layouts)
                 reasons.append(self._flaw(trace.states))
                 if reasons[-1] is None and (chosen or self._is_anchored(trace.states)):
                     found = trace.states.items()
@@ -158,7 +158,7 @@ def _dense_among(graph: ForwardGraph, fed: List[Node]) -> List[Node]:
     pooled = [node for node in reversed(graph.nodes) if has(node, Trait.POOLS) and node.dims]
     for node in pooled:
         if node not in states:
-            states.update(ValueTrace(graph, Start(node, Layout(0), dims(node)[0])).states)
+            states.update(ValueTrace(graph, Start({node: Layout(0)}, dims(node)[0])).states)
     settings = [
         node.inputs[at]
         for node in pooled

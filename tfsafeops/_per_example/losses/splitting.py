@@ -1,10 +1,11 @@
 """From the view of a scalar loss to the analysis of its examples' losses."""
 
-from typing import Callable, List, Optional
+from typing import List, Optional, Sequence
 
 import numpy as np
 
 from tfsafeops._analysis import findings
+from tfsafeops._analysis.inlining import copies_ahead
 from tfsafeops._analysis.result import Analysis
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.node import Node
@@ -23,7 +24,7 @@ from tfsafeops.errors import SafetyWarning
 
 def taken_apart(
     graph: ForwardGraph,
-    analyse: Callable[[tf.Tensor], Analysis],
+    xs: Sequence[tf.Tensor],
     examples: Optional[Node] = None,
     axis: int = 0,
 ) -> Analysis:
@@ -33,7 +34,8 @@ def taken_apart(
         splitter = None if locator.batch == 1 else LossSplitter(graph, locator)
         locator.check_guess()
         losses = splitter.losses() if splitter else tf.reshape(graph.root.tensor, [1])
-    analysis = analyse(losses)
+    copies = copies_ahead(graph, xs, locator.layouts, locator.batch) if splitter and xs else {}
+    analysis = Analysis(losses, xs, graph.named_inputs, copies)
     for reader in splitter.sizes.readers if splitter else ():
         if analysis.graph.find(reader.tensor):
             analysis.separation.note(findings.batch_size(reader))
