@@ -238,6 +238,32 @@ def test_stock_dynamic_rnn_passes(name, version):
         assert error_of_removal(s, connected(clip(RECURRENT[name](s)))) < 1e-7
 
 
+MASKED = ["a masked sum", "flattened tokens", "our layer's masked state"]
+
+
+@needs_keras_2
+@pytest.mark.parametrize(
+    "name", quick_only(MASKED[:1], [*MASKED, "the state", "the outputs", "the next token"])
+)
+def test_a_length_beyond_the_padding_fails_the_run(name):
+    """That example would count more steps in a batch that another one makes wider."""
+    with control_flow(1):
+        s = Sequences()
+        total = connected(clip({**PRIVATE, **RECURRENT}[name](s)))
+    with session() as opened:
+        opened.run(total, s.feed(slice(4)))
+        with pytest.raises(tf.errors.InvalidArgumentError, match="lengths.* more than axis 1 of"):
+            opened.run(total, {**s.feed(slice(4)), s.lengths: [5, 6, 2, 3]})
+
+
+def test_a_length_is_not_held_against_another_axis():
+    x, lengths = tf.placeholder(tf.float32, [None] * 3), tf.placeholder(tf.int64, [None])
+    ys = x[:, :, 0] * weight("scale") * tf.sequence_mask(lengths, tf.shape(x)[1], tf.float32)
+    with session() as opened:
+        total = opened.run(clip(ys), {x: np.ones([2, 4, 1]), lengths: [4, 2]})
+    np.testing.assert_allclose(total, [0.02], 1e-5)
+
+
 @pytest.mark.parametrize("name", DOUBTFUL)
 def test_a_dependence_on_size_padding_or_position_is_warned_of(name):
     cause, build = DOUBTFUL[name]

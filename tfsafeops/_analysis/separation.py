@@ -145,6 +145,7 @@ class Separation(ValueTrace):
                 self.assign(node, Shared(ReadAs.SIZE, reader, reader))
                 deciding.append(node)
             self.settle()
+        self.fed_lengths = list(origins.fed_lengths)  # which each run has to confirm
         # A state holds only the most telling use, which may hide that of a fed shape.
         self._shapes = {n for n in ancestors_of(deciding) if n.rank and n.tensor.dtype.is_integer}
         self._coordinates = items.Coordinates(self, self.placings)

@@ -1,6 +1,6 @@
 """Following a size back to what decides it: the batch's size, a padded length, or some values."""
 
-from typing import Any, Callable, List, NamedTuple, Optional, Set, Tuple, Union
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple, Union
 
 from tfsafeops._analysis import findings
 from tfsafeops._analysis.padding import Holds, Padding, lengths_in
@@ -29,6 +29,16 @@ class SizeReading(NamedTuple):
     masked_by: Union[Node, str, None] = None
     past_examples: bool = False  # the size holds the batch's too, which does not show
     cut: int = 0  # by how much it is less than the size at hand
+    is_sure: bool = True  # or the size at hand is only one of several that it may come from
+
+
+class FedLengths(NamedTuple):
+    """A mask hides the size of `padded` along `axis`, unless a length tops it by over `spare`."""
+
+    lengths: Node
+    padded: Node
+    axis: int
+    spare: int
 
 
 class Axis(NamedTuple):
@@ -67,6 +77,7 @@ class SizeOrigins:
         ]
         self._batch_sizes = {trace.batch, *counts}
         self.deciding: List[Tuple[Node, Node]] = []  # each with the op to which it shows
+        self.fed_lengths: Dict[FedLengths, None] = {}
         self._seen: Set[Any] = set()
 
     def follow(self, first: Union[Size, Axis, LoopSteps, Node], reading: SizeReading) -> None:
@@ -104,7 +115,7 @@ class SizeOrigins:
                 self.deciding.append((ended.lengths, reading.reader))
             else:
                 self.deciding.append((test, reading.reader))
-        return [(limit, reading._replace(past_examples=False)) for limit in limits]
+        return [(limit, reading._replace(past_examples=False, is_sure=True)) for limit in limits]
 
     def _behind_size(self, size: Size, reading: SizeReading) -> List[_Step]:
         if getattr(size, "coefficient", 1) < 1:
@@ -139,7 +150,7 @@ class SizeOrigins:
             is_count = not axis if is_owned else axis == 0 and node not in self._states
             if is_count and not reading.past_examples:
                 self._note(findings.batch_size(reading.reader))
-            elif not is_owned and not _ends_in_time(reading) and node.dims != ():
+            elif not is_owned and node.dims != () and not self._ends_in_time(node, axis, reading):
                 self._note(findings.padding(reading.reader, node, bool(reading.masked_by)))
             return []
         shape = record_of(node).lengths.rows_from(node) if axis == 0 and node.signature else None
@@ -164,6 +175,22 @@ class SizeOrigins:
         steps = [step for index in inputs for step in self._in_input(node, axis, index, reading)]
         return [*steps, (LoopSteps(node), reading)] if axis is None and grows(node) else steps
 
+    def _ends_in_time(self, padded: Node, axis: Optional[int], reading: SizeReading) -> bool:
+        """Say whether the mask starts within a fed tensor's length, less what was cut off."""
+        lengths, spare = reading.masked_by, 0
+        if not isinstance(lengths, Node):
+            return lengths is ANY_FED
+        if record_of(lengths).tracing.background(lengths) is not None:
+            return not reading.cut
+        if is_a(lengths, SUB) and lengths.inputs[1].is_known and lengths.inputs[1].rank == 0:
+            lengths, spare = lengths_in(lengths.inputs[0]), lengths.inputs[1].value[()]
+        if not (brings_data(lengths) and isinstance(spare, int) and spare >= reading.cut):
+            return False
+        is_checkable = self._graph.is_top_level(lengths) and self._graph.is_top_level(padded)
+        if is_checkable and axis is not None and reading.is_sure:
+            self.fed_lengths[FedLengths(lengths, padded, axis, spare - reading.cut)] = None
+        return is_checkable
+
     def _in_input(
         self, node: Node, axis: Optional[int], index: int, reading: SizeReading
     ) -> List[_Step]:
@@ -171,7 +198,7 @@ class SizeOrigins:
         assert node.signature is not None
         operand, record = node.inputs[index], record_of(node)
         # Where the axes cannot be told apart, that of the examples is among them.
-        of_all_axes = reading._replace(past_examples=True)
+        of_all_axes = reading._replace(past_examples=True, is_sure=False)
         if index in (*record.lengths.sizing, *record.lengths.extents):
             bounds: List[_Step] = [(bound, reading) for bound in _cutting_bounds(node, operand)]
             return [(operand, reading if operand.rank == 0 else of_all_axes), *bounds]
@@ -222,18 +249,6 @@ def grows(result: Node) -> bool:
     variable = loops.variable_of(result)
     array = plain(variable.initial) if variable and variable.head is not result else result
     return loops.is_new_array(array) and array is not result and rows.is_empty(array)
-
-
-def _ends_in_time(reading: SizeReading) -> bool:
-    """Say whether the mask starts within a fed tensor's length, less what was cut off."""
-    lengths, spare = reading.masked_by, 0
-    if not isinstance(lengths, Node):
-        return lengths is ANY_FED
-    if record_of(lengths).tracing.background(lengths) is not None:
-        return not reading.cut
-    if is_a(lengths, SUB) and lengths.inputs[1].is_known and lengths.inputs[1].rank == 0:
-        lengths, spare = lengths_in(lengths.inputs[0]), lengths.inputs[1].value[()]
-    return brings_data(lengths) and isinstance(spare, int) and spare >= reading.cut
 
 
 def _cutting_bounds(node: Node, sizing: Node) -> List[Size]:

@@ -6,6 +6,7 @@ from tfsafeops._analysis import findings
 from tfsafeops._analysis.findings import GraphFinding, Kind
 from tfsafeops._analysis.picking import is_checkable, is_in_reach, own_rows, placing_of
 from tfsafeops._analysis.separation import Separation
+from tfsafeops._analysis.size_origins import FedLengths
 from tfsafeops._analysis.sources import is_source
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._forms.examples import Examples
@@ -75,12 +76,22 @@ class Condition(NamedTuple):
         return assertion(self.holds, f"{self.fault} {advice}", *shown)
 
 
-def confirm_separation(proof: Separation, count: Any, advice: str = _ALLOW) -> List[tf.Operation]:
-    return [each.asserted(advice) for each in conditions_of(proof, count)]
-
-
 def conditions_of(proof: Separation, count: Any) -> List[Union[Condition, Guess]]:
-    """`count` is the number of losses in the run."""
+    """Return all that the bound rests on. `count` is the number of losses in the run."""
+    return [*conditions_of_layouts(proof, count), *map(_within_padding, proof.fed_lengths)]
+
+
+def _within_padding(fed: FedLengths) -> Condition:
+    shape = tf.shape(fed.padded.tensor)
+    holds = tf.reduce_all(tf.cast(fed.lengths.tensor, tf.int32) <= shape[fed.axis] + fed.spare)
+    fault = (
+        f"A length in {fed.lengths} is more than axis {fed.axis} of {fed.padded} holds, so its "
+        "mask does not hide how far the batch is padded. Cut the lengths where you cut the data."
+    )
+    return Condition(holds, fault, shape)
+
+
+def conditions_of_layouts(proof: Separation, count: Any) -> List[Union[Condition, Guess]]:
     graph, checks = proof.graph, Checks(Examples(proof.batch, count))
     found: List[Union[Condition, Guess]] = []
     for node in proof.graph.inputs or ():

@@ -62,10 +62,8 @@ def _losses(loss: Any, examples: Any, _: Any, axis: int) -> tf.Tensor:
         return analysis.ys
     _refuse_wrong_values(analysis, examples is not None)
     with building(loss, "per_example_losses"):
-        count = leading_size(analysis.ys)
-        with tf.control_dependencies(
-            privacy.confirm_separation(analysis.separation, count, BY_HAND)
-        ):
+        conditions = privacy.conditions_of_layouts(analysis.separation, leading_size(analysis.ys))
+        with tf.control_dependencies([each.asserted(BY_HAND) for each in conditions]):
             return tf.identity(analysis.ys)
 
 
