@@ -4,25 +4,24 @@ The package's own code for cells is imported when a hook first runs, because imp
 the Keras. Under `tfsafeops run` the program may not have done that yet.
 """
 
-import contextlib
 import functools
 import inspect
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager, Iterator
 
 from tfsafeops._tf import callers, patching
 from tfsafeops.errors import SafetyWarning
 
 
-def install(scopes: contextlib.ExitStack) -> None:
+def checks() -> Iterator[ContextManager[None]]:
     for stack in ("MultiRNNCell", "StackedRNNCells"):
-        scopes.enter_context(patching.wrapped_in_keras_2(stack, "__init__", _check_stack))
-    scopes.enter_context(patching.wrapped_in_keras_2("RNNCell", "__deepcopy__", _copy_cell))
-    for site in patching.bidirectional_sites():
-        scopes.enter_context(patching.wrapped(site, _check_directions, exported=True))
+        yield patching.wrapped_in_keras_2(stack, "__init__", _check_stack)
+    yield patching.wrapped_in_keras_2("RNNCell", "__deepcopy__", _copy_cell)
+    for site in patching.BIDIRECTIONAL:
+        yield patching.wrapped(site, _check_directions, exported=True)
 
 
-def install_fast_rnn(scopes: contextlib.ExitStack) -> None:
-    scopes.enter_context(patching.wrapped(patching.dynamic_rnn_site(), _run_fused, exported=True))
+def fast_rnn() -> Iterator[ContextManager[None]]:
+    yield patching.wrapped(patching.DYNAMIC_RNN, _run_fused, exported=True)
 
 
 def _run_fused(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:

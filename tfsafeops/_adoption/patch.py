@@ -2,13 +2,14 @@
 
 import contextlib
 import inspect
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 from tfsafeops._adoption import cell_hooks, redirect
 from tfsafeops._adoption.session_config import session_config
 from tfsafeops._backprop.functional import map_fn, scan
 from tfsafeops._backprop.recompute_grad import recompute_grad
 from tfsafeops._tf import patching, tf
+from tfsafeops._tf.scopes import WhileInUse
 
 
 @contextlib.contextmanager
@@ -56,15 +57,13 @@ def _recompute(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     return recompute_grad(*inspect.signature(stock).bind(*args, **kwargs).args)
 
 
-def _install(scopes: contextlib.ExitStack) -> None:
-    scopes.enter_context(patching.wrapped(patching.session_site(), _start_safe_session))
-    scopes.enter_context(patching.wrapped(patching.map_fn_site(), _calling(map_fn), exported=True))
-    scopes.enter_context(patching.wrapped(patching.scan_site(), _calling(scan), exported=True))
-    scopes.enter_context(
-        patching.wrapped(patching.recompute_grad_site(), _recompute, exported=True)
-    )
-    cell_hooks.install(scopes)
+def _wrappers() -> Iterator[ContextManager[None]]:
+    yield patching.wrapped(patching.SESSION, _start_safe_session)
+    yield patching.wrapped(patching.MAP_FN, _calling(map_fn), exported=True)
+    yield patching.wrapped(patching.SCAN, _calling(scan), exported=True)
+    yield patching.wrapped(patching.RECOMPUTE_GRAD, _recompute, exported=True)
+    yield from cell_hooks.checks()
 
 
-_hooks = patching.WhileInUse(_install)
-_fast_rnn = patching.WhileInUse(cell_hooks.install_fast_rnn)
+_hooks = WhileInUse(_wrappers)
+_fast_rnn = WhileInUse(cell_hooks.fast_rnn)

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import threading
 from typing import Any, Callable, ContextManager, Iterator, List, Optional
 
 from tfsafeops._backprop.dead.numerics import check_eagerly
@@ -10,6 +9,7 @@ from tfsafeops._backprop.dead.supervision import GuardedPass
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._tf import gradient_hooks, patching, tf
+from tfsafeops._tf.scopes import ThreadStack, WhileInUse
 from tfsafeops.errors import InvalidArgumentError
 
 
@@ -18,18 +18,13 @@ class _Request:
         self.colocate, self.check_numerics = colocate, check_numerics
 
 
-class _ThreadRequests(threading.local):
-    def __init__(self) -> None:
-        self.requests: List[_Request] = []
-
-
-_this_thread = _ThreadRequests()
+_this_thread: ThreadStack[_Request] = ThreadStack()
 _all_threads: List[_Request] = []
 _SIGNATURE = inspect.signature(gradients)
 
 
 def on_this_thread(colocate: bool) -> ContextManager[None]:
-    return _redirect(_this_thread.requests, _Request(colocate, False))
+    return _redirect(_this_thread.items, _Request(colocate, False))
 
 
 def on_all_threads(colocate: bool, check_numerics: bool) -> ContextManager[None]:
@@ -37,7 +32,7 @@ def on_all_threads(colocate: bool, check_numerics: bool) -> ContextManager[None]
 
 
 def is_on() -> bool:
-    return bool(_all_threads or _this_thread.requests)
+    return bool(_all_threads or _this_thread.items)
 
 
 def check_switches(**switches: Any) -> None:
@@ -58,7 +53,7 @@ def _redirect(requests: List[_Request], request: _Request) -> Iterator[None]:
 
 def _current_request() -> Optional[_Request]:
     """The innermost request for this thread, else for the process. None when eager."""
-    requests = _all_threads + _this_thread.requests
+    requests = _all_threads + _this_thread.items
     return requests[-1] if requests and not tf.executing_eagerly() else None
 
 
@@ -98,9 +93,9 @@ def _checks_numerics() -> bool:
     return any(each.check_numerics for each in _all_threads)
 
 
-def _install(scopes: contextlib.ExitStack) -> None:
-    scopes.enter_context(patching.wrapped(patching.gradients_site(), _call_safe_gradients))
-    scopes.enter_context(patching.wrapped(patching.tape_site(), _call_tape))
+def _wrappers() -> Iterator[ContextManager[None]]:
+    yield patching.wrapped(patching.GRADIENTS, _call_safe_gradients)
+    yield patching.wrapped(patching.TAPE, _call_tape)
 
 
-_hooks = patching.WhileInUse(_install)
+_hooks = WhileInUse(_wrappers)

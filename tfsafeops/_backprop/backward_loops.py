@@ -16,6 +16,7 @@ from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import origin, pushed_value
 from tfsafeops._tf import contexts, loops, op_gradients, rewiring, tensors, tf
 from tfsafeops._tf.contexts import Context
+from tfsafeops._tf.gradient_hooks import replaced_gradients
 from tfsafeops.errors import UnsupportedGraphError
 
 _LINK = "TsoStackLink"
@@ -27,7 +28,7 @@ def differentiable_backward_loops(ys: Any, xs: Any) -> Iterator[None]:
     ends = _tensors(ys)
     between = _between(ends, _tensors(xs))
     losses = cross_entropy.replacements(between)
-    with _linked(ends, between), op_gradients.replaced_gradients(losses):
+    with _linked(ends, between), replaced_gradients(losses):
         yield
 
 

@@ -8,7 +8,8 @@ import functools
 from typing import Any, Dict, Iterable, List, Optional
 
 from tfsafeops._graph.walk import pushed_value
-from tfsafeops._tf import op_gradients, tf
+from tfsafeops._tf import tf
+from tfsafeops._tf.gradient_hooks import function_in_effect
 from tfsafeops._tf.op_gradients import GradientFunction
 
 
@@ -28,7 +29,7 @@ def replacements(ops: Iterable[tf.Operation]) -> Dict[tf.Operation, GradientFunc
         loss = loss_behind(barrier)
         if loss is not None:
             found[barrier] = lambda _, gradient: gradient
-            found[loss] = functools.partial(_of_both_outputs, op_gradients.gradient_function(loss))
+            found[loss] = functools.partial(_of_both_outputs, function_in_effect(loss))
     return found
 
 

@@ -6,8 +6,7 @@ differently a second time, such as a random number or a variable's value, is kep
 """
 
 import contextlib
-import threading
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Set
+from typing import Any, ContextManager, Dict, Iterator, List, Optional, Sequence, Set
 
 from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._graph.copying import copy_op
@@ -24,42 +23,29 @@ from tfsafeops._tf import (
     tensors,
     tf,
 )
+from tfsafeops._tf.gradient_hooks import replaced_gradients
 from tfsafeops._tf.loops import serial
 from tfsafeops._tf.op_hooks import Create, NewOp, intercept
+from tfsafeops._tf.scopes import ThreadStack
 
 _NEVER_COPIED = frozenset({"Enter", "Merge", "Switch", "PlaceholderWithDefault", "PyFuncStateless"})
 _READ_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})  # which is best done at once
 
 
-class _PassState(threading.local):
-    blocks: Optional[Dict[tf.Operation, "_Block"]] = None  # by forward op, during a backward pass
-    keeps_values = False
-
-
-_this_thread = _PassState()
+_passes: ThreadStack[Dict[tf.Operation, "_Block"]] = ThreadStack()  # the blocks, by forward op
+_keeps_values: ThreadStack[bool] = ThreadStack()
 
 
 @contextlib.contextmanager
 def recomputing(graph: tf.Graph) -> Iterator[None]:
     """Let a backward pass treat the end of each recomputed block as an identity."""
-    recomputed.divert_stock_gradients(_stock_gradient)
-    outer = _this_thread.blocks
-    _this_thread.blocks = dict(outer or {})
-    try:
-        with intercept(graph, _create_with_copies):
-            yield
-    finally:
-        _this_thread.blocks = outer
-
-
-@contextlib.contextmanager
-def keeping_values() -> Iterator[None]:
-    """Recompute nothing, for a caller that holds on to the forward values in any case."""
-    before, _this_thread.keeps_values = _this_thread.keeps_values, True
-    try:
+    with _passes.pushed(dict(_passes.top or {})), intercept(graph, _create_with_copies):
         yield
-    finally:
-        _this_thread.keeps_values = before
+
+
+def keeping_values() -> ContextManager[None]:
+    """Recompute nothing, for a caller that holds on to the forward values in any case."""
+    return _keeps_values.pushed(True)
 
 
 def one_block_at_a_time(results: List[Any]) -> List[Any]:
@@ -67,7 +53,7 @@ def one_block_at_a_time(results: List[Any]) -> List[Any]:
 
     An executor is otherwise free to put off the gradients of the weights, and to hold their inputs.
     """
-    blocks = sorted(set((_this_thread.blocks or {}).values()), key=lambda b: serial(b.start.op))
+    blocks = sorted(set((_passes.top or {}).values()), key=lambda b: serial(b.start.op))
     parts = tf.nest.flatten(results, expand_composites=True) if blocks else []
     ends = [each for each in parts if each is not None]
     ops = reachable((each.op for each in ends), lambda op: (each.op for each in op.inputs))
@@ -81,23 +67,20 @@ def one_block_at_a_time(results: List[Any]) -> List[Any]:
     return results
 
 
-def _stock_gradient(stock: Callable[..., Any], end: Any, *given: Any) -> Any:
-    is_ours = end is not None and _this_thread.blocks is not None
-    return (block_gradient if is_ours else stock)(end, *given)
-
-
 @tf.RegisterGradient(recomputed.NAME)
 def block_gradient(end: Optional[tf.Operation], *given: Any) -> List[Any]:
     """The gradient of the op that ends a block, whoever is differentiating."""
     if end is None:  # tf.saved_model.save stores one trace for all ops of this name
         return list(given)
+    if _passes.top is None and recomputed.is_of_stock(end):
+        return op_gradients.stock_function(end)(end, *given)
     count = recomputed.result_count(end)
     passed = [None if each is None else tf.convert_to_tensor(each) for each in given[:count]]
     sources = [_differentiated_for(each) for each in end.inputs[count:]]
     wanted = [at for at, each in enumerate(passed) if each is not None]
-    if _this_thread.blocks is not None:
-        if wanted and not _this_thread.keeps_values:
-            passed = _Block(end, passed, _this_thread.blocks).gradients
+    if _passes.top is not None:
+        if wanted and not _keeps_values.top:
+            passed = _Block(end, passed, _passes.top).gradients
     # A tape that records this pass could not follow one within it, and a v1 loop allows none.
     elif wanted and sources and not fixed_gradients.is_taping() and not contexts.loop_of(end):
         # Another's pass offers no place to end the interception, so the block gets one of its own.
@@ -112,9 +95,7 @@ def _partial_gradients(ys: List[tf.Tensor], xs: List[tf.Tensor], weights: List[A
     # TensorFlow differentiates a call even where it is told to stop.
     ends = {x.op for x in xs if autodiff.is_function_call(x.op)}
     stops = [x for x in xs if x.op not in ends]
-    with op_gradients.replaced_gradients(
-        dict.fromkeys(ends, lambda op, *_: [None] * len(op.inputs))
-    ):
+    with replaced_gradients(dict.fromkeys(ends, lambda op, *_: [None] * len(op.inputs))):
         found = autodiff.stock_gradients(
             ys, xs, weights, stop_gradients=stops, src_graph=ys[0].graph
         )
@@ -136,7 +117,7 @@ def _differentiated_for(source: tf.Tensor) -> tf.Tensor:
 
 
 def _create_with_copies(create: Create, graph: tf.Graph, new: NewOp) -> tf.Operation:
-    blocks = _this_thread.blocks
+    blocks = _passes.top
     if blocks and new.op_type not in _READ_SHAPES:
         graphs = [graph, *(each.graph for each in new.inputs if not tensors.is_eager(each))]
         found = (blocks.get(contexts.being_differentiated(each)) for each in graphs)

@@ -11,7 +11,7 @@ from typing import Any, Callable, Collection, Dict, Iterator, List, NoReturn, Op
 
 import numpy as np
 
-from tfsafeops._tf import tf, training
+from tfsafeops._tf import scopes, tf, training
 from tfsafeops._tf.keras import keras
 from tfsafeops.errors import InvalidArgumentError
 
@@ -146,7 +146,7 @@ class _Watch:
         guards.push(check)
         for method in _CHANGES:
             refuse = self._refusing(f"calls model.{method}")
-            guards.enter_context(training.shadowed(model, method, refuse))
+            guards.enter_context(scopes.shadowed(model, method, refuse))
 
     def _refusing(self, action: str) -> Callable[..., Any]:
         return lambda *_, **__: self._refuse(action)

@@ -1,9 +1,7 @@
 """The engine whose loops are the two ops of `_kernel`. Its sequences start with the batch."""
 
-import contextlib
 import functools
-import threading
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, ContextManager, Dict, List, Optional, Tuple
 
 from tfsafeops._kernel import library
 from tfsafeops._recurrence.activations import Activation, keras_2_hard_sigmoid, tanh
@@ -21,32 +19,23 @@ from tfsafeops._recurrence.operands import (
 from tfsafeops._recurrence.steps import Tensors
 from tfsafeops._tf import callers, devices, fixed_gradients, keras_runs, native, tf, unexported
 from tfsafeops._tf.keras import KERAS_3, keras
+from tfsafeops._tf.scopes import ThreadStack
 from tfsafeops.errors import FallbackWarning
 
 FORWARD_OP, BACKWARD_OP = "TfsafeopsRecurrenceV1", "TfsafeopsRecurrenceGradV1"
 
 Create = Callable[..., List[tf.Tensor]]  # as `native.create`
 
-
-class _Preference(threading.local):
-    in_graphs = False
+_in_graphs: ThreadStack[bool] = ThreadStack()
 
 
-_preference = _Preference()
-
-
-@contextlib.contextmanager
-def compiled_in_graphs() -> Iterator[None]:
+def compiled_in_graphs() -> ContextManager[None]:
     """Have this thread's layers with `compiled=None` use the kernel in graphs too, if they can.
 
     It is for functions that are never exported, and for parts of a TensorFlow 1 graph that no
     export of it needs to run. A function that was traced before is not affected.
     """
-    before, _preference.in_graphs = _preference.in_graphs, True
-    try:
-        yield
-    finally:
-        _preference.in_graphs = before
+    return _in_graphs.pushed(True)
 
 
 @functools.lru_cache(maxsize=None)
@@ -75,10 +64,10 @@ def chosen(compiled: Optional[bool], dtype: tf.DType, spec: RecurrenceSpec) -> O
 
 def _by_default() -> Optional[Engine]:
     if fixed_gradients.in_eager_program():
-        is_ours = tf.executing_eagerly() or _preference.in_graphs or keras_runs.in_own_function()
+        is_ours = tf.executing_eagerly() or _in_graphs.top or keras_runs.in_own_function()
         return COMPILED if is_ours else None
     can_hide = unexported.CAN_HIDE and not tf.get_default_graph().building_function
-    return UNEXPORTED if _preference.in_graphs and can_hide else None
+    return UNEXPORTED if _in_graphs.top and can_hide else None
 
 
 def obstacle(dtype: tf.DType, spec: RecurrenceSpec) -> str:

@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from tfsafeops.errors import UnsupportedTensorFlowError
 
-__all__ = ["VERSION", "internal", "tf"]
+__all__ = ["VERSION", "internal", "private", "tf"]
 
 VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 
@@ -24,7 +24,19 @@ def internal(*locations: str) -> Any:
             return getattr(found, attribute) if attribute else found
         except (ImportError, AttributeError):
             continue
-    raise UnsupportedTensorFlowError(
-        f"TensorFlow {tf.__version__} has no tensorflow.python.{locations[0]}, which tfsafeops "
-        "needs. Install a tested version: 1.15.5 or 2.22."
+    raise _lacks(f"tensorflow.python.{locations[0]}")
+
+
+def private(owner: Any, name: str) -> Any:
+    """Return a private attribute of a TensorFlow object, or say which version lacks it."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise _lacks(f"{type(owner).__name__}.{name}") from None
+
+
+def _lacks(what: str) -> UnsupportedTensorFlowError:
+    return UnsupportedTensorFlowError(
+        f"TensorFlow {tf.__version__} has no {what}, which tfsafeops needs. Install a tested "
+        "version: 1.15.5 or 2.22."
     )

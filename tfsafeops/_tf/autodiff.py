@@ -4,8 +4,7 @@ import functools
 import traceback
 from typing import Any, Dict, List, Optional, Sequence, Set
 
-from tfsafeops._tf import VERSION, internal, tf
-from tfsafeops._tf.op_hooks import private
+from tfsafeops._tf import VERSION, internal, private, tf
 
 # Read once, since `patch` replaces the module's attribute.
 _GRADIENTS_HELPER = internal("ops.gradients_util:_GradientsHelper")

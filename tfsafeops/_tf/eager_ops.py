@@ -4,12 +4,12 @@ import contextlib
 import copy
 import functools
 import sys
-import threading
-from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, ContextManager, Iterator, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._tf import internal, patching, recomputed, tf
+from tfsafeops._tf.scopes import ThreadStack, WhileInUse, shadowed
 
-_runtime = internal("eager.execute:pywrap_tfe", "eager.execute:pywrap_tensorflow")
+runtime = internal("eager.execute:pywrap_tfe", "eager.execute:pywrap_tensorflow")
 _functions = internal("eager.polymorphic_function.eager_function_run", "eager.def_function")
 _context = internal("eager.context:context")
 _tapes = internal("eager.record", "eager.tape")
@@ -37,16 +37,8 @@ class EagerOp(NamedTuple):
 Hook = Callable[[Callable[[], List[tf.Tensor]], EagerOp], List[tf.Tensor]]
 
 
-class _EagerHooks(threading.local):
-    def __init__(self) -> None:
-        self.hooks: List[Hook] = []
-        self.accessed: List[List[Any]] = []
-
-
-_this_thread = _EagerHooks()
-_lock = threading.Lock()
-_users: List[None] = []  # replicas run on several threads
-_installed = contextlib.ExitStack()
+_hooks: ThreadStack[List[Hook]] = ThreadStack()  # all that apply, innermost last
+_accessed: ThreadStack[List[Any]] = ThreadStack()
 
 
 @contextlib.contextmanager
@@ -55,59 +47,41 @@ def intercept(hook: Hook) -> Iterator[None]:
 
     Afterwards, the tapes that are then recording hear of the variables that were used.
     """
-    with _lock:
-        if not _users:
-            _install()
-        _users.append(None)
-    _this_thread.hooks.append(hook)
-    _this_thread.accessed.append([])
-    try:
+    accessed: List[Any] = []
+    with _installed, _hooks.pushed([*(_hooks.top or []), hook]), _accessed.pushed(accessed):
         yield
-    finally:
-        _this_thread.hooks.pop()
-        accessed = _this_thread.accessed.pop()
-        with _lock:
-            _users.pop()
-            if not _users:
-                _installed.close()
     for variable in accessed:
-        _runtime.TFE_Py_TapeVariableAccessed(variable)
+        runtime.TFE_Py_TapeVariableAccessed(variable)
 
 
-def _install() -> None:
-    wrappers = {
-        "TFE_Py_FastPathExecute": _take_the_slow_path,
-        "TFE_Py_Execute": _execute,
-        "TFE_Py_TapeVariableAccessed": _note_variable,
-    }
-    for name, wrapper in wrappers.items():
-        _installed.enter_context(patching.wrapped((_runtime, name), wrapper))
-    flag = "RUN_FUNCTIONS_EAGERLY"
-    _installed.callback(setattr, _functions, flag, getattr(_functions, flag))
-    setattr(_functions, flag, True)
+def _wrappers() -> Iterator[ContextManager[None]]:
+    yield patching.wrapped((runtime, "TFE_Py_FastPathExecute"), _take_the_slow_path)
+    yield patching.wrapped((runtime, "TFE_Py_Execute"), _execute)
+    yield patching.wrapped((runtime, "TFE_Py_TapeVariableAccessed"), _note_variable)
+    yield shadowed(_functions, "RUN_FUNCTIONS_EAGERLY", True)
+
+
+_installed = WhileInUse(_wrappers)
 
 
 def _take_the_slow_path(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    if _this_thread.hooks:
+    if _hooks.top:
         raise internal("eager.core:_FallbackException")()
     return stock(*args, **kwargs)
 
 
 def _execute(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     execute = functools.partial(stock, *args, **kwargs)
-    op, hooks = EagerOp(tf.compat.as_str(args[2]), args[3]), _this_thread.hooks
-    for hook in hooks:
+    op = EagerOp(tf.compat.as_str(args[2]), args[3])
+    for hook in _hooks.top or []:
         execute = functools.partial(hook, execute, op)
-    _this_thread.hooks = []  # a hook may run ops of its own
-    try:
+    with _hooks.pushed([]):  # a hook may run ops of its own
         return execute()
-    finally:
-        _this_thread.hooks = hooks
 
 
 def _note_variable(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    if _this_thread.accessed:
-        _this_thread.accessed[-1].append(args[0])
+    if _accessed.top is not None:
+        _accessed.top.append(args[0])
     return stock(*args, **kwargs)
 
 
@@ -125,7 +99,7 @@ def stateful_op_in(call: EagerOp) -> Optional[str]:
 
 def watch(tape: tf.GradientTape, tensor: tf.Tensor) -> None:
     """Unlike `tape.watch`, take a variable's handle without a warning."""
-    _runtime.TFE_Py_TapeWatch(tape._tape._tape, tensor)
+    runtime.TFE_Py_TapeWatch(tape._tape._tape, tensor)
 
 
 def surroundings() -> Callable[[], contextlib.ExitStack]:

@@ -2,16 +2,27 @@
 
 import contextlib
 import functools
-import threading
-from typing import Any, Callable, Iterable, Iterator, List, Optional, Sequence
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Iterable,
+    Iterator,
+    List,
+    Mapping,
+    Optional,
+    Sequence,
+)
 
 import wrapt
 
-from tfsafeops._tf import VERSION, internal, patching, tf
-from tfsafeops._tf.op_gradients import GradientFunction, as_list, can_carry
-from tfsafeops._tf.op_hooks import private
+from tfsafeops._tf import gathers, internal, patching, private, tf
+from tfsafeops._tf.eager_ops import runtime
+from tfsafeops._tf.op_gradients import GradientFunction, as_list, can_carry, gradient_function
+from tfsafeops._tf.scopes import ThreadStack, WhileInUse, all_of, shadowed
 
 _CALL_BACKWARD = "_rewrite_forward_and_call_backward"
+_tape_gradient = internal("eager.backprop:_gradient_function")
 
 
 class Supervisor:
@@ -45,47 +56,44 @@ class ShownOp(wrapt.ObjectProxy):
         self.inputs, self.outputs = inputs, outputs
 
 
-class _Supervisors(threading.local):
-    def __init__(self) -> None:
-        self.stack: List[Supervisor] = []
-
-
-_this_thread = _Supervisors()
+_supervisors: ThreadStack[Supervisor] = ThreadStack()
+_replacements: ThreadStack[Mapping[tf.Operation, GradientFunction]] = ThreadStack()
 
 
 def current() -> Optional[Supervisor]:
-    return _this_thread.stack[-1] if _this_thread.stack else None
+    return _supervisors.top
 
 
 @contextlib.contextmanager
-def supervised_by(supervisor: Supervisor, is_idle: bool) -> Iterator[None]:
-    """If it `is_idle`, TensorFlow stays as it is."""
-    hooks: Any = contextlib.ExitStack() if is_idle else _hooks
-    with hooks:
-        _this_thread.stack.append(supervisor)
-        try:
-            yield
-        finally:
-            _this_thread.stack.pop()
-
-
-@contextlib.contextmanager
-def calls_on_tape(owners: Iterable[Any]) -> Iterator[None]:
-    """Supervise the calls of these traced functions too. A tape asks no registry for them."""
-    hooked = [each for each in owners if _CALL_BACKWARD not in vars(each)]
-    for owner in set(hooked):
-        setattr(owner, _CALL_BACKWARD, functools.partial(_call, private(owner, _CALL_BACKWARD)))
-    try:
+def supervised_by(supervisor: Supervisor) -> Iterator[None]:
+    with _hooks, _supervisors.pushed(supervisor):
         yield
-    finally:
-        for owner in set(hooked):
-            delattr(owner, _CALL_BACKWARD)
+
+
+@contextlib.contextmanager
+def replaced_gradients(replacements: Mapping[tf.Operation, GradientFunction]) -> Iterator[None]:
+    """Have `tf.gradients` differentiate some ops by other functions. The ops do not change."""
+    with _hooks, _replacements.pushed({**(_replacements.top or {}), **replacements}):
+        yield
+
+
+def function_in_effect(op: tf.Operation) -> GradientFunction:
+    return (_replacements.top or {}).get(op) or gradient_function(op)
+
+
+def calls_on_tape(owners: Iterable[Any]) -> ContextManager[Any]:
+    """Supervise the calls of these traced functions too. A tape asks no registry for them."""
+    return all_of(
+        shadowed(each, _CALL_BACKWARD, functools.partial(_call, private(each, _CALL_BACKWARD)))
+        for each in owners
+        if _CALL_BACKWARD not in vars(each)
+    )
 
 
 @contextlib.contextmanager
 def traced_anew(owner: Any) -> Iterator[None]:
-    """Keep a function's backward pass from those that its other calls share."""
-    stored = private(owner, "_cached_function_pairs")
+    """Keep a function's backward pass, if it has an `owner`, from those that other calls share."""
+    stored = {} if owner is None else private(owner, "_cached_function_pairs")
     stored.clear()
     try:
         yield
@@ -101,13 +109,12 @@ def _call(stock: GradientFunction, op: tf.Operation, *cotangents: Any) -> Any:
 
 
 def _look_up(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    supervisor = current()
-    if supervisor is None:
-        return stock(*args, **kwargs)
+    (op,), supervisor = [*args, *kwargs.values()], current()
+    if supervisor is None:  # the hooks may be in use on another thread only
+        return function_in_effect(op) if _replacements.items else stock(op)
     try:
-        function = stock(*args, **kwargs)
+        function: Any = function_in_effect(op)
     except LookupError:
-        (op,) = [*args, *kwargs.values()]
         if not any(map(can_carry, op.outputs)):
             return None  # such as `is_nan`, which a v2 loop asks about when differentiated again
         function = supervisor.of_v1_function(op)
@@ -120,27 +127,24 @@ def _from_tape(
     op_type: str, attrs: Any, count: int, inputs: Any, outputs: Any, given: Sequence, *rest: Any
 ) -> Any:
     def stock(op: Any, *cotangents: Any) -> List[Any]:
+        if op is not None and gathers.has_wrong_gradient(op):
+            return gathers.gradient(op, *cotangents)
         ends = (inputs, outputs) if op is None else (op.inputs, op.outputs)
-        return as_list(_tape_gradient()(op_type, attrs, count, *ends, cotangents, *rest))
+        return as_list(_tape_gradient(op_type, attrs, count, *ends, cotangents, *rest))
 
     supervisor = current()
     if supervisor is None or tf.executing_eagerly():
-        return _tape_gradient()(op_type, attrs, count, inputs, outputs, given, *rest)
+        return _tape_gradient(op_type, attrs, count, inputs, outputs, given, *rest)
     return supervisor.on_tape(op_type, inputs or (), outputs or (), stock, *given)
 
 
-@functools.lru_cache(maxsize=None)
-def _tape_gradient() -> Callable[..., Any]:
-    return internal("eager.backprop:_gradient_function")
-
-
-def _install(scopes: contextlib.ExitStack) -> None:
-    site = internal("framework.ops"), "get_gradient_function"
-    scopes.enter_context(patching.wrapped(site, _look_up))
-    bindings = internal("pywrap_tfe" if VERSION > (2, 1) else "pywrap_tensorflow")
-    register = private(bindings, "TFE_Py_RegisterGradientFunction")
-    scopes.callback(register, _tape_gradient())
+def _wrappers() -> Iterator[ContextManager[Any]]:
+    yield patching.wrapped((internal("framework.ops"), "get_gradient_function"), _look_up)
+    register = private(runtime, "TFE_Py_RegisterGradientFunction")
+    restored = contextlib.ExitStack()
+    restored.callback(register, _tape_gradient)
+    yield restored
     register(_from_tape)
 
 
-_hooks = patching.WhileInUse(_install)
+_hooks = WhileInUse(_wrappers)

@@ -4,8 +4,7 @@ import contextlib
 import re
 from typing import Any, Callable, Iterator, List, Optional, Sequence
 
-from tfsafeops._tf import contexts, internal, tf
-from tfsafeops._tf.op_hooks import private
+from tfsafeops._tf import contexts, internal, private, tf
 
 _WhileContext = internal("ops.control_flow_ops:WhileContext")
 _ControlFlowContext = internal("ops.control_flow_ops:ControlFlowContext")

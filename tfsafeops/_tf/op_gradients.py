@@ -1,10 +1,9 @@
-"""The gradient function of a single op: reading it, and replacing it for one backward pass."""
+"""The gradient function of a single op: finding it, and telling whose it is."""
 
-import contextlib
 import inspect
-from typing import Any, Callable, Iterator, List, Mapping, Optional
+from typing import Any, Callable, List, Mapping, Optional
 
-from tfsafeops._tf import internal, recomputed, tensors, tf
+from tfsafeops._tf import gathers, internal, recomputed, tensors, tf
 
 GradientFunction = Callable[..., Any]
 
@@ -13,15 +12,15 @@ _ELEMENTWISE_CUSTOM_GRADIENTS = {
     ("tensorflow.python.ops.math_ops", "tanh"),  # in float64, on TensorFlow 2.22
     ("tensorflow.python.ops.nn_impl", "swish"),
 }
-_lookup = internal("framework.ops:get_gradient_function")
+stock_function = internal("framework.ops:get_gradient_function")  # read before any hook wraps it
+_registry = internal("framework.ops:_gradient_registry")
 
 
 def gradient_function(op: tf.Operation) -> GradientFunction:
-    return _lookup(op)
-
-
-def registered_gradient(op_type: str) -> GradientFunction:
-    return internal("framework.ops:_gradient_registry").lookup(op_type)
+    """Return TensorFlow's, or ours where that would give wrong numbers."""
+    if gathers.has_wrong_gradient(op):
+        return gathers.gradient
+    return _registry.lookup(recomputed.NAME) if recomputed.result_count(op) else stock_function(op)
 
 
 def can_carry(tensor: tf.Tensor) -> bool:
@@ -32,7 +31,7 @@ def can_carry(tensor: tf.Tensor) -> bool:
 
 def has_gradient(op: tf.Operation) -> bool:
     try:
-        return _lookup(op) is not None
+        return stock_function(op) is not None
     except LookupError:
         return False
 
@@ -62,15 +61,13 @@ def _function_called_by(op: tf.Operation) -> Any:
 
 def is_known_name(name: str) -> bool:
     """Say whether `name` is the type of an op, or was given to `tf.RegisterGradient`."""
-    registry = internal("framework.op_def_registry")
-    find = getattr(registry, "get", None) or registry.get_registered_ops().get
-    return find(name) is not None or name in internal("framework.ops:_gradient_registry").list()
+    return recomputed.op_definition(name) is not None or name in _registry.list()
 
 
 def stops_gradients(op: tf.Operation) -> bool:
     """Say whether `op` is registered as not differentiable."""
     try:
-        return _lookup(op) is None
+        return stock_function(op) is None
     except LookupError:
         return False
 
@@ -102,7 +99,7 @@ def _author_of_custom_gradient(op: tf.Operation) -> Any:
     """Return the module and the outermost function in which the gradient is written."""
     if op.type != "IdentityN" or not has_gradient(op):
         return None
-    function = _lookup(op)
+    function = stock_function(op)
     for name in ("tape_grad_fn", "grad_fn"):
         if not inspect.isfunction(function) or name not in function.__code__.co_freevars:
             return None
@@ -113,7 +110,7 @@ def _author_of_custom_gradient(op: tf.Operation) -> Any:
 
 def input_gradients(op: tf.Operation, *output_gradients: Any) -> List[Any]:
     """Call `op`'s gradient function, and return one entry for each input."""
-    return as_list(_lookup(op)(op, *output_gradients))
+    return as_list(gradient_function(op)(op, *output_gradients))
 
 
 def input_gradient(op: tf.Operation, index: int, cotangents: Mapping[int, tf.Tensor]) -> Any:
@@ -131,49 +128,3 @@ def input_gradient(op: tf.Operation, index: int, cotangents: Mapping[int, tf.Ten
 
 def as_list(gradients: Any) -> List[Any]:
     return list(gradients) if isinstance(gradients, (list, tuple)) else [gradients]
-
-
-@contextlib.contextmanager
-def as_built(op: tf.Operation) -> Iterator[None]:
-    """Undo `replaced_gradients` for `op`, so that its own gradient can be looked at."""
-    if not hasattr(op, "_tso_replacement"):
-        yield
-        return
-    reader, carried = op.get_attr, op._tso_carried
-    del op.get_attr
-    op._gradient_function = carried
-    try:
-        yield
-    finally:
-        op.get_attr, op._gradient_function = reader, None
-
-
-@tf.RegisterGradient("TsoReplacedGradient")
-def _call_replacement(op: tf.Operation, *output_gradients: Any) -> Any:
-    return op._tso_replacement(op, *output_gradients)
-
-
-@contextlib.contextmanager
-def replaced_gradients(replacements: Mapping[tf.Operation, GradientFunction]) -> Iterator[None]:
-    """Differentiate some ops by other functions. Only their Python objects change."""
-    # On TensorFlow 2 a call carries its gradient function, which comes before any attribute.
-    carriers = [op for op in replacements if getattr(op, "_gradient_function", None) is not None]
-    carried = {op: op._gradient_function for op in carriers}
-    try:
-        for op, function in replacements.items():
-            op._tso_replacement, op._tso_carried = function, carried.get(op)
-            op.get_attr = _attribute_reader(op)
-        for op in carried:
-            op._gradient_function = None
-        yield
-    finally:
-        for op, function in carried.items():
-            op._gradient_function = function
-        for op in replacements:
-            with contextlib.suppress(AttributeError):  # vars() fails on a TensorFlow 2 op
-                del op._tso_replacement, op._tso_carried, op.get_attr
-
-
-def _attribute_reader(op: tf.Operation) -> Callable[[str], Any]:
-    read = op.get_attr
-    return lambda name: "TsoReplacedGradient" if name == _OVERRIDE else read(name)

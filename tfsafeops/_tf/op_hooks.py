@@ -21,8 +21,8 @@ from typing import (
     Sequence,
 )
 
-from tfsafeops._tf import VERSION, internal, tf
-from tfsafeops.errors import UnsupportedTensorFlowError
+from tfsafeops._tf import VERSION, internal, private, tf
+from tfsafeops._tf.scopes import shadowed
 
 # The one method through which all of a graph's new ops pass, whatever its class.
 _CREATE = "create_op" if VERSION < (2, 1) else "_create_op_internal"
@@ -54,22 +54,10 @@ _lock = threading.Lock()
 _users: Counter[tf.Graph] = collections.Counter()  # replicas share a graph, on several threads
 
 
-def private(owner: Any, name: str) -> Any:
-    """Return a private attribute of a TensorFlow object, or say which version lacks it."""
-    try:
-        return getattr(owner, name)
-    except AttributeError:
-        raise UnsupportedTensorFlowError(
-            f"TensorFlow {tf.__version__} has no {type(owner).__name__}.{name}, which tfsafeops "
-            "needs. Install a tested version: 1.15.5 or 2.22."
-        ) from None
-
-
 @contextlib.contextmanager
 def intercept(graph: tf.Graph, hook: Hook) -> Iterator[None]:
     """Let `hook(create, graph, new_op)` make this thread's ops. Entering twice has no effect."""
     stack = internal("framework.ops:_default_graph_stack")
-    shadowed = vars(stack).get("get_controller")
     make_default = private(stack, "get_controller")
 
     @contextlib.contextmanager
@@ -83,15 +71,8 @@ def intercept(graph: tf.Graph, hook: Hook) -> Iterator[None]:
             return follow(entered)
         return make_default(entered)
 
-    with _hooked(graph, hook):
-        stack.get_controller = make_default_and_follow
-        try:
-            yield
-        finally:
-            if shadowed is None:
-                del stack.get_controller
-            else:
-                stack.get_controller = shadowed
+    with _hooked(graph, hook), shadowed(stack, "get_controller", make_default_and_follow):
+        yield
 
 
 @contextlib.contextmanager

@@ -4,16 +4,25 @@ import contextlib
 import functools
 import operator
 import sys
-import threading
 from typing import Any, Callable, Iterator, List, Tuple
 
 import wrapt
 
-from tfsafeops._tf import VERSION, internal, tf
-from tfsafeops._tf.op_hooks import private
+from tfsafeops._tf import VERSION, internal, private, tf
 
 Site = Tuple[Any, str]  # an owner and the name of its function
 Wrapper = Callable[[Callable[..., Any], tuple, dict], Any]  # takes the original and its arguments
+
+# Every alias of `tf.gradients` ends here, and so does the gradient of a v2 loop.
+GRADIENTS = internal("ops.gradients_util"), "_GradientsHelper"
+TAPE = internal("eager.imperative_grad"), "imperative_grad"
+SESSION = internal("client.session:BaseSession"), "__init__"
+MAP_FN = internal("ops.map_fn"), "map_fn"
+SCAN = internal("ops.functional_ops"), "scan"
+RECOMPUTE_GRAD = internal("ops.custom_gradient"), "recompute_grad"
+_rnn = internal("ops.rnn")
+DYNAMIC_RNN = _rnn, "dynamic_rnn"  # the bidirectional functions call it too
+BIDIRECTIONAL = [(_rnn, "bidirectional_dynamic_rnn"), (_rnn, "static_bidirectional_rnn")]
 
 # By the name of a class of Keras 2: its module in recent versions, and its public namespace.
 _KERAS_2_HOMES = {
@@ -24,74 +33,14 @@ _KERAS_2_HOMES = {
 _PUBLIC_ARGUMENTS = 9  # of tf.gradients; the helper's tenth is src_graph
 
 
-class WhileInUse:
-    """A process-wide scope that is open while anyone, on any thread, is inside it."""
-
-    def __init__(self, enter: Callable[[contextlib.ExitStack], None]) -> None:
-        self._enter = enter
-        self._lock = threading.RLock()
-        self._users = 0
-        self._open = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                with contextlib.ExitStack() as scopes:
-                    self._enter(scopes)
-                    self._open = scopes.pop_all()
-            self._users += 1
-
-    def __exit__(self, *_: Any) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._open.close()
-
-
-def gradients_site() -> Site:
-    """Every alias of `tf.gradients` ends here, and so does the gradient of a v2 loop."""
-    return internal("ops.gradients_util"), "_GradientsHelper"
-
-
 def differentiates_function_body(args: tuple, kwargs: dict) -> bool:
-    """Whether a call at `gradients_site` comes from TensorFlow itself, not `tf.gradients`."""
+    """Whether a call at `GRADIENTS` comes from TensorFlow itself, not `tf.gradients`."""
     return len(args) > _PUBLIC_ARGUMENTS or "src_graph" in kwargs
-
-
-def tape_site() -> Site:
-    return internal("eager.imperative_grad"), "imperative_grad"
-
-
-def session_site() -> Site:
-    return internal("client.session:BaseSession"), "__init__"
 
 
 def default_session_config() -> tf.ConfigProto:
     """What a session uses when it is given no config."""
     return internal("eager.context:context")().config
-
-
-def map_fn_site() -> Site:
-    return internal("ops.map_fn"), "map_fn"
-
-
-def scan_site() -> Site:
-    return internal("ops.functional_ops"), "scan"
-
-
-def recompute_grad_site() -> Site:
-    return internal("ops.custom_gradient"), "recompute_grad"
-
-
-def dynamic_rnn_site() -> Site:
-    """The bidirectional functions call it too."""
-    return internal("ops.rnn"), "dynamic_rnn"
-
-
-def bidirectional_sites() -> List[Site]:
-    """The functions that take `cell_fw` and `cell_bw`."""
-    names = ("bidirectional_dynamic_rnn", "static_bidirectional_rnn")
-    return [(internal("ops.rnn"), name) for name in names]
 
 
 @contextlib.contextmanager

@@ -4,11 +4,9 @@ That op is an `IdentityN`. Its first inputs are the block's results, and the oth
 """
 
 import inspect
-import threading
 from typing import Any, Callable, Dict, Optional
 
-from tfsafeops._tf import internal, tensors, tf, xla
-from tfsafeops._tf.op_hooks import private
+from tfsafeops._tf import internal, private, tensors, tf, xla
 
 NAME = "TsoRecompute"
 
@@ -19,8 +17,6 @@ _STOCK_GRADIENTS = {
 }
 _LEAVE_NO_TRACE = ("ReadVariableOp", "ResourceGather", "VariableShape", "Assert", "TensorArray")
 _stock_counts: Dict[str, int] = {}  # by the name of a custom gradient
-_diverted = set()
-_lock = threading.Lock()
 
 
 def result_count(op: tf.Operation) -> int:
@@ -32,20 +28,8 @@ def result_count(op: tf.Operation) -> int:
     return int(attrs["_tfsafeops_note"].s) if name == NAME else _stock_count(name)
 
 
-def divert_stock_gradients(replacement: Callable[..., Any]) -> None:
-    """Have each `tf.recompute_grad` so far call `replacement(stock, op, *gradients)`.
-
-    The registry is the only place that is sure to serve every copy of a function's body.
-    """
-
-    def diverted(stock: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda op, *gradients: replacement(stock, op, *gradients)
-
-    with _lock:
-        for name, entry in list(_registry().items()):
-            if name not in _diverted and _stock_count(name):
-                _diverted.add(name)
-                entry["type"] = diverted(entry["type"])
+def is_of_stock(end: tf.Operation) -> bool:
+    return end.get_attr("_gradient_op_type") != NAME.encode()
 
 
 def _registry() -> Dict[str, Dict[str, Any]]:

@@ -3,9 +3,8 @@
 import contextlib
 from typing import Iterable, Iterator
 
-from tfsafeops._tf import contexts, internal, tf
+from tfsafeops._tf import contexts, internal, private, tf
 from tfsafeops._tf.contexts import Context
-from tfsafeops._tf.op_hooks import private
 
 _CondContext = internal("ops.control_flow_ops:CondContext")
 

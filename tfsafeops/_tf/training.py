@@ -9,6 +9,7 @@ import numpy as np
 from tfsafeops._tf import tensors, tf, tracing
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops._tf.keras import KERAS_3, keras
+from tfsafeops._tf.scopes import all_of, shadowed
 
 Logs = Dict[str, Any]
 _KERAS = ("keras", "tf_keras", "tensorflow", "tensorflow_core", "builtins")
@@ -30,18 +31,6 @@ def definers(instance: Any, method: str) -> List[str]:
 
 def is_keras_own(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in _KERAS
-
-
-@contextlib.contextmanager
-def shadowed(instance: Any, name: str, value: Any) -> Iterator[None]:
-    """Give an object another attribute for a while, without Keras' tracking it."""
-    before = {key: each for key, each in vars(instance).items() if key == name}
-    vars(instance)[name] = value
-    try:
-        yield
-    finally:
-        del vars(instance)[name]
-        vars(instance).update(before)
 
 
 class Trainee:
@@ -170,10 +159,9 @@ class Trainee:
 
     def forward(self, x: Any, y: Any, weights: Any, with_metrics: bool) -> Tuple[Any, Logs, List]:
         """Build the training loss, the running metrics, and the layers' own updates."""
-        with contextlib.ExitStack() as stack:
-            if tf.distribute.has_strategy():  # a result would wait for the other workers
-                for metric in self.metrics():
-                    stack.enter_context(shadowed(metric, "result", lambda: 0.0))
+        # Under a strategy, a result would wait for the other workers.
+        silenced = self.metrics() if tf.distribute.has_strategy() else []
+        with all_of(shadowed(metric, "result", lambda: 0.0) for metric in silenced):
             loss, logs = self.loss_and_logs(x, y, weights, with_metrics)
         if not tf.distribute.has_strategy():
             return loss, dict(logs), []

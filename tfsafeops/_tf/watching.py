@@ -2,8 +2,7 @@
 
 from typing import Any, Callable
 
-from tfsafeops._tf import tf
-from tfsafeops._tf.op_hooks import private
+from tfsafeops._tf import private, tf
 
 
 def on_each_new_op(graph: tf.Graph, see: Callable[[tf.Operation], None]) -> None:

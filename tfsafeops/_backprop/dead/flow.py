@@ -203,14 +203,13 @@ class Flow:
 
 
 def _functions_of(op: tf.Operation) -> Optional[bodies.Functions]:
-    with op_gradients.as_built(op):
-        if op_gradients.is_left_to_the_runtime(op):
-            body = op_gradients.called_function(op)
-            families = (rules.rule_of(each.type).family for each in body.get_operations())
-            return None if Family.CARRIER in families else bodies.Functions([body], True)
-        if op.type not in bodies.TYPES or not op_gradients.has_gradient(op):
-            return None
-        functions = bodies.functions_of(op)
+    if op_gradients.is_left_to_the_runtime(op):
+        body = op_gradients.called_function(op)
+        families = (rules.rule_of(each.type).family for each in body.get_operations())
+        return None if Family.CARRIER in families else bodies.Functions([body], True)
+    if op.type not in bodies.TYPES or not op_gradients.has_gradient(op):
+        return None
+    functions = bodies.functions_of(op)
     return functions if functions.can_open or functions.owner is not None else None
 
 
@@ -225,9 +224,7 @@ def _rule_of(op: tf.Operation) -> DeadRule:
     rule = rules.rule_of(op.type)
     if rule.family is Family.OPAQUE and not rule.has_slope:
         return rule
-    with op_gradients.as_built(op):
-        if op_gradients.gradient_override(op) not in (None, _STACK_LINK):
-            is_activation = op_gradients.has_stock_elementwise_gradient(op)
-            return rules.ACTIVATION if is_activation else DeadRule()
+    if op_gradients.gradient_override(op) not in (None, _STACK_LINK):
+        return rules.ACTIVATION if op_gradients.has_stock_elementwise_gradient(op) else DeadRule()
     is_complex = any(tensor.dtype.is_complex for tensor in (*op.inputs, *op.outputs))
     return DeadRule() if is_complex and rule.family not in (Family.CARRIER, Family.FLAT) else rule

@@ -97,9 +97,10 @@ class Guards:
         if poles:
             operand = op.inputs[hazards.singular[source].operand]
             at_poles = (tf.equal(operand, tf.cast(each, gradient.dtype)) for each in poles)
+            # Where one twin is live at a pole, their common input has no finite gradient.
             structures = (self._liveness.of(each.outputs[0]).mask for each in twins)
-            at_pole = functools.reduce(tf.logical_or, at_poles)
-            mask |= functools.reduce(masks.both, structures, at_pole)
+            is_live = functools.reduce(masks.either, structures)
+            mask |= masks.both(is_live, functools.reduce(tf.logical_or, at_poles))
         return Live(mask, False)
 
     def _cleaned(

@@ -6,7 +6,7 @@ flow copies these bits, and a sum of zeros is -0 only if all its terms are.
 """
 
 import functools
-from typing import Dict, Iterable, List, NamedTuple, Set, Tuple
+from typing import Container, Dict, Iterable, List, NamedTuple, Set, Tuple
 
 from tfsafeops._backprop.dead import masks, ranges
 from tfsafeops._backprop.dead.flow import FlowOp, FlowValue
@@ -80,6 +80,17 @@ class Liveness:
     def _carried_to(self, value: FlowValue) -> List[FlowValue]:
         readers = self._hazards.readers(value)
         return [out for reader, _ in readers if carries(reader) for out in self._outputs(reader)]
+
+    def before_custom_gradients(self) -> Container[FlowValue]:
+        """Return the values that a custom gradient's zeros come back to. A tape calls it unseen."""
+        top = self._hazards.flow.top
+
+        def carried_from(value: FlowValue) -> List[FlowValue]:
+            inputs = value.source.inputs.values() if carries(value.source) else ()
+            return [each for each in inputs if each.scope is top]
+
+        customs = (s for s in top.sources.values() if s.op.type == "IdentityN" and not carries(s))
+        return reachable((v for each in customs for v in each.inputs.values()), carried_from)
 
     def read_signs(self, value: FlowValue, gradient: tf.Tensor) -> None:
         integers = _INTEGERS[gradient.dtype.size]

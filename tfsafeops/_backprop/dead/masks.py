@@ -13,6 +13,10 @@ def both(a: Mask, b: Mask) -> Mask:
     return b if a is None else a if b is None else a & b
 
 
+def either(a: Mask, b: Mask) -> Mask:
+    return None if a is None or b is None else a | b
+
+
 def nonzero(tensor: tf.Tensor) -> tf.Tensor:
     return tf.not_equal(tensor, tf.zeros([], tensor.dtype.base_dtype))
 
@@ -84,7 +88,7 @@ def through_linear(op: tf.Operation, masks: Sequence[Mask]) -> List[Mask]:
         else tf.cast(whole(mask, output), output.dtype.base_dtype)
         for output, mask in zip(op.outputs, masks)
     ]
-    found = op_gradients.as_list(op_gradients.registered_gradient(op.type)(op, *weights))
+    found = op_gradients.input_gradients(op, *weights)
     return [None if each is None else nonzero(tf.convert_to_tensor(each)) for each in found]
 
 
@@ -158,5 +162,5 @@ def through_convolution(op: tf.Operation, index: int, mask: tf.Tensor) -> Mask:
         inputs[index] = image[(slice(None),) * axis + (slice(1),)]
         live = tf.reduce_any(live, axis, keepdims=True)
     shown = ShownOp(op, inputs, op.outputs)
-    found = op_gradients.registered_gradient(op.type)(shown, tf.cast(live, dtype))
+    found = op_gradients.gradient_function(op)(shown, tf.cast(live, dtype))
     return found[index] > 0.5  # a fast algorithm's zeros are not exact

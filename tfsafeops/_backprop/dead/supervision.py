@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
+from typing import Any, Container, Dict, Iterator, List, Optional, Sequence, Set
 
 from tfsafeops._backprop.dead import exact, guards, liveness
 from tfsafeops._backprop.dead.flow import Flow, FlowOp, FlowScope, FlowValue
@@ -14,7 +14,7 @@ from tfsafeops._backprop.dead.rules import Selects
 from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import inputs_first
-from tfsafeops._tf import autodiff, bodies, gradient_hooks, recomputed, tensors, tf
+from tfsafeops._tf import autodiff, bodies, gathers, gradient_hooks, recomputed, tensors, tf
 from tfsafeops._tf.op_gradients import GradientFunction, as_list
 
 SCOPE = "dead_entries"  # in the names of the ops of a guarded gradient
@@ -48,6 +48,7 @@ class GuardedPass(gradient_hooks.Supervisor):
         self._busy = self._ops_with_work()
         self._scopes: List[List[FlowScope]] = [[flow.top]]
         self._inside: Optional[FlowOp] = None
+        self._by_chance: Container[FlowValue] = ()  # the signs of their gradients mean nothing
         self._by_type: Dict[str, List[FlowOp]] = collections.defaultdict(list)
         for source in flow.top.sources.values():
             self._by_type[source.op.type].append(source)
@@ -78,6 +79,7 @@ class GuardedPass(gradient_hooks.Supervisor):
         found.update(value.source for value in signed)
         found.update(reader for value in signed for reader, _ in value.readers)
         found.update(filter(self._has_signs, flow.owners))
+        found.update(each for each in hazards.moving if gathers.has_wrong_gradient(each.op))
         # A function's stored backward pass may be stock's, which recomputes with other masks.
         calls = (each.scope.call for each in flow.sources if recomputed.result_count(each.op))
         found.update(filter(None, calls))
@@ -85,12 +87,12 @@ class GuardedPass(gradient_hooks.Supervisor):
 
     @contextlib.contextmanager
     def running(self, on_tape: bool = False) -> Iterator[None]:
-        """TensorFlow's own pass goes here. Most passes need no guard, and are left alone."""
-        with contextlib.ExitStack() as scopes:
-            scopes.enter_context(gradient_hooks.supervised_by(self, is_idle=not self._busy))
-            if on_tape:
-                owners = [each for call, each in self._flow.owners.items() if call in self._busy]
-                scopes.enter_context(gradient_hooks.calls_on_tape(filter(None, owners)))
+        """TensorFlow's own pass goes here."""
+        owners = [
+            each for call, each in self._flow.owners.items() if on_tape and call in self._busy
+        ]
+        self._by_chance = self._liveness.before_custom_gradients() if on_tape else {}
+        with gradient_hooks.supervised_by(self), gradient_hooks.calls_on_tape(filter(None, owners)):
             yield
 
     def checked(self, gradients: List[Any]) -> List[Any]:
@@ -173,13 +175,13 @@ class GuardedPass(gradient_hooks.Supervisor):
         source, hazards = twins[0], self._hazards
 
         def stock(*given: Any) -> List[Any]:
-            with contextlib.ExitStack() as scopes:
-                scopes.enter_context(self._within(source, source.scope.bodies.get(source, [])))
-                if self._flow.owners.get(source) is not None:
-                    scopes.enter_context(gradient_hooks.traced_anew(self._flow.owners[source]))
-                found = function(*given)
-            return as_list(found)
+            anew = gradient_hooks.traced_anew(self._flow.owners.get(source))
+            with self._within(source, source.scope.bodies.get(source, [])), anew:
+                return as_list(function(*given))
 
+        for index, (value, given) in enumerate(zip(source.outputs, cotangents)):
+            if value in self._by_chance and self._is_signed(value) and given is not None:
+                cotangents[index] = liveness.with_signs(given, None)
         if source.arguments or (liveness.carries(source) and self._has_signs(source)):
             return self._through_carrier(source, op, stock, cotangents)
         if len(twins) == 1:

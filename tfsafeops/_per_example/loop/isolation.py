@@ -19,7 +19,7 @@ from tfsafeops._ops.elementwise import BATCH_NORM
 from tfsafeops._ops.record import Trait, has, is_a, type_has
 from tfsafeops._ops.row_loop import ROW_LOOP
 from tfsafeops._tf import calls, op_gradients, tensors, tf
-from tfsafeops._tf.gradient_hooks import ShownOp
+from tfsafeops._tf.gradient_hooks import ShownOp, replaced_gradients
 
 
 class _ExampleAxis(NamedTuple):
@@ -68,7 +68,7 @@ class Isolation:
             op: functools.partial(_gradients, own, meeting, op_gradients.gradient_function(op))
             for op, meeting in self._meetings.items()
         }
-        with op_gradients.replaced_gradients(replacements):
+        with replaced_gradients(replacements):
             found = gradients(ys, xs, cotangent)
         return [
             each

@@ -23,6 +23,7 @@ from tfsafeops._per_example.one_pass.exits import never_fails
 from tfsafeops._per_example.one_pass.handover import Handover
 from tfsafeops._per_example.one_pass.steps import StepGradients
 from tfsafeops._tf import contexts, op_gradients, opened, tf, xla
+from tfsafeops._tf.gradient_hooks import replaced_gradients
 
 _ADVICE = 'Pass method="loop", which assumes nothing.'
 
@@ -128,7 +129,7 @@ class BackwardPass:
         ys, replacements = self._graph.root.tensor, self._replacements(None, collect)
         for op, copy in self._graph.copies.items():
             replacements[op] = functools.partial(_through_copy, copy)
-        with op_gradients.replaced_gradients(replacements), keeping_values():
+        with replaced_gradients(replacements), keeping_values():
             found = gradients(ys, [node.tensor for node in self._targets], self._ones)
         late = [
             never_fails(held, forward, backward, contexts.context_of(ys))
@@ -180,7 +181,7 @@ class BackwardPass:
 
         def inside(graph: tf.Graph, differentiate: Callable[[], List[Any]]) -> Any:
             (body,) = (each for each in bodies if each.graph is graph)
-            with op_gradients.replaced_gradients(self._replacements(body, collect)):
+            with replaced_gradients(self._replacements(body, collect)):
                 found = differentiate()
             handover = Handover(body, self.examples.count)
             afterwards.append(collect(body, handover))
