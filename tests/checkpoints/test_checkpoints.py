@@ -134,6 +134,25 @@ def test_a_missing_name_comes_with_the_closest_keys(save):
     ]
 
 
+def test_the_closest_keys_start_with_a_weight_that_fits(save):
+    shapes = {"dense/kernel_1": [4, 4], "softmax_w": [2, 5], "softmax_w/dense_slot": [2, 5]}
+    path, _ = save(lambda: [weight(name, *shape) for name, shape in shapes.items()])
+    weight("dense/kernel", 2, 5)
+    with pytest.raises(tso.CheckpointError) as raised:
+        restored(path, [])
+    assert [line.split()[0] for line in str(raised.value).splitlines()[2:]] == [
+        "softmax_w",
+        "dense/kernel_1",
+        "softmax_w/dense_slot",
+    ]
+
+
+def test_a_keras_file_is_not_called_damaged(tmp_path):
+    (tmp_path / "weights.h5").write_bytes(b"\x89HDF")
+    with pytest.raises(tso.CheckpointError, match="load_weights"):
+        restored(tmp_path / "weights.h5", [])
+
+
 def test_some_layers_on_purpose(save):
     path, _ = save(lambda: one_step(distinct()))
     one_step(distinct())

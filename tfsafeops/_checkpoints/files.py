@@ -86,6 +86,11 @@ def _prefix(path: str) -> str:
     for prefix in prefixes:
         if tf.io.gfile.exists(f"{prefix}.index"):
             return prefix
+    if path.endswith((".h5", ".hdf5", ".keras")):
+        raise CheckpointError(
+            f"{path} is named like a Keras file, which is no checkpoint. Read it with "
+            "model.load_weights, or with load_model(path, custom_objects=tso.custom_objects())."
+        )
     for prefix in reversed(prefixes):  # the format before TensorFlow 0.12 is a single file
         is_file = tf.io.gfile.exists(prefix) and not tf.io.gfile.isdir(prefix)
         if is_file and not _SUFFIX.search(prefix):

@@ -3,7 +3,7 @@
 import collections
 import difflib
 import re
-from typing import Callable, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, Callable, Dict, Iterable, List, Mapping, NamedTuple, Optional, Set, Tuple
 
 from tfsafeops.errors import CheckpointError
 
@@ -98,11 +98,15 @@ def _grouped(names: Set[str], spelling: Callable[[str], str]) -> Dict[str, List[
     return groups
 
 
-def closest(name: str, saved: Iterable[str], count: int = 3) -> List[str]:
-    """Return the saved names that are most like `name`, whichever version spelled them."""
-    spellings = _grouped(set(saved), modern)
-    found = difflib.get_close_matches(modern(name), list(spellings), count, cutoff=0)
-    return [each for spelled in found for each in sorted(spellings[spelled])][:count]
+def closest(name: str, shape: Any, saved: Mapping[str, List[int]], count: int = 3) -> List[str]:
+    """Return the likeliest of the `saved` names for a variable, whichever version spelled them."""
+
+    def distance(key: str) -> Tuple[bool, bool, float]:
+        is_slot = key.rpartition("/")[0] in saved  # an optimizer's, which has its variable's shape
+        fits = shape is not None and shape.is_compatible_with(saved[key])
+        return is_slot, not fits, -difflib.SequenceMatcher(None, modern(key), modern(name)).ratio()
+
+    return sorted(sorted(saved), key=distance)[:count]
 
 
 def tied_sources(

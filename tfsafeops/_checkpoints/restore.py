@@ -11,6 +11,7 @@ from tfsafeops._checkpoints.files import CheckpointFile
 from tfsafeops._checkpoints.names import closest, same_or_renamed, tied_sources, unused_layers
 from tfsafeops._tf import saving, tf
 from tfsafeops._tf.cells import is_variable
+from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import CheckpointError, InvalidArgumentError
 
 _MOST_LISTED = 6
@@ -28,8 +29,8 @@ def restore_checkpoint(
 ) -> Restored:
     """Restore variables as `Saver.restore` does, and also where the model has changed its form.
 
-    It reads old names, tied stacks and cuDNN's layers, a cell's weights into a Keras layer, and a
-    layer's into a cell.
+    It maps the names of older TensorFlows, converts the weights that cuDNN trained, and moves
+    weights between RNN cells and Keras' recurrent layers in both directions.
     Every variable's value is read and checked before any is assigned.
 
     Args:
@@ -45,7 +46,9 @@ def restore_checkpoint(
     graph = getattr(session, "graph", None)
     if not (isinstance(graph, tf.Graph) and hasattr(session, "run")):
         raise InvalidArgumentError(
-            f"session={session!r} is not a session. Call restore_checkpoint(session, path)."
+            f"session={session!r} is not a session. Call restore_checkpoint(session, path). For an "
+            "eager model, build a copy in a tf.Graph, restore that in a tf.compat.v1.Session, and "
+            "pass the values of its weights to set_weights."
         )
     with contextlib.ExitStack() as cleanup, graph.as_default():
         checkpoint = CheckpointFile(path, cleanup)
@@ -73,6 +76,10 @@ def _targets(graph: tf.Graph, var_list: Any) -> Tuple[Partitions, List[Any]]:
     """Split `var_list` into variables and other saveable objects, such as lookup tables."""
     if var_list is None:
         var_list = tf.global_variables() + tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
+    if isinstance(var_list, dict):
+        var_list = {name: backing_variable(target) for name, target in var_list.items()}
+    elif isinstance(var_list, (list, tuple)):
+        var_list = list(map(backing_variable, var_list))
     advice = "Pass a list of the session's variables, or a dict of them by saved name."
     try:
         named = var_list if isinstance(var_list, dict) else saving.by_saved_name(var_list)
@@ -152,7 +159,8 @@ def _check_present(missing: Mapping[str, Any], checkpoint: CheckpointFile, used:
         )
     for name in sorted(missing)[:_MOST_LISTED]:
         lines.append(f"Closest to {name}{'' if missing[name] is None else f' {missing[name]}'}:")
-        lines += [f"  {key} {tuple(checkpoint.shapes[key])}" for key in closest(name, candidates)]
+        keys = closest(name, missing[name], {key: checkpoint.shapes[key] for key in candidates})
+        lines += [f"  {key} {tuple(checkpoint.shapes[key])}" for key in keys]
     raise CheckpointError("\n".join(lines))
 
 
