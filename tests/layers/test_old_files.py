@@ -94,3 +94,15 @@ def test_a_gru_of_keras_2_0(tmp_path):
     model = keras.Sequential([keras.Input(X.shape[1:]), tso.gru_layer(3, reset_after=True)])
     with pytest.raises(tso.CheckpointError, match="reset_after=False"):
         model.load_weights(path)
+
+
+def test_the_initializers_of_tensorflow_1_beside_our_layers(tmp_path):
+    shapes = [5, 9], [3, 9], [9], [3, 2], [2]
+    *weights, kernel, bias = (normal(*shape, seed=7, dtype="float32") for shape in shapes)
+    old = config("GRU", "rnn", recurrent_activation="hard_sigmoid", implementation=1)
+    zeros = {"class_name": "Zeros", "config": {"dtype": "float32"}}
+    top = {"class_name": "Dense", "config": {"name": "top", "units": 2, "bias_initializer": zeros}}
+    path = write(tmp_path / "old.h5", (old, weights), (top, [kernel, bias]))
+    hidden = numpy_layer("gru", X, *weights, {}, lambda z: np.clip(0.2 * z + 0.5, 0, 1))
+    model = keras.models.load_model(path, tso.custom_objects())
+    assert_all_close(model.predict(X), hidden @ kernel + bias, 1e-5)

@@ -6,7 +6,7 @@ from tfsafeops._cells.dropout_wrapper import RecurrentDropoutWrapper
 from tfsafeops._layers import old_files, variants
 from tfsafeops._layers.calls import RecurrentInThisKeras
 from tfsafeops._recurrence.equations import GRU_CELL, LSTM_CELL, RESET_AFTER_GRU_CELL, Equations
-from tfsafeops._tf.hdf5 import let_keras_3_read_old_sequentials
+from tfsafeops._tf.hdf5 import let_keras_3_read_old_models
 from tfsafeops._tf.keras import layer_class, let_custom_objects_replace_stock, serializable
 
 _StockLSTM: Any = layer_class("LSTM")
@@ -102,7 +102,7 @@ def custom_objects() -> Dict[str, Any]:
     That includes `CuDNNLSTM` and `CuDNNGRU` in an `.h5` file, which then run on a CPU.
     """
     let_custom_objects_replace_stock((LSTM, GRU))
-    let_keras_3_read_old_sequentials(GRU)
+    let_keras_3_read_old_models(GRU)
     classes = {"LSTM": LSTM, "GRU": GRU, "RecurrentDropoutWrapper": RecurrentDropoutWrapper}
     return {
         **classes,

@@ -77,7 +77,7 @@ def _in_keras_3(module: Any, cls: type, convert: Convert) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def let_keras_3_read_old_sequentials(cls: type) -> None:
+def let_keras_3_read_old_models(cls: type) -> None:
     """Only loads whose `custom_objects` name `cls` are affected."""
     module: Any = sys.modules.get("keras.src.legacy.saving.saving_utils") if KERAS_3 else None
     if module is None:
@@ -86,12 +86,25 @@ def let_keras_3_read_old_sequentials(cls: type) -> None:
 
     @functools.wraps(stock)
     def model_from_config(config: Any, custom_objects: Any = None) -> Any:
-        is_sequential = isinstance(config, dict) and config.get("class_name") == "Sequential"
-        if is_sequential and cls in (custom_objects or {}).values():
-            config = {**config, "config": _with_an_input_layer(config["config"])}
+        if isinstance(config, dict) and cls in (custom_objects or {}).values():
+            config = _without_initializers_dtypes(config)
+            if config.get("class_name") == "Sequential":
+                config["config"] = _with_an_input_layer(config["config"])
         return stock(config, custom_objects=custom_objects)
 
     module.model_from_config = model_from_config
+
+
+def _without_initializers_dtypes(config: Any, key: str = "") -> Any:
+    """Return a copy. TensorFlow 1 saves a dtype with each initializer, which Keras 3 refuses."""
+    if isinstance(config, list):
+        return list(map(_without_initializers_dtypes, config))
+    if not isinstance(config, dict):
+        return config
+    config = {name: _without_initializers_dtypes(value, name) for name, value in config.items()}
+    if key.endswith("initializer") and hasattr(keras.initializers, config.get("class_name", "")):
+        config["config"].pop("dtype", None)
+    return config
 
 
 def _with_an_input_layer(sequential: Any) -> Dict[str, Any]:
