@@ -1,4 +1,4 @@
-"""Drop-in replacements for the TensorFlow graph operations that crash or silently mislead."""
+"""Private training, and drop-in replacements for TensorFlow operations that crash or mislead."""
 
 import sys
 import types

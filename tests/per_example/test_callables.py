@@ -131,6 +131,15 @@ def test_mistakes_in_eager_mode():
         )
 
 
+@needs_tf2
+@pytest.mark.eager
+def test_explain_tells_the_layers_weights_apart():
+    model = keras_model()
+    report = tso.explain(model, model.weights, args=(batch(2),))
+    assert model.layers[0].name in report[0].name
+    assert len({entry.name for entry in report}) == 4
+
+
 def test_in_a_graph_the_function_is_simply_called():
     weight, x = tf.Variable([2.0, 3.0]), tf.constant([[1.0, 4.0], [5.0, 6.0]])
     (rows,) = tso.per_example_gradients(lambda x, power: (x * weight) ** power, weight, args=(x, 1))

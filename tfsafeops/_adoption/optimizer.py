@@ -18,7 +18,7 @@ def safe_optimizer(optimizer: _Optimizer, *, colocate: bool = True) -> _Optimize
     """Return a proxy of a `tf.train` or Keras optimizer whose gradients are safe.
 
     Wherever one of its methods would call `tf.gradients`, `tso.gradients` runs instead; a
-    `GradientTape` that it uses in a graph gets the same safe sums and the same guards against NaN.
+    `GradientTape` that it uses in a graph is likewise safe from NaN and the `tmp_var` crash.
     The proxy shares all state with `optimizer`, so `isinstance`, slots and variable names do not
     change. It warns once if it is only handed gradients that were taken beyond its reach, as in
     Keras 3's `fit`.

@@ -19,12 +19,15 @@ def patch(
     """Make TensorFlow use the safe operations, on every thread, until the `with` block ends.
 
     - `tf.gradients`, and so every optimizer, becomes `tso.gradients`. A `GradientTape` in a graph
-      gets the same safe sums, and no NaN from dead entries.
+      is likewise safe from the `tmp_var` crash, and from NaN in entries that the loss leaves out.
     - `tf.map_fn`, `tf.scan` and `tf.recompute_grad` become this library's.
     - New sessions get `tso.session_config` of their config.
     - A stack or a bidirectional RNN that repeats a cell gives a `SafetyWarning`. It stays tied,
       so no variable's name or number changes.
     - `copy.deepcopy` of a used cell gives an unbuilt copy, where it would fail.
+
+    A `tf.function` that was traced before keeps its graph, so compile a Keras model again if it
+    has already been trained.
 
     Patches nest, and the innermost decides `colocate`. With `colocate=False`, each caller's own
     `colocate_gradients_with_ops` decides the placement. With `check_numerics=True`, these gradients

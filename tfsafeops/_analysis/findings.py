@@ -37,7 +37,9 @@ KEEPS_VALUES_APART = frozenset(
 DECLARE = "say so with tso.declare_separable."
 GIVE_A_SHAPE = "Give the inputs their shapes, as set_shape does."
 _COMPUTE_ALONE = "Compute that from each example alone, or take it from outside the batch."
-_REPLACE_BATCH_NORM = "Use layer or group normalisation, or freeze it with training=False."
+_REPLACE_BATCH_NORM = (
+    "Use layer or group normalisation, or freeze it with training=False, as a bool, not a tensor."
+)
 _NORMALISING = re.compile(r"(?i)(.*?(batch_?norm|(?<![^/])moments)[^/]*)")
 
 

@@ -35,8 +35,8 @@ def gradients(
 
     The arguments and the values are those of `tf.gradients`, with these differences:
 
-    - An entry that `ys` do not depend on nearby gives no NaN: one that `tf.where`, a maximum or a
-      slice leaves out, or that a mask multiplies by zero. A norm has slope 0 at 0.
+    - An entry that `tf.where`, a maximum or a slice leaves out, or that a mask multiplies by zero,
+      gives no NaN. A norm has slope 0 at 0.
     - No backward loop holds a sum that can fail with `AlreadyExistsError ... tmp_var`.
     - Each backward op runs on its forward op's device wherever it can, whatever `tf.device` scope
       is open. Pass `colocate_gradients_with_ops=False` for TensorFlow's default placement.

@@ -88,7 +88,8 @@ def _target(ys: tf.Tensor, argument: str, given: Any) -> Target:
             f"of them.{parts}"
         )
     tensor = tensors.differentiated_as(item)
-    name = argument if tensors.is_eager(item) else f"'{item.name}'"
+    # Only the path of a variable of Keras 3 holds its layer's name.
+    name = argument if tensors.is_eager(item) else f"'{getattr(given, 'path', item.name)}'"
     if not tensors.is_eager(tensor) and tensor.graph not in tensors.enclosing_graphs(ys.graph):
         raise InvalidArgumentError(
             f"ys ('{ys.name}') and {argument} ({name}) belong to different graphs. Build the model "

@@ -17,7 +17,7 @@ _REASONS = {
 }
 _VERDICTS = {
     ACCEPTED: "Clipping is accepted.",
-    WARNED: "Clipping is accepted with a warning, and private training is refused.",
+    WARNED: "Clipping is accepted with a warning, and private_optimizer refuses the loss.",
     REFUSED: "Clipping is refused.",
 }
 
