@@ -153,6 +153,19 @@ def test_a_run_that_confirms_the_guesses_does_not_enter_the_loop():
     assert len(passes) == 1
 
 
+@pytest.mark.parametrize("has_residual", [True, False])
+def test_no_loop_is_built_where_one_row_beside_a_mask_fails_the_forward_pass(has_residual):
+    data = Data(batch=3 if has_residual else 1)
+    x = data.floats(2, 3) * data.weight(3)
+    masked = x + data.fed(data.random.randn(3, 1, 3), [None, 1, 3])
+    flat = tf.reshape(masked, [-1, 3]) @ data.weight(3, 3)
+    mixed = tf.reshape(flat, [tf.shape(x)[0], -1, 3])
+    ys = per_example(tf.sin(mixed + x if has_residual else mixed))
+    tso.per_example_gradients(ys, tf.trainable_variables())
+    assert any("example_loop" in op.name for op in ys.graph.get_operations()) != has_residual
+    check(ys, data, method="auto", reductions=False, mixes=not has_residual)
+
+
 def _noted(gradient, passes):
     with tf.control_dependencies([tf.py_func(passes.append, [gradient], [])]):
         return tf.identity(gradient)

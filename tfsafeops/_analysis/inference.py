@@ -19,6 +19,7 @@ from tfsafeops._graph.size import (
     broadcast_parts,
     expect_equal,
     likely,
+    note_fit,
     of_symbol,
     product,
     symbols,
@@ -232,6 +233,8 @@ class _Sizes:
                 found.append(operand.dims[labels.index(label)])
         known = [size for size in found if isinstance(size, int) and size > 1]
         if known:
+            for size in found if self._graph.is_top_level(node) else ():
+                note_fit(size, known[0])
             return known[0]
         if not certain:
             return self._fresh(node, axis, found)

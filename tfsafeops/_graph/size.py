@@ -29,6 +29,7 @@ class Symbol:
         self.top_level = top_level  # outside the model's loops, conds and functions
         self.broadcast_of: FrozenSet[Any] = frozenset()
         self.alike: Optional[Product] = None  # of earlier symbols, which it likely equals
+        self.certain = self  # an earlier symbol, once an op turns out to fail unless they are equal
         self._likely = self
 
     def likely(self) -> "Symbol":
@@ -60,7 +61,7 @@ def product(sizes: Iterable[Size], over: Iterable[Size] = ()) -> Size:
             if isinstance(size, Product):
                 top, bottom = size.coefficient.numerator, size.coefficient.denominator
                 for symbol, power in size.powers:
-                    powers[symbol] = powers.get(symbol, 0) + sign * power
+                    powers[symbol.certain] = powers.get(symbol.certain, 0) + sign * power
             else:
                 top, bottom = size, 1
             numerator *= top if sign > 0 else bottom
@@ -88,11 +89,26 @@ def likely(size: Size) -> Size:
 
 def expect_equal(first: Size, second: Size) -> None:
     """Note that two sizes are likely equal, if one symbol is all that tells them apart."""
-    ratio = likely(product([first], over=[second]))
-    if isinstance(ratio, Product) and ratio.coefficient == 1:
-        by_power = {power: symbol for symbol, power in ratio.powers}
-        if len(ratio.powers) == 2 and set(by_power) == {1, -1}:
-            by_power[1]._likely = by_power[-1]
+    pair = _as_quotient(likely(product([first], over=[second])))
+    if pair:
+        pair[0]._likely = pair[1]
+
+
+def note_fit(size: Size, number: int) -> None:
+    """Learn from an op that fails unless `size` is 1 or `number`, which is larger.
+
+    A reshape with -1 can give `number * wide / rows`, where `wide` is `rows` after broadcasting,
+    as against an attention mask. That is a multiple of `number`, so `wide` is `rows`.
+    """
+    pair = _as_quotient(product([size], over=[number]))
+    if pair and of_symbol(pair[1]) in pair[0].broadcast_of:
+        pair[0].certain = pair[1]
+
+
+def _as_quotient(size: Size) -> Optional[Tuple[Symbol, Symbol]]:
+    by_power = {power: symbol for symbol, power in symbols(size).items()}
+    is_plain = isinstance(size, Product) and size.coefficient == 1 and len(size.powers) == 2
+    return (by_power[1], by_power[-1]) if is_plain and set(by_power) == {1, -1} else None
 
 
 def is_whole(size: Size) -> bool:
