@@ -1,6 +1,7 @@
 """Helpers that all tests share."""
 
 import contextlib
+import itertools
 import os
 
 import pytest
@@ -25,6 +26,14 @@ needs_kernel = pytest.mark.skipif(
     library.load().functions is None and not os.environ.get("REQUIRE_KERNEL"),
     reason="the compiled kernel was not built",
 )
+
+
+def instruction_sets():
+    choose = library.load().functions.tfsafeops_choose
+    try:
+        yield from itertools.takewhile(bool, map(choose, itertools.count()))
+    finally:
+        choose(0)
 
 
 def weight(name, *shape, dtype=tf.float32, **options):

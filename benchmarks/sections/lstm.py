@@ -15,7 +15,7 @@ from benchmarks.models import Stage
 from benchmarks.problems import Problem
 from benchmarks.sections import Table, table
 from benchmarks.startup import compiles_with_xla
-from tfsafeops._recurrence.compiled import failure as kernel_failure
+from tfsafeops._tf.native import failure as kernel_failure
 
 RATE = 0.25
 

@@ -27,8 +27,7 @@ from tests.layers.reference import (
     weighted_sum,
 )
 from tests.layers.test_per_example import assert_rows_are_exact, losses
-from tests.support import control_flow, needs_keras_2, needs_kernel, session
-from tfsafeops._kernel import library
+from tests.support import control_flow, instruction_sets, needs_keras_2, needs_kernel, session
 
 pytestmark = [needs_kernel, needs_keras_2]
 slow = pytest.mark.slow
@@ -36,14 +35,6 @@ slow = pytest.mark.slow
 X = normal(BATCH, STEPS, FEATURES)
 TOLERANCES = {"float32": 3e-4, "float64": 1e-10}
 ACTIVATIONS = ["tanh", "sigmoid", "hard_sigmoid", "relu"]
-
-
-def instruction_sets():
-    choose = library.load().functions.tfsafeops_choose
-    try:
-        yield from itertools.takewhile(bool, map(choose, itertools.count()))
-    finally:
-        choose(0)
 
 
 class Pair:

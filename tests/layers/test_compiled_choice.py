@@ -68,7 +68,7 @@ def test_another_process_is_not_expected_to_have_the_kernel(monkeypatch, created
 
 
 def test_without_the_kernel_only_true_warns(monkeypatch, no_warnings):
-    monkeypatch.setattr(compiled, "failure", lambda: "was not built")
+    monkeypatch.setattr(compiled.native, "failure", lambda: "was not built")
     layer = tso.lstm_layer(2)
     with compiled.compiled_in_graphs():
         expected = layer(fed(X))

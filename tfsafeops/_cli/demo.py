@@ -11,9 +11,9 @@ from tqdm import tqdm
 import tfsafeops as tso
 from tfsafeops._cli.corpus import STEPS, Corpus
 from tfsafeops._kernel import library
-from tfsafeops._recurrence.compiled import failure as kernel_failure
 from tfsafeops._tf import devices, tf
 from tfsafeops._tf.keras import KERAS_USABLE, keras
+from tfsafeops._tf.native import failure as kernel_failure
 
 _BATCH = 32
 _FEWEST_STEPS = 6  # before that, the ranking is chance

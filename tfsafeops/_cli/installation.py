@@ -71,8 +71,8 @@ def _probe() -> Tuple[Dict[str, Any], str]:
     # Not as a script, which would put the probe's neighbours first on the import path.
     start = (
         f"import runpy; probe = runpy.run_path({str(_PROBE)!r}, run_name='__main__')\n"
-        "from tfsafeops._recurrence import compiled\n"
-        "probe['report'](kernel_failure=compiled.failure())"
+        "from tfsafeops._tf import native\n"
+        "probe['report'](kernel_failure=native.failure())"
     )
     verbose = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "dso_loader=1"}
     try:

@@ -3,8 +3,9 @@
 from typing import Any, Callable, List, Sequence, Tuple
 
 from tfsafeops._forms import bilinear
-from tfsafeops._forms.chunks import Chunks, Select, everything
-from tfsafeops._forms.form import Dense, Form, Norms, added, elements, product_of, total
+from tfsafeops._forms.chunks import Select
+from tfsafeops._forms.form import Dense, Form, Norms, added, elements
+from tfsafeops._forms.grams import gram_norms
 from tfsafeops._graph.shapes import (
     Shape,
     leading_size,
@@ -12,15 +13,12 @@ from tfsafeops._graph.shapes import (
     scale_or_drop_rows,
     scale_rows,
     sizes_of,
-    sum_of_squares,
     times,
 )
-from tfsafeops._tf import devices, tf, xla
+from tfsafeops._tf import tf
 
 # From two parts to two others. It treats each term alone, whatever axes the terms lie along.
 TermMap = Callable[[tf.Tensor, tf.Tensor], Tuple[tf.Tensor, tf.Tensor]]
-
-_WIDE = 4096
 
 
 class Factored(Form):
@@ -96,20 +94,18 @@ class Outer(Factored):
 
     @classmethod
     def norms_of(cls, forms: Sequence[Any]) -> Norms:
-        by_grams = [
-            form
-            for form in forms
-            if form.terms == 1 or (form.terms and not form.is_compact_when_formed(form.terms))
-        ]
-        others = [form.squared_norms() for form in forms if form not in by_grams]
-        return added([_gram_norms(by_grams), *others] if by_grams else others)
+        factors = [form.parts for form in forms if form._takes_grams()]
+        others = [form.squared_norms() for form in forms if not form._takes_grams()]
+        return added([gram_norms(factors), *others] if factors else others)
 
     def squared_norms(self) -> Norms:
         if self.terms is None:
             many = self.is_compact_when_formed(tf.shape(self.parts[1])[1])
-            return _chosen_norms(many, super().squared_norms, lambda: _gram_norms([self]))
-        many = self.terms > 1 and self.is_compact_when_formed(self.terms)
-        return super().squared_norms() if many else _gram_norms([self])
+            return _chosen_norms(many, super().squared_norms, lambda: gram_norms([self.parts]))
+        return gram_norms([self.parts]) if self._takes_grams() else super().squared_norms()
+
+    def _takes_grams(self) -> bool:
+        return self.terms == 1 or (bool(self.terms) and not self.is_compact_when_formed(self.terms))
 
     @property
     def has_cheap_dots(self) -> bool:
@@ -140,44 +136,12 @@ class Outer(Factored):
         return tf.matmul(*(tf.square(p * r) for p, r in zip(parts, ratios)), transpose_a=True)
 
 
-def _gram_norms(forms: Sequence[Outer]) -> Norms:
-    """A sum of outer products has the squared norm of its two sides' Gram matrices, dotted."""
-    single = [form.parts for form in forms if form.terms == 1]
-    grams = [list(map(_gram, form.parts)) for form in forms if form.terms != 1]
-    found = []
-    if single:
-        pairs = product_of(
-            *(_side_by_side([sum_of_squares(p, [2]) for p in s]) for s in zip(*single))
-        )
-        found.append(Norms(*map(row_sums, pairs)))
-    if grams:
-        pairs = product_of(*(_side_by_side(list(map(tf.matrix_diag_part, s))) for s in zip(*grams)))
-        squared = total([row_sums(left * right) for left, right in grams])
-        found.append(Norms(squared, row_sums(pairs.squared + pairs.magnitude)))
-    return added(found)
-
-
-def _side_by_side(tensors: List[tf.Tensor]) -> tf.Tensor:
-    return tensors[0] if len(tensors) == 1 else tf.concat(tensors, 1)
-
-
-def _gram(part: tf.Tensor) -> tf.Tensor:
-    def of(select: Select) -> tf.Tensor:
-        rows = select(part)
-        return bilinear.matmul(rows, rows, transpose_b=True)
-
-    # On a CPU, TensorFlow 2 multiplies one wide matrix twice as fast as each of a batch of them.
-    if elements(part.shape.as_list()[2:]) < _WIDE or xla.is_compiling() or devices.has_gpu():
-        return of(everything)
-    return Chunks(part, None).concatenate(of, part.dtype)
-
-
 class _ByGram(Outer):
     def with_parts(self, first: tf.Tensor, second: tf.Tensor) -> Outer:
         return _ByGram(first, second)
 
     def squared_norms(self) -> Norms:
-        return _gram_norms([self])
+        return gram_norms([self.parts])
 
 
 class FormedOrFactored(Form):

@@ -1,33 +1,22 @@
 """The gradients of a convolution's filter, as the images that it read and their cotangents."""
 
-from typing import Callable, List, NamedTuple, Sequence, Tuple
-
-import numpy as np
+from typing import Callable, List, Sequence
 
 from tfsafeops._forms import bilinear, chunks, placed
 from tfsafeops._forms.chunks import Chunks, Select, everything
 from tfsafeops._forms.factored import Factored, Outer, StackedOuter
 from tfsafeops._forms.form import Dense, Form, Norms, elements
+from tfsafeops._forms.patches import FilterWindow, patches_of
 from tfsafeops._graph.shapes import (
+    Shape,
     leading_size,
     scale_rows,
     sizes_from,
-    sizes_of,
     static_shape,
     times,
     with_rows,
 )
 from tfsafeops._tf import devices, tf, xla
-
-
-class FilterWindow(NamedTuple):
-    """How a filter of `shape` moves over images whose channels come last."""
-
-    shape: Tuple[int, ...]
-    strides: Tuple[int, ...]
-    dilations: Tuple[int, ...]
-    padding: str
-    groups: int  # of channels, each with its own share of the filter's outputs
 
 
 def filter_form(images: tf.Tensor, cotangents: tf.Tensor, window: FilterWindow) -> Form:
@@ -58,7 +47,11 @@ class Filter(Factored):
         return Filter(first, second, self.window)
 
     def compacted(self) -> Form:
-        return Dense(self.dense()) if self._is_depthwise() else super().compacted()
+        if self._is_depthwise() or self.is_compact_when_formed(self.terms or 1):
+            return Dense(self.dense())
+        if self.terms and has_few_positions(self.window, [self.terms, *self.term_shapes[1][:-1]]):
+            return placed.reshape(self._products(*self.parts).compacted(), self.shape)
+        return self
 
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
         window, parts = self.window, list(map(select, self.parts))
@@ -111,7 +104,7 @@ class Filter(Factored):
     def _products(self, images: tf.Tensor, cotangents: tf.Tensor) -> Factored:
         window, groups = self.window, self.window.groups
         *extent, channels, outputs = window.shape
-        patches = _patches(_as_batch(images), extent, window)
+        patches = patches_of(_as_batch(images), window)
         positions = times(sizes_from(cotangents, 1)[:-1])
 
         def by_position(tensor: tf.Tensor, *sizes: int) -> tf.Tensor:
@@ -124,6 +117,16 @@ class Filter(Factored):
         return StackedOuter(
             by_position(left, groups, size), by_position(cotangents, groups, outputs // groups)
         )
+
+
+def has_few_positions(window: FilterWindow, positions: Shape) -> bool:
+    """Whether an example's patches are far smaller than the filter, so that plain products win.
+
+    A CPU's kernels for convolutions then spend most of their time on rearranging the filter.
+    """
+    is_planar = len(window.shape) == 4 and window.groups == 1 and all(positions)
+    is_few = is_planar and 4 * times(positions) <= window.shape[-1]
+    return is_few and not (devices.has_gpu() or xla.is_compiling())
 
 
 def has_depthwise_kernels(window: FilterWindow) -> bool:
@@ -150,50 +153,6 @@ def _depthwise_gradients(
         padding=window.padding,
     )
     return tf.transpose(tf.reshape(gradients, [*extent, batch, 1, outputs]), [2, 0, 1, 3, 4])
-
-
-def _patches(images: tf.Tensor, extent: Sequence[int], window: FilterWindow) -> tf.Tensor:
-    def planar(
-        planes: tf.Tensor, sizes: Sequence[int], strides: Sequence[int], rates: Sequence[int]
-    ) -> tf.Tensor:
-        if planes.shape[1:].is_fully_defined() and not devices.has_gpu():
-            return _gathered(planes, list(zip(sizes, strides, rates)), window.padding)
-        ksizes, strides, rates = ([1, *each, 1] for each in (sizes, strides, rates))
-        return tf.raw_ops.ExtractImagePatches(
-            images=planes, ksizes=ksizes, strides=strides, rates=rates, padding=window.padding
-        )
-
-    settings = extent, window.strides[1:-1], window.dilations[1:-1]
-    if len(extent) == 2:
-        return planar(images, *settings)
-    # XLA has no op for volumes, so the patches of each plane are joined along the depth.
-    batch, depth, *plane = sizes_of(images)
-    flat = planar(tf.reshape(images, [batch * depth, *plane]), *(each[1:] for each in settings))
-    _, height, width, entries = sizes_of(flat)
-    columns = tf.reshape(flat, [batch, depth, height * width, entries])
-    return planar(columns, *([each[0], 1] for each in settings))
-
-
-def _gathered(planes: tf.Tensor, axes: List[Tuple[int, int, int]], padding: str) -> tf.Tensor:
-    """`ExtractImagePatches` by gathers, which copy runs of numbers where it copies single ones.
-
-    Each of the two `axes` has the filter's size, its stride and its dilation.
-    """
-    *plane, channels = planes.shape.as_list()[1:]
-    margins, places = [], []
-    for length, (size, stride, rate) in zip(plane, axes):
-        reach = (size - 1) * rate + 1
-        count = -(-(length if padding == "SAME" else length - reach + 1) // stride)
-        missing = max((count - 1) * stride + reach - length, 0)
-        margins.append([missing // 2, missing - missing // 2])
-        places.append(np.add.outer(np.arange(count) * stride, np.arange(size) * rate))
-    (height, tall), (width, wide) = (each.shape for each in places)
-    padded = tf.pad(planes, [[0, 0], *margins, [0, 0]]) if np.any(margins) else planes
-    lines = tf.gather(padded, places[1].astype(np.int32), axis=2)
-    lines = with_rows(lines, [(plane[0] + sum(margins[0])) * width, wide * channels], planes)
-    of_patches = places[0][:, None] * width + np.arange(width)[:, None]
-    patches = tf.gather(lines, of_patches.astype(np.int32), axis=1)
-    return with_rows(patches, [height, width, tall * wide * channels], planes)
 
 
 def _as_batch(part: tf.Tensor) -> tf.Tensor:

@@ -7,7 +7,13 @@
 #include "forward.h"
 #include "backward.h"
 #include "equations.h"
+#include "noise.h"
+#include "grams.h"
 
 constexpr InstructionSet Named(const char* name) {
-  return {name, {RunForward<float>, RunBackward<float>}, {RunForward<double>, RunBackward<double>}};
+  return {name,
+          {RunForward<float>, RunBackward<float>},
+          {RunForward<double>, RunBackward<double>},
+          AddNoise,
+          MultiplyGrams};
 }

@@ -117,10 +117,31 @@ struct Loops {
   bool (*backward)(const Backward<T>&, const Threads&);
 };
 
+// noised = (sums + Gaussian noise) * factor
+struct Noise {
+  std::uint32_t key[6], stream;
+  int rare_bits;
+  float deviation, factor;
+  const float* sums;
+  float* noised;
+  Index size;
+};
+
+// An example's gradient is the sum of its terms' outer products. Its squared norm is then that of
+// the two factors' Gram matrices, dotted.
+struct Grams {
+  Index examples, terms, widths[2];
+  const float* factors[2];  // [examples, terms, width]
+  float* products;          // [examples, terms], whose rows add up to the squared norms
+  float* diagonals[2];      // [examples, terms]
+};
+
 struct InstructionSet {
   const char* name;
   Loops<float> floats;
   Loops<double> doubles;
+  void (*add_noise)(const Noise&, const Threads&);
+  void (*multiply_grams)(const Grams&, const Threads&);
 };
 
 extern const InstructionSet kBaseline, kAvx2, kAvx512;

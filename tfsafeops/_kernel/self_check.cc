@@ -83,11 +83,32 @@ std::vector<T> Results(const Loops<T>& loops, int seed, const Trial& trial) {
   return all;
 }
 
-template <typename T>
-bool Agree(const Loops<T>& loops, const Loops<T>& baseline, const Trial& trial, double tolerance) {
-  const auto close = [&](T a, T b) { return std::abs(a - b) <= tolerance * (1 + std::abs(b)); };
+// Returns noised sums, and then the results of their Gram matrices.
+std::vector<float> Results(const InstructionSet& set, int seed, const Trial& trial) {
+  std::mt19937 random(seed);
+  const Index terms = 1 + random() % 14, left = 1 + random() % 70, right = random() % 70;
+  const Index rows = 2 * terms, size = rows * (left + right);
+  const std::vector<float> sums(size, 1);
+  std::vector<float> noised(size), found(3 * rows);
+  const std::uint32_t word = random();
+  // With one rare bit, half of the numbers are drawn again.
+  set.add_noise({{word}, word, seed % 2 ? 1 : 26, 2, 0.1, sums.data(), noised.data(), size},
+                trial.threads);
+  float *const factors = noised.data(), *const results = found.data();
+  set.multiply_grams({2, terms, {left, right}, {factors, factors + rows * left}, results,
+                      {results + rows, results + 2 * rows}},
+                     trial.threads);
+  noised.insert(noised.end(), found.begin(), found.end());
+  return noised;
+}
+
+template <typename Functions>
+bool Agree(const Functions& tried, const Functions& baseline, const Trial& trial, double tolerance) {
+  const auto close = [&](auto a, auto b) {
+    return std::abs(a - b) <= tolerance * (1 + std::abs(b));
+  };
   for (int seed = 0; seed < trial.problems; ++seed) {
-    const auto found = Results(loops, seed, trial), expected = Results(baseline, seed, trial);
+    const auto found = Results(tried, seed, trial), expected = Results(baseline, seed, trial);
     if (!std::equal(found.begin(), found.end(), expected.begin(), close)) return false;
   }
   return true;
@@ -99,7 +120,8 @@ Verdicts Judge(const std::vector<const InstructionSet*>& sets, const Trial& tria
   Verdicts verdicts;
   for (const InstructionSet* set : sets) {
     const bool agrees = set == &kBaseline || (Agree(set->floats, kBaseline.floats, trial, 2e-4) &&
-                                              Agree(set->doubles, kBaseline.doubles, trial, 1e-12));
+                                              Agree(set->doubles, kBaseline.doubles, trial, 1e-12) &&
+                                              Agree(*set, kBaseline, trial, 2e-4));
     (agrees ? verdicts.trusted : verdicts.distrusted).push_back(set);
   }
   return verdicts;

@@ -1,13 +1,15 @@
 """Convolutions, pools, and the other ops on batches of images."""
 
-from typing import Any, Callable, List, Optional, Tuple
+import functools
+from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 from tfsafeops._forms import placed
-from tfsafeops._forms.filters import FilterWindow, filter_form, has_depthwise_kernels
+from tfsafeops._forms.filters import filter_form, has_depthwise_kernels, has_few_positions
 from tfsafeops._forms.form import Form
+from tfsafeops._forms.patches import FilterWindow, added_into_images
 from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.node import Node
-from tfsafeops._graph.shapes import widened
+from tfsafeops._graph.shapes import times, widened
 from tfsafeops._graph.signature import Signature, by_rows
 from tfsafeops._ops import placing
 from tfsafeops._ops.record import OpRecord, Rule, SharedInput, Trait, define
@@ -51,6 +53,10 @@ def _gradient_on_a_cpu(node: Node) -> Optional[Callable[..., Any]]:
     if any(each.dims is None for each in node.inputs) or None in node.inputs[1].static_shape:
         return None
     window, is_first = _window(node, False, False), _channels_first(node)
+    plane, positions = (each.static_shape[1:-1] for each in (node.inputs[0], node))
+    is_plain = not is_first and window.padding != "EXPLICIT"
+    if is_plain and all([*plane, *window.shape]) and has_few_positions(window, positions):
+        return functools.partial(_gradient_by_patches, window, plane, times(positions))
     if window.groups == 1 and not (is_first and any(calls.is_compiled(b.op) for b in node.bodies)):
         return None
 
@@ -61,7 +67,7 @@ def _gradient_on_a_cpu(node: Node) -> Optional[Callable[..., Any]]:
             copy = copy_op(node.op, given[1:])
             return op_gradients.input_gradient(copy, 0, {0: given[0]})
 
-        if has_depthwise_kernels(window) and not is_first and window.padding != "EXPLICIT":
+        if has_depthwise_kernels(window) and is_plain:
             found = tf.raw_ops.DepthwiseConv2dNativeBackpropInput(  # which is far faster
                 input_sizes=tf.shape(images),
                 filter=tf.reshape(weights, [*window.shape[:2], window.groups, -1]),
@@ -75,6 +81,20 @@ def _gradient_on_a_cpu(node: Node) -> Optional[Callable[..., Any]]:
         return [found, tf.zeros_like(weights)]
 
     return gradient
+
+
+def _gradient_by_patches(
+    window: FilterWindow,
+    plane: Sequence[int],
+    positions: int,
+    op: tf.Operation,
+    cotangent: tf.Tensor,
+) -> List[tf.Tensor]:
+    *_, channels, outputs = window.shape
+    rows, weights = (tf.reshape(each, [-1, outputs]) for each in (cotangent, op.inputs[1]))
+    taps = positions * times(window.shape[:2])
+    patches = tf.reshape(tf.matmul(rows, weights, transpose_b=True), [-1, taps, channels])
+    return [added_into_images(patches, plane, window), tf.zeros_like(op.inputs[1])]
 
 
 def _define_convolution(

@@ -7,6 +7,7 @@ from tfsafeops._analysis.separation import Separation
 from tfsafeops._forms import precision, transforms
 from tfsafeops._forms.chunks import Chunk, Chunks
 from tfsafeops._forms.form import Dense, Derived, Form, total
+from tfsafeops._forms.grams import compiled_grams
 from tfsafeops._forms.rows import Rows
 from tfsafeops._ops.convolutions import WINDOWED_POOLS
 from tfsafeops._ops.record import is_a
@@ -49,6 +50,7 @@ def clipped_sums(
         caller_reruns: build nothing for a run that disproves a guess, that holds an example which
             is not finite, or that float32 is too coarse for. Such a run gives `holds` false, and
             the caller then clips each example alone. Otherwise `holds` is always true.
+            In an eager program, such a caller's function must never be exported.
         zeros: give zeros, and not None, for a target that has no gradient.
         advice: how the message of a check that fails ends.
     """
@@ -106,7 +108,8 @@ class _Clipping:
 
     def quick(self) -> Tuple[ByTarget, tf.Tensor, tf.Tensor]:
         """Also return whether the results hold."""
-        squares, trusted = self._grouped.quick_norms(self._rule.floors())
+        with compiled_grams():
+            squares, trusted = self._grouped.quick_norms(self._rule.floors())
         found, squares = self._others(squares)
         scales = self._scales(squares)
         conditions = [trusted, precision.can_scale_quickly(scales), *(self._batch.conditions or ())]

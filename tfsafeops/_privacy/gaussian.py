@@ -4,8 +4,7 @@ import math
 from typing import Any, Iterator, List, Sequence, Tuple
 
 from tfsafeops._privacy.keys import stream
-from tfsafeops._recurrence import compiled
-from tfsafeops._tf import devices, native, tf, variables, xla
+from tfsafeops._tf import native, tf
 from tfsafeops._tf.randomness import random_words
 
 _RARE_BITS = 26  # an exponential number that is rarer is too coarse, if made of 31 random bits
@@ -36,13 +35,7 @@ def with_compiled_noise(
     sums: Sequence[tf.Tensor], key: tf.Tensor, deviation: tf.Tensor, factor: tf.Tensor
 ) -> List[tf.Tensor]:
     """Do as `with_noise` does, in the compiled kernel if it can. The graph must not be exported."""
-    is_local = variables.is_eager_outside() and not (tf.executing_eagerly() or xla.is_compiling())
-    is_single = all(each.dtype == tf.float32 for each in sums)
-    if (
-        not (is_local and is_single and devices.is_local_cpu())
-        or devices.building_for_gpu()
-        or compiled.failure()
-    ):
+    if not native.serves(*sums):
         return with_noise(sums, key, deviation, factor)
 
     def noised(number: int, total: tf.Tensor) -> tf.Tensor:

@@ -38,16 +38,6 @@ def compiled_in_graphs() -> ContextManager[None]:
     return _in_graphs.pushed(True)
 
 
-@functools.lru_cache(maxsize=None)
-def failure() -> str:
-    """Register the ops. Return "", or the end of a sentence that says why there are none."""
-    found = library.load()
-    if found.functions is None:
-        return found.failure
-    reason = native.register(found.functions.tfsafeops_register, found.op_types)
-    return reason and f"does not fit this TensorFlow ({reason})"
-
-
 def chosen(compiled: Optional[bool], dtype: tf.DType, spec: RecurrenceSpec) -> Optional[Engine]:
     """Return the engine of a layer on a CPU, if it uses the kernel. Warn if it asked in vain."""
     if compiled is None:
@@ -72,8 +62,8 @@ def _by_default() -> Optional[Engine]:
 
 def obstacle(dtype: tf.DType, spec: RecurrenceSpec) -> str:
     """Return "", or the end of a sentence that says why the kernel cannot run this."""
-    if failure():
-        return f"{failure()}. To get it, {library.load().remedy}"
+    if native.failure():
+        return f"{native.failure()}. To get it, {library.load().remedy}"
     if dtype.base_dtype not in (tf.float32, tf.float64):
         return f"computes in float32 or float64, and not in {dtype.base_dtype.name}"
     if None in (_number_of(spec.activation), _number_of(spec.gate)):
@@ -163,4 +153,4 @@ def _engine(name: str, is_exported: bool) -> Engine:
 
 COMPILED, UNEXPORTED = _engine("Compiled", True), _engine("CompiledUnexported", False)
 
-failure()  # now, so that a graph with these ops can be imported
+native.failure()  # now, so that a graph with these ops can be imported

@@ -1,26 +1,44 @@
-"""Ops that a library registers through the C API, as `native_api.h` declares it."""
+"""The ops of `_kernel`, which it registers through the C API, as `native_api.h` declares it."""
 
 import ctypes
+import functools
 from pathlib import Path
-from typing import Any, Dict, List, Sequence
+from typing import Dict, List, Sequence
 
 from tensorflow.core.framework import op_def_pb2
 
-from tfsafeops._tf import VERSION, internal, registry, tf
+from tfsafeops._kernel import library
+from tfsafeops._tf import VERSION, devices, internal, registry, tf, variables, xla
 
 
-def register(entry: Any, op_types: Sequence[str]) -> str:
-    """Have the C function `entry` register `op_types`. Return what went wrong, or ""."""
+def serves(*tensors: tf.Tensor) -> bool:
+    """Whether the ops of a private step may work on `tensors` here, if nothing is exported."""
+    return (
+        all(each.dtype == tf.float32 for each in tensors)
+        and variables.is_eager_outside()
+        and not (tf.executing_eagerly() or xla.is_compiling())
+        and devices.is_local_cpu()
+        and not (devices.building_for_gpu() or failure())
+    )
+
+
+@functools.lru_cache(maxsize=None)
+def failure() -> str:
+    """Register the ops. Return "", or the end of a sentence that says why there are none."""
+    found = library.load()
+    if found.functions is None:
+        return found.failure
     folder = Path(internal("pywrap_tensorflow").__file__).parent
     try:  # a symbol is also found in the libraries that this one needs
-        library = ctypes.CDLL(str(folder / "_pywrap_tensorflow_internal.so"))
+        tensorflow = ctypes.CDLL(str(folder / "_pywrap_tensorflow_internal.so"))
+        handle = ctypes.c_void_p(tensorflow._handle)
+        reason = found.functions.tfsafeops_register(handle, VERSION >= (2, 1)).decode()
     except OSError as error:
-        return str(error)
-    failure = entry(ctypes.c_void_p(library._handle), VERSION >= (2, 1)).decode()
-    if not failure and VERSION < (2, 1):  # Python has a list of its own, which exports read
-        definitions = op_def_pb2.OpList(op=map(registry.op_definition, op_types))
+        reason = str(error)
+    if not reason and VERSION < (2, 1):  # Python has a list of its own, which exports read
+        definitions = op_def_pb2.OpList(op=map(registry.op_definition, found.op_types))
         internal("framework.op_def_registry:register_op_list")(definitions)
-    return failure
+    return reason and f"does not fit this TensorFlow ({reason})"
 
 
 def create(
