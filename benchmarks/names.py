@@ -35,6 +35,8 @@ PRIVATE_FIT_LAYER = "tso.fit_private, with tso.lstm_layer"
 LARGE_BATCH = "tso.fit_private, 8 times the batch"
 LARGE_BATCH_IN_PARTS = "tso.fit_private, 8 times the batch, in parts"
 OPACUS_EPOCH = "Opacus, an epoch"
+PLAIN_STEPS = "a plain step for each example of one batch"
+EACH_ALONE = "tso.PrivateTrainer, that batch with each example alone"
 
 PLAIN_STEP = "a step of Model.fit"
 NOISE = "drawing the noise alone"

@@ -126,6 +126,7 @@ def _private_targets() -> List[Target]:
             target(f"{label} / Opacus", name, [names.OPACUS_EPOCH], 1)
             for label, name in ours.items()
         ),
+        target("Each example alone / its plain steps", names.EACH_ALONE, [names.PLAIN_STEPS], 1.3),
         memory(
             "Memory, 8 batches in 8 parts / 1 batch", denominators=[names.PRIVATE_FIT], limit=1.5
         ),

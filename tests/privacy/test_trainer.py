@@ -196,6 +196,24 @@ def test_what_would_train_another_model_is_refused():
         trainer(loss, data, SGD(1 / loss))
 
 
+@pytest.mark.parametrize(
+    "reduce", [tf.reduce_mean, pytest.param(tf.identity, marks=pytest.mark.slow)]
+)
+def test_a_time_major_loss_is_refused_and_its_way_out_trains(reduce):
+    model, steps = Linear(), np.stack([X, 0 * X])
+    x = tf.placeholder(tf.float32, [None, None, 3])
+
+    def loss(steps):
+        return reduce(model.losses(tf.scan(tf.add, steps)[-1], 0.0))
+
+    with pytest.raises(tso.InvalidArgumentError, match="time-major"):
+        trainer(loss(x), {x: steps}, batch_size=2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tso.FallbackWarning)
+        made = trainer(loss(tf.transpose(x, [1, 0, 2])), {x: steps.swapaxes(0, 1)})
+    assert_close(model.after(made)[0], oracle.after_a_step(1.5, 12, X, 0 * Y))
+
+
 def test_bad_arguments():
     model = Linear()
     loss, data = model.fed()

@@ -5,8 +5,7 @@ from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 
 from tfsafeops._forms import precision
-from tfsafeops._forms.form import Dense
-from tfsafeops._forms.trust import quick_or_careful
+from tfsafeops._forms.form import UNDERFLOW
 from tfsafeops._graph.shapes import widened
 from tfsafeops._per_example.arguments import plain_number
 from tfsafeops._per_example.assertions import assertion
@@ -179,25 +178,40 @@ def clip_gradient(gradients: Sequence[Any], rule: ClippingRule) -> Tuple[Clipped
     """
     rule = rule.of_variables([True] * len(gradients))
     present = {i: _without_repeats(each) for i, each in enumerate(gradients) if each is not None}
-    forms = [Dense(tf.expand_dims(getattr(each, "values", each), 0)) for each in present.values()]
-    grouped = precision.Grouped(forms, list(map(rule.group_of, present)), len(rule.bounds), 1)
-    (squares, trusted), dtype = grouped.norms(rule.floors()), precision.widest(forms)
+    given = {i: getattr(each, "values", each) for i, each in present.items()}
+    dtype = max((each.dtype for each in given.values()), key=lambda d: d.size, default=tf.float32)
+
+    def squares_in(wide: tf.DType) -> tf.Tensor:
+        halves = rule.grouped({i: tf.nn.l2_loss(tf.cast(each, wide)) for i, each in given.items()})
+        return 2 * tf.cast([tf.add_n(each or [tf.zeros([], wide)]) for each in halves], tf.float64)
+
+    def careful() -> Any:
+        exact = squares_in(tf.float64)
+        own = tf.unstack(rule.scales(exact, dtype))
+        scaled = [
+            tf.cast(tf.math.multiply_no_nan(tf.cast(g, tf.float64), own[rule.group_of(i)]), g.dtype)
+            for i, g in given.items()
+        ]
+        return scaled, tf.ones_like(exact), rule.clipped([], exact, dtype, True)[1:3]
+
+    def quick() -> Any:
+        return list(given.values()), scales, (tf.sqrt(tf.reduce_sum(squares)), is_clipped)
+
+    # This runs for each example, and its few small ops take as long as a small model does.
+    squares = squares_in(dtype)
     scales = rule.scales(squares, dtype)
-    is_plain = precision.can_scale_quickly(scales) & (False if trusted is None else trusted)
-    given = [getattr(each, "values", each) for each in present.values()]
-    scaled = quick_or_careful(
-        None if trusted is None else is_plain, lambda: given, lambda: grouped.sums(scales, None)
-    )
-    factors = tf.unstack(
-        tf.where_v2(is_plain, scales[0], tf.ones_like(scales[0])), len(rule.bounds)
-    )
+    is_clipped = tf.reduce_any(scales < 1)
+    is_large = tf.reduce_all(squares + tf.square(rule.floors()) >= UNDERFLOW)
+    is_plain = precision.can_scale_quickly(scales) & is_large
+    scaled, factors, figures = tf.cond(is_plain, quick, careful, strict=True)
+    factors = tf.unstack(factors, len(rule.bounds))
     sums: List[Optional[Any]] = [None] * len(gradients)
     for i, values in zip(present, scaled):
         each = present[i]
         is_sparse = isinstance(each, tf.IndexedSlices)
         sums[i] = tf.IndexedSlices(values, each.indices, each.dense_shape) if is_sparse else values
     by_variable = [factors[rule.group_of(i)] for i in range(len(gradients))]
-    return rule.clipped(sums, squares[0], dtype, True), by_variable
+    return Clipped(sums, figures[0], figures[1], True), by_variable
 
 
 def _without_repeats(gradient: Any) -> Any:

@@ -38,11 +38,24 @@ class Mechanism:
     def add_scaled(self, gradients: Sequence[Any], factors: Sequence[Any]) -> tf.Operation:
         """Hold one example's gradients times their factors, in one pass over what they touch.
 
-        Each is a tensor, `IndexedSlices` or None.
+        Each is a tensor, `IndexedSlices` or None. `fill` must have run since the last release.
         """
-        with self._holding(gradients), tf.control_dependencies(self._filled()):
-            triples = zip(self._held, gradients, factors)
-            return tf.group([_add_in_place(*each) for each in triples if each[1] is not None])
+        self._make_held(gradients)
+        triples = zip(self._held, gradients, factors)
+        return tf.group([_add_in_place(*each) for each in triples if each[1] is not None])
+
+    def fill(self) -> tf.Operation:
+        """Give the held sums their whole shapes. Either all have them, or none does."""
+        pairs = [each for each in zip(self._held, self._specs) if each[1].shape.num_elements() != 1]
+
+        def fill() -> tf.Operation:
+            return tf.group(
+                [h.assign(tf.zeros(s.shape, h.dtype), read_value=False) for h, s in pairs]
+            )
+
+        with self._holding():
+            shapes = [tf.raw_ops.VariableShape(input=held.handle) for held, _ in pairs[:1]]
+            return tf.group([tf.cond(tf.reduce_prod(s) > 1, tf.no_op, fill) for s in shapes])
 
     def discard(self) -> tf.Operation:
         with self._holding():
@@ -82,18 +95,6 @@ class Mechanism:
             shares = optimizers.sum_over_replicas(shares)
         return [tf.cast(each, spec.dtype) for each, spec in zip(shares, self._specs)]
 
-    def _filled(self) -> List[tf.Operation]:
-        """Return what gives the held sums their shapes. Either all have them, or none does."""
-        pairs = [each for each in zip(self._held, self._specs) if each[1].shape.num_elements() != 1]
-
-        def fill() -> tf.Operation:
-            return tf.group(
-                [h.assign(tf.zeros(s.shape, h.dtype), read_value=False) for h, s in pairs]
-            )
-
-        sizes = [tf.reduce_prod(tf.raw_ops.VariableShape(input=h.handle)) for h, _ in pairs[:1]]
-        return [tf.cond(tf.equal(size, 1), fill, tf.no_op) for size in sizes]
-
     def _drained(self) -> List[tf.Tensor]:
         with self._holding():
             values = [held.read_value() for held in self._held]
@@ -115,6 +116,10 @@ class Mechanism:
 
     def _holding(self, beside: Sequence[Any] = ()) -> Any:
         """Return a scope in which the held sums exist."""
+        self._make_held(beside)
+        return variables.once_initialised(self._held[0], self._clear)
+
+    def _make_held(self, beside: Sequence[Any]) -> None:
         device = next((each.device for each in beside if each is not None), "")
         self._held = self._held or [
             variables.unlisted_zeros(
@@ -122,7 +127,6 @@ class Mechanism:
             )
             for spec in self._specs
         ]
-        return variables.once_initialised(self._held[0], self._clear)
 
 
 def mark_noised(shares: List[tf.Tensor]) -> List[tf.Tensor]:

@@ -6,6 +6,7 @@ from typing import Any, ContextManager, Dict, List, NamedTuple, Optional, Sequen
 
 import numpy as np
 
+from tfsafeops._per_example.clipping import ClippingRule
 from tfsafeops._privacy.data import TrainingData, training_data
 from tfsafeops._privacy.examples import OneArray, as_tuple, leaves
 from tfsafeops._privacy.snapshots import Same, snapshot
@@ -61,6 +62,18 @@ class Objective:
 
     def building(self) -> ContextManager[Any]:
         return contextlib.ExitStack() if self.graph is None else self.graph.as_default()
+
+
+class Context(NamedTuple):
+    """What a step needs of the trainer that runs it."""
+
+    objective: Objective
+    optimizer: Any
+    rule: ClippingRule
+    usual_rows: int  # the batch size to try, for a loss that needs to know it
+    seed: Optional[int]
+    session: Any = None
+    feed: Any = None
 
 
 def objective_and_data(loss: Any, data: Any, var_list: Any) -> Tuple[Objective, TrainingData]:

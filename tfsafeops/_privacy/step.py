@@ -1,5 +1,6 @@
 """Running a private step, in a session or in functions: add each part of a batch, then update."""
 
+import functools
 import math
 import weakref
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
@@ -10,26 +11,17 @@ from tfsafeops._per_example.clipping import ClippingRule
 from tfsafeops._privacy import keys
 from tfsafeops._privacy.data import form_of
 from tfsafeops._privacy.examples import leaves
-from tfsafeops._privacy.objectives import Objective
+from tfsafeops._privacy.mechanism import Mechanism
+from tfsafeops._privacy.objectives import Context
 from tfsafeops._privacy.replicas import Replicas
-from tfsafeops._privacy.step_ops import StepOps
+from tfsafeops._privacy.step_ops import Addition, StepOps
 from tfsafeops._tf import callers, optimizers, tf, tracing
 from tfsafeops.errors import Error, FallbackWarning, InvalidArgumentError
 
 Arrays = List[np.ndarray]
+Run = Callable[[Context, List[Arrays]], List[List[Any]]]  # from and to a list for each replica
+_NUMBER = tf.TensorSpec([], tf.float64)
 _MISFITS = (TypeError, ValueError, tf.errors.InvalidArgumentError)
-
-
-class Context(NamedTuple):
-    """What a step needs of the trainer that runs it."""
-
-    objective: Objective
-    optimizer: Any
-    rule: ClippingRule
-    usual_rows: int  # the batch size to try, for a loss that needs to know it
-    seed: Optional[int]
-    session: Any = None
-    feed: Any = None
 
 
 class Outcome(NamedTuple):
@@ -39,13 +31,23 @@ class Outcome(NamedTuple):
 
 
 class Program:
-    """Adds parts that fit `specs`. `run` takes the arrays and the `Controls` of each replica."""
+    """Adds parts that fit `specs`.
 
-    def __init__(self, specs: List[tf.TensorSpec], run: Callable[..., Any], is_alone: bool) -> None:
-        self.specs, self.run, self.is_alone = specs, run, is_alone
-        self.rows = rows_in(specs)
+    `run` takes the arrays and the `Controls` of each replica. It gives each one's figures, whether
+    they hold unless the examples run alone, and the logs.
+    """
+
+    def __init__(self, specs: List[tf.TensorSpec], run: Run, addition: Addition) -> None:
+        self.specs, self.run, self.is_alone = specs, run, addition.holds is None
+        self._if_filled = addition.if_filled
         self.dtypes: Optional[List[Any]] = None  # of the arrays, unless any can be fed
         self.rerun: Optional[Program] = None  # for a part on which one pass does not hold
+        self.fix_rows(rows_in(specs) or addition.rows)
+
+    def fix_rows(self, rows: Optional[int]) -> None:
+        if self._if_filled and (rows or 1) > 1:
+            raise self._if_filled
+        self.rows = rows
 
     def takes(self, part: tuple) -> bool:
         shapes, dtypes = zip(*form_of(part))
@@ -57,7 +59,9 @@ class Step:
         self._ops, self._replicas = StepOps(rule, replicas.count), replicas
         self._programs: List[Program] = []
         self._updates: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._holds_sums = self._is_empty = self._has_run = self._has_warned = False
+        self._chores: Dict[Any, Run] = {}
+        self._holds_sums = self._is_empty = self._is_filled = False
+        self._has_run = self._has_warned = False
         self.log_names: List[str] = []
 
     def can_take(self, samples: List[tuple]) -> bool:
@@ -69,12 +73,15 @@ class Step:
         if context.optimizer not in self._updates:
             with tracing.scope_of(self._replicas.strategy):
                 optimizers.build(context.optimizer, self._ops.variables)
-            self._updates[context.optimizer] = self._built_update(context)
+            self._updates[context.optimizer] = self._compiled(
+                functools.partial(self._ops.update, context.optimizer),
+                [keys.KEY_SPEC, _NUMBER, _NUMBER],
+            )
 
     def begin(self, context: Context) -> None:
         if self._holds_sums:  # of a step that was interrupted, and whose examples may come again
             self._discard(context)
-        self._holds_sums, self._is_empty = True, True
+        self._holds_sums, self._is_empty, self._is_filled = True, True, False
         self._ops.state.begin_step()
 
     def add(self, context: Context, part: tuple, fresh_keys: Iterator[Any]) -> Outcome:
@@ -89,8 +96,8 @@ class Step:
         for piece in outcome.void:
             if program.rerun is None:
                 with context.objective.building():
-                    program.rerun = self._built_rerun(context, program, part)
-            program.rerun.rows = program.rows
+                    program.rerun = self._built(context, part, program.specs, False, program)
+            program.rerun.fix_rows(program.rows)
             rerun = self._run(context, program.rerun, piece, fresh_keys)
             outcome.figures.extend(rerun.figures)
             if np.isfinite(rerun.figures).all():
@@ -105,7 +112,8 @@ class Step:
         self._ops.state.end_step(context.session)
 
     def update(self, context: Context, key: np.ndarray, deviation: float, divisor: float) -> None:
-        self._updates[context.optimizer](context, [key, np.float64(deviation), np.float64(divisor)])
+        numbers = [key, np.array(deviation, float), np.array(divisor, float)]
+        self._updates[context.optimizer](context, [numbers] * self._replicas.count)
         self._holds_sums = False
 
     def _program_for(self, context: Context, part: tuple, others: List[tuple]) -> Program:
@@ -144,6 +152,9 @@ class Step:
         count, replicas = len(arrays[0]), self._replicas.count
         size = 1 if program.is_alone else program.rows or math.ceil(count / replicas)
         bounds, outcome = np.array(context.rule.bounds), Outcome([], {}, [])
+        if program.is_alone and not self._is_filled:
+            self._chore(Mechanism.fill)(context, [])
+            self._is_filled = True
         for first in range(0, count, size * replicas):
             starts = range(first, first + size * replicas, size)
             pieces = [[each[start : start + size] for each in arrays] for start in starts]
@@ -151,12 +162,12 @@ class Step:
                 [*_filled(each, arrays, program.rows), bounds, next(fresh_keys)] for each in pieces
             ]
             self._ops.state.begin_run(context.session)
-            for piece, result in zip(pieces, program.run(context, given)):
-                outcome.logs.update(result["logs"])
-                if result.get("holds", True):
-                    outcome.figures.append(result["figures"][: len(piece[0])])
+            for piece, (figures, *others) in zip(pieces, program.run(context, given)):
+                if program.is_alone or others.pop(0):
+                    outcome.figures.append(figures[: len(piece[0])])
                 elif len(piece[0]):
                     outcome.void.append(piece)
+                outcome.logs.update(zip(self.log_names, others))
         return outcome
 
     def _first_run(
@@ -171,14 +182,23 @@ class Step:
             self._discard(context)  # whatever the failed run had added
             program.rows = context.usual_rows
             try:
-                return self._run(context, program, arrays, fresh_keys)
+                outcome = self._run(context, program, arrays, fresh_keys)
             except tf.errors.InvalidArgumentError:
-                program.rows = None
                 raise error from None
+            finally:
+                program.rows = None
+        program.fix_rows(context.usual_rows)
+        return outcome
 
-    def _control_specs(self, context: Context) -> List[tf.TensorSpec]:
-        bounds = tf.TensorSpec([len(context.rule.bounds)], tf.float64)
-        return [tf.TensorSpec([None], tf.float64), bounds, keys.KEY_SPEC]
+    def _discard(self, context: Context) -> None:
+        self._chore(Mechanism.discard)(context, [])
+        self._is_filled = False
+
+    def _chore(self, method: Callable[[Mechanism], tf.Operation]) -> Run:
+        if method not in self._chores:
+            mechanisms = self._ops.mechanisms
+            self._chores[method] = self._compiled(lambda replica: method(mechanisms[replica]), [])
+        return self._chores[method]
 
     def _warn(self, cause: str) -> None:
         if cause and not self._has_warned:
@@ -191,17 +211,18 @@ class Step:
             )
 
     def _built(
-        self, context: Context, part: tuple, specs: List[tf.TensorSpec], is_free: bool
+        self,
+        context: Context,
+        part: tuple,
+        specs: List[tf.TensorSpec],
+        is_free: bool,
+        first: Optional[Program] = None,
     ) -> Program:
+        """Return a program for `specs`, or the rerun of the `first` one."""
         raise NotImplementedError
 
-    def _built_rerun(self, context: Context, program: Program, part: tuple) -> Program:
-        raise NotImplementedError
-
-    def _built_update(self, context: Context) -> Callable[[Context, List[Any]], Any]:
-        raise NotImplementedError
-
-    def _discard(self, context: Context) -> None:
+    def _compiled(self, function: Callable[..., tf.Operation], specs: List[tf.TensorSpec]) -> Run:
+        """Return what runs `function(replica, *given)`, which reads no example."""
         raise NotImplementedError
 
 
@@ -249,7 +270,8 @@ def _filled(piece: Arrays, spare: Arrays, rows: Optional[int]) -> Arrays:
     A replica that has no example is given a `spare` one.
     """
     count = len(piece[0])
-    positions = np.arange(rows or count or 1)
-    if len(positions) > count:
-        piece = [each[positions % (count or 1)] for each in (piece if count else spare)]
+    if count == (rows or count or 1):
+        return [*piece, np.ones(count)]
+    positions = np.arange(rows or 1)
+    piece = [each[positions % (count or 1)] for each in (piece if count else spare)]
     return [*piece, np.asarray(positions < count, float)]

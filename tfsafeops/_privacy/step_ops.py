@@ -12,12 +12,15 @@ from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._per_example.clipping import Clipped, ClippingRule, clip_gradient
 from tfsafeops._per_example.plan import Method
 from tfsafeops._privacy.calls import is_trainable
+from tfsafeops._privacy.copies import UnknownScale, loss_of_one
 from tfsafeops._privacy.examples import leaves
 from tfsafeops._privacy.forward_state import ForwardState
+from tfsafeops._privacy.keys import KEY_SPEC
 from tfsafeops._privacy.mechanism import Mechanism
-from tfsafeops._privacy.objectives import ForwardPass, Objective
+from tfsafeops._privacy.objectives import Context, ForwardPass, Objective
 from tfsafeops._privacy.rekeying import rekeyed
-from tfsafeops._privacy.sums import LossProof, prove
+from tfsafeops._privacy.sums import LossProof, is_time_major, prove
+from tfsafeops._recurrence.compiled import compiled_in_graphs
 from tfsafeops._tf import living, optimizers, tensors, tf
 from tfsafeops.errors import InvalidArgumentError, UnsupportedGraphError
 
@@ -29,16 +32,22 @@ class Controls(NamedTuple):
     bounds: Any
     key: Any  # of the model's own randomness
 
+    @staticmethod
+    def specs(rule: ClippingRule) -> List[tf.TensorSpec]:
+        return [*(tf.TensorSpec([n], tf.float64) for n in (None, len(rule.bounds))), KEY_SPEC]
+
 
 class Addition(NamedTuple):
-    """`results` has "figures", with a row (loss, norm, is clipped) for each example.
+    """`figures` has a row (loss, norm, is clipped) for each example."""
 
-    If it also has "holds", and that is false, `op` has added nothing.
-    """
-
-    results: Dict[str, Any]
     op: tf.Operation
+    figures: tf.Tensor
+    holds: Optional[tf.Tensor] = None  # of one pass. If it is false, `op` has added nothing
     rows: Optional[int] = None  # a batch size that the loss turned out to fix
+    if_filled: Optional[Exception] = None  # why the batch may not be filled with copies
+
+    def results(self, logs: Dict[str, Any]) -> List[tf.Tensor]:
+        return [self.figures, *([] if self.holds is None else [self.holds]), *logs.values()]
 
 
 class StepOps:
@@ -51,11 +60,10 @@ class StepOps:
         self._is_trainable: List[bool] = []
         self._is_used: List[bool] = []
         self._own_ops: Set[tf.Operation] = set()
-        self._mechanisms: List[Mechanism] = []
+        self.mechanisms: List[Mechanism] = []
 
-    def forward(
-        self, objective: Objective, inputs: tuple, key: Any, seed: Optional[int], with_metrics: bool
-    ) -> ForwardPass:
+    def forward(self, context: Context, inputs: tuple, key: Any, with_metrics: bool) -> ForwardPass:
+        objective = context.objective
         found = objective.forward(inputs, with_metrics)
         listed = list({id(each): each for each in objective.variables()}.values())
         self._is_trainable = list(map(is_trainable, listed))
@@ -71,18 +79,18 @@ class StepOps:
                 f"The loss is a {type(found.loss).__name__}. Return one floating-point tensor: a "
                 "scalar, or a vector with an entry for each example."
             )
-        return found._replace(loss=rekeyed(found.loss, key, seed))
+        return found._replace(loss=rekeyed(found.loss, key, context.seed))
 
     def proof(self, objective: Objective, forward: ForwardPass, inputs: tuple) -> LossProof:
         """Refuse only what would train another model than its author meant."""
         arrays, metrics = leaves(inputs), objective.metric_variables()
         graph, beside = forward.loss.graph, tf.group(*forward.logs.values(), *forward.updates)
-        behind = _behind([forward.loss.op], arrays)
+        behind = ops_behind([forward.loss.op], arrays)
         _check_no_other_data(behind)
         if graph.building_function:
             running = [op for op in graph.get_operations() if op not in self._own_ops]
         else:
-            running = list(_behind([forward.loss.op, beside], arrays))
+            running = list(ops_behind([forward.loss.op, beside], arrays))
         if not metrics and any(map(effects.writes_of, running)):
             read = {id(tensors.outermost(t)) for op in behind for t in op.inputs}
             unsaved = living.unsaved_metric_variables()
@@ -96,6 +104,13 @@ class StepOps:
         if refusals:
             is_write = refusals[0].kind is Kind.WRITES
             raise LossProof(None, refusals).error(objective.advice_on_writes if is_write else "")
+        if is_time_major(forward.loss, arrays, proof):
+            raise InvalidArgumentError(
+                "The loss is time-major: it joins the entries along axis 0 of its inputs, and "
+                "keeps those along axis 1 apart. The trainer would take each step for an example. "
+                "Pass the data with the examples on axis 0, and give it to the model through a "
+                "tf.transpose."
+            )
         return proof
 
     def in_one_pass(self, proof: LossProof, controls: Controls, replica: int) -> Addition:
@@ -105,39 +120,46 @@ class StepOps:
         assert proof.plan is not None
         is_used = [each.method is not Method.UNCONNECTED for each in proof.plan.choices]
         added = self._added(clipped, proof.plan.ys, is_used, replica, clipped.holds)
-        rows = proof.plan.ys.shape.as_list()[0]
-        return Addition({**added.results, "holds": clipped.holds}, added.op, rows)
+        return added._replace(holds=clipped.holds, rows=proof.plan.ys.shape.as_list()[0])
 
     def alone(
-        self, loss: tf.Tensor, proof: Optional[LossProof], controls: Controls, replica: int
+        self,
+        loss: tf.Tensor,
+        proof: Optional[LossProof],
+        rows: int,
+        controls: Controls,
+        replica: int,
     ) -> Addition:
-        """The batch holds one example, and copies of it if its size is fixed."""
-        losses = proof.plan.ys if proof and proof.plan else None
-        if losses is not None and (losses.shape.num_elements() or 1) > 1:
-            loss = tf.reshape(losses, [-1])[0]
-        elif loss.shape.num_elements() != 1:
-            loss = tf.reduce_sum(loss) / tf.cast(tf.size(controls.weights), loss.dtype)
+        """The batch holds one example. If its size is fixed, it has `rows` copies of it."""
+        copies, if_filled = tf.size(controls.weights), None
+        if loss.shape.num_elements() != 1:
+            loss = tf.reduce_sum(loss) / tf.cast(copies, loss.dtype)
+        elif proof and proof.scalar and proof.is_split:
+            loss = tf.reshape(proof.plan.ys, [-1])[0]  # type: ignore[union-attr]
+        elif proof and proof.scalar and rows > 1:
+            try:
+                loss = loss_of_one(proof.scalar, rows, copies)
+            except UnknownScale as error:
+                if_filled = error
         found = gradients(loss, self.variables)
         clipped, factors = clip_gradient(found, self._fed(controls))
         is_counted = controls.weights[0] > 0 if self._replicas > 1 else None
         is_used = [each is not None for each in found]
-        return self._added(clipped, loss, is_used, replica, is_counted, factors)
+        added = self._added(clipped, loss, is_used, replica, is_counted, factors)
+        return added._replace(if_filled=if_filled)
 
-    def update(
-        self, optimizer: Any, key: tf.Tensor, deviation: tf.Tensor, divisor: tf.Tensor, replica: int
-    ) -> tf.Operation:
-        noised = self._mechanisms[replica].release(key, deviation, divisor)
+    def update(self, optimizer: Any, replica: int, *numbers: tf.Tensor) -> tf.Operation:
+        """The `numbers` are the key, the deviation and the divisor."""
+        noised = self.mechanisms[replica].release(*numbers)
         options = {}
         if (
             isinstance(optimizer, tf.train.Optimizer)
             and not tf.get_default_graph().building_function
         ):
             options["global_step"] = tf.train.get_global_step()
-        used = self._used(self.variables)
-        return optimizers.as_op(optimizers.apply(optimizer, noised, used, **options))
-
-    def discard(self, replica: int) -> tf.Operation:
-        return self._mechanisms[replica].discard()
+        with compiled_in_graphs():
+            updates = optimizers.apply(optimizer, noised, self._used(self.variables), **options)
+        return optimizers.as_op(updates)
 
     def _fed(self, controls: Controls) -> ClippingRule:
         rule = self._rule.with_bounds(tf.unstack(controls.bounds, len(self._rule.bounds)))
@@ -155,7 +177,7 @@ class StepOps:
         self._note_use(is_used)
 
         def add() -> tf.Operation:
-            mechanism, sums = self._mechanisms[replica], self._used(clipped.sums)
+            mechanism, sums = self.mechanisms[replica], self._used(clipped.sums)
             return (
                 mechanism.add_scaled(sums, self._used(factors)) if factors else mechanism.add(sums)
             )
@@ -166,7 +188,7 @@ class StepOps:
         op = add() if is_certain else tf.group(tf.cond(condition, add, tf.no_op))
         # The next replica is traced in the same graph, and the sums are no state of its model.
         self._own_ops = set(op.graph.get_operations() if replica + 1 < self._replicas else ())
-        return Addition({"figures": figures}, op)
+        return Addition(op, figures)
 
     def _note_use(self, is_used: List[bool]) -> None:
         """A variable without a gradient is left as it is, as by any optimizer."""
@@ -177,9 +199,7 @@ class StepOps:
             )
         if not self._is_used:
             self._is_used = is_used
-            self._mechanisms = [
-                Mechanism(self._used(self.variables)) for _ in range(self._replicas)
-            ]
+            self.mechanisms = [Mechanism(self._used(self.variables)) for _ in range(self._replicas)]
         for variable, now, before in zip(self.variables, is_used, self._is_used):
             if now and not before:
                 raise UnsupportedGraphError(
@@ -193,11 +213,9 @@ class StepOps:
 
 def cause_of(proof: LossProof, rows: Optional[int]) -> str:
     """Return "", or why each example has to run alone. `rows` is the batch size, if it is fixed."""
-    if not proof.findings:
-        return "the loss takes batches of one example only." if rows == 1 else ""
-    is_filled = (rows or 1) > 1 and proof.plan is None
-    note = f" A scalar loss is that of {rows} copies of the example, so write it as a mean."
-    return findings.described(proof.findings) + note * is_filled
+    if proof.findings:
+        return findings.described(proof.findings)
+    return "the loss takes batches of one example only." if rows == 1 else ""
 
 
 def check_free_of_size(loss: tf.Tensor, rows: int) -> None:
@@ -211,7 +229,7 @@ def check_free_of_size(loss: tf.Tensor, rows: int) -> None:
                 raise ValueError(f"'{op.name}' may be the size of the batch.")
 
 
-def _behind(ops: List[tf.Operation], fed: Sequence[tf.Tensor]) -> Dict[tf.Operation, Any]:
+def ops_behind(ops: List[tf.Operation], fed: Sequence[tf.Tensor] = ()) -> Dict[tf.Operation, Any]:
     given = set(map(id, fed))
     return reachable(
         ops, lambda op: [*(t.op for t in op.inputs if id(t) not in given), *op.control_inputs]

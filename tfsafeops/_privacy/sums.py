@@ -1,6 +1,6 @@
 """From a user's loss to clipped sums that one example cannot move by more than the bound."""
 
-from typing import Any, List, Optional, Sequence
+from typing import Any, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._analysis import effects, findings
 from tfsafeops._analysis.comparisons import comparisons
@@ -9,6 +9,7 @@ from tfsafeops._analysis.inference import analyse
 from tfsafeops._analysis.result import Analysis
 from tfsafeops._analysis.sources import brings_data, is_source
 from tfsafeops._analysis.view import ForwardGraph
+from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._ops.record import is_a
 from tfsafeops._ops.sources import CONSTANT
@@ -20,15 +21,30 @@ from tfsafeops._per_example.plan import Method, Plan
 from tfsafeops._tf import tensors, tf
 from tfsafeops.errors import ExamplesMixError, InvalidArgumentError, UnsupportedGraphError
 
+_JOINS_THE_ROWS = (Kind.MIXES, Kind.NOT_EXAMPLES, Kind.NOT_SPLIT)
 
-class LossProof:
+
+class LossProof(NamedTuple):
     """With no `findings`, one pass gives sums that one example moves by the bound at most."""
 
-    def __init__(self, plan: Optional[Plan], found: List[GraphFinding]) -> None:
-        self.plan, self.findings = plan, found  # there is no plan for a loss that was not split
-        self.losses = None if plan is None else plan.ys
-        self.is_proved = not found
-        self.refusals = [each for each in found if each.kind in findings.CHANGES_THE_MODEL]
+    plan: Optional[Plan]  # there is none for a loss that was not split
+    findings: List[GraphFinding]
+    scalar: Optional[ForwardGraph] = None  # the view of the loss, unless that is a vector
+
+    @property
+    def is_proved(self) -> bool:
+        return not self.findings
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the plan has each example's own loss, also in a batch of its copies."""
+        if self.plan is None or any(each.kind is Kind.NOT_EXAMPLES for each in self.findings):
+            return False
+        return not self.findings or (self.plan.ys.shape.num_elements() or 1) > 1
+
+    @property
+    def refusals(self) -> List[GraphFinding]:
+        return [each for each in self.findings if each.kind in findings.CHANGES_THE_MODEL]
 
     def error(self, advice: str = "") -> UnsupportedGraphError:
         found = self.refusals or self.findings
@@ -43,10 +59,10 @@ class LossProof:
             error, text = ExamplesMixError, f"its examples are not proved separate: {found[0]}"
         return error(f"This loss cannot be trained privately, since {text} {advice}".rstrip())
 
-    def clipped_sums(self, clip_norm: Any, advice: str = "", **options: Any) -> Clipped:
+    def clipped_sums(self, clip_norm: Any, **options: Any) -> Clipped:
         """The `options` are those of `_per_example.clipped_sums`."""
         if self.plan is None or self.findings:
-            raise self.error(advice)
+            raise self.error()
         rule = clipping_rule(clip_norm)
         of_bound = privacy.bound_from_batch(self.plan, rule.bounds)
         if of_bound:
@@ -93,7 +109,27 @@ def prove(
     compared = comparisons(scalar or analysis.graph, bool(found)) if found or scalar else []
     writes = effects.kept_from(loss, inputs, metrics)
     slow = [choice.finding for choice in plan.chosen(Method.LOOP).values()] if plan else []
-    return LossProof(plan, [*compared, *writes, *found, *filter(None, slow)])
+    return LossProof(plan, [*compared, *writes, *found, *filter(None, slow)], scalar)
+
+
+def is_time_major(loss: tf.Tensor, inputs: Sequence[tf.Tensor], proof: LossProof) -> bool:
+    """Say whether the loss joins the inputs' rows, and provably keeps their axis 1 apart."""
+    is_joined = any(each.kind in _JOINS_THE_ROWS for each in proof.findings)
+    # A loop over a fixed number of examples looks like one over steps, which would be fed whole.
+    if not is_joined or any(each.shape[:2].is_fully_defined() for each in inputs):
+        return False
+    try:
+        if proof.plan is None or proof.scalar is not None:
+            graph = analyse(loss, {}, inputs)
+            leader = max(graph.inputs or (), key=lambda node: node.rank or 0)
+            analysis = taken_apart(graph, (), leader, 1)
+        else:
+            analysis = proof.plan.analysis
+    except (InvalidArgumentError, UnsupportedGraphError):
+        return False
+    states = analysis.separation.states
+    arrays = [node for node in analysis.graph.inputs or () if node.rank != 1]
+    return bool(arrays) and all(states.get(node) == Layout(1) for node in arrays)
 
 
 def _check_loss(loss: Any) -> None:

@@ -14,11 +14,10 @@ from tfsafeops._privacy.accounting import Steps, checked_run, epsilon_of, least_
 from tfsafeops._privacy.data import read_ahead
 from tfsafeops._privacy.keys import host_key
 from tfsafeops._privacy.ledger import Ledger
-from tfsafeops._privacy.objectives import objective_and_data
+from tfsafeops._privacy.objectives import Context, objective_and_data
 from tfsafeops._privacy.optimizer import is_private
 from tfsafeops._privacy.replicas import Replicas
 from tfsafeops._privacy.sampling import Sampler
-from tfsafeops._privacy.step import Context
 from tfsafeops._privacy.step_building import step_for
 from tfsafeops._tf import callers, tf, tracing
 from tfsafeops.errors import InvalidArgumentError, SafetyWarning, UnsupportedTensorFlowError
