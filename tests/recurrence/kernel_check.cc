@@ -7,7 +7,7 @@
 
 namespace tfsafeops {
 namespace like_avx512 {
-constexpr int kVectorBytes = 64, kTileVectors = 4;
+constexpr int kVectorBytes = 64, kTileVectors = 3;
 #include "loops.h"
 }  // namespace like_avx512
 namespace like_neon {

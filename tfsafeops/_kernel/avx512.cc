@@ -9,7 +9,7 @@
 
 namespace tfsafeops {
 namespace {
-constexpr int kVectorBytes = 64, kTileVectors = 4;
+constexpr int kVectorBytes = 64, kTileVectors = 3;
 #include "loops.h"
 }  // namespace
 

@@ -4,6 +4,7 @@
 // A tile's sums and one side's rows stay in registers.
 constexpr int kGramTile = kVectorBytes == 64 ? 4 : 3;
 
+typedef float Unaligned __attribute__((vector_size(kVectorBytes), aligned(4)));
 using GramTile = float[kGramTile][kGramTile];
 
 inline float LaneSum(const Vector<float>& vector) {
@@ -26,10 +27,10 @@ inline void DotRows(const float* rows, Index count, Index width, Index row, Inde
   Vector<float> sums[kGramTile][kGramTile] = {};
   Index at = 0;
   for (; at + Lanes<float>() <= width; at += Lanes<float>()) {
-    Vector<float> first[kGramTile], second;
-    for (int i = 0; i < kGramTile; ++i) std::memcpy(first + i, firsts[i] + at, kVectorBytes);
+    Vector<float> first[kGramTile];
+    for (int i = 0; i < kGramTile; ++i) first[i] = *reinterpret_cast<const Unaligned*>(firsts[i] + at);
     for (int j = 0; j < kGramTile; ++j) {
-      std::memcpy(&second, seconds[j] + at, kVectorBytes);
+      const Vector<float> second = *reinterpret_cast<const Unaligned*>(seconds[j] + at);
       for (int i = 0; i < kGramTile; ++i) sums[i][j] += first[i] * second;
     }
   }

@@ -37,7 +37,8 @@ inline void Draw(const Noise& noise, std::uint64_t block, int first_lane, std::u
   };
   Words first[16] = {};
   for (int i = 0; i < 16; ++i) first[i] += state[i];
-  for (int lane = 0; lane < Lanes<float>(); ++lane) first[14][lane] = first_lane + lane;
+  const std::uint32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  std::memcpy(first + 14, lanes + first_lane, kVectorBytes);
   for (int i = 0; i < 16; ++i) x[i] = first[i];
   for (int pair = 0; pair < 6; ++pair) {
     Quarter(x, 0, 4, 8, 12), Quarter(x, 1, 5, 9, 13), Quarter(x, 2, 6, 10, 14);
@@ -84,7 +85,7 @@ inline bool AnyAbove(const Floats* drawn, float point) {
 }
 
 // Writes 16 vectors, each `kNoiseLanes` numbers after the one before it.
-inline void DrawNoise(const Noise& noise, Index block, int first_lane, float* values) {
+__attribute__((flatten)) inline void DrawNoise(const Noise& noise, Index block, int first_lane, float* values) {
   const float rare = noise.rare_bits * kLog2;
   Words words[16], again[16];
   Floats drawn[8], pair[2];
