@@ -51,6 +51,30 @@ class Fed(Linear):
             return opened.run(self.weights)
 
 
+@pytest.mark.parametrize(
+    "values, slopes",
+    [
+        (lambda x, w: x / w, [0, -1, -1 / 16]),
+        pytest.param(lambda x, w: w ** (x / 2), [0, 0.5, 0.25], marks=pytest.mark.slow),
+        pytest.param(
+            lambda x, w: x * w[1] * tf.log(tf.stop_gradient(w)),
+            [0, np.log(4), 0],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_an_example_that_reads_a_weight_at_a_pole_does_not_drop_the_others(values, slopes):
+    w, ids = tf.Variable([0.0, 1, 4]), tf.placeholder(tf.int32, [None])
+    chosen = tf.one_hot(ids, 3)
+    x = tf.reduce_sum(chosen, 1, keepdims=True)
+    losses = tf.reduce_sum(tf.where_v2(chosen > 0, values(x, w), 0.0), 1)
+    optimizer = private(expected_batch_size=1)
+    fetches = optimizer.compute_gradients(losses, [w])[0][0], optimizer.not_finite
+    with session() as opened:
+        assert_close(opened.run(fetches, {ids: [1, 2]}), [slopes, 0])
+        assert_close(opened.run(fetches, {ids: [1, 0, 2]}), [slopes, 1])
+
+
 @pytest.mark.parametrize("clip_norm", [1.5, [1.0, 0.3]], ids=str)
 def test_a_step_on_a_scalar_loss(clip_norm):
     model, steps = Fed(), tf.Variable(0)

@@ -1,5 +1,7 @@
 """A model's own random numbers are secret in a private step, whatever seeds the program sets."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow
@@ -8,6 +10,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.privacy.test_optimizer import private
 from tests.support import control_flow, needs_tf2, run, session
+from tfsafeops._privacy.rekeying import rekeyed
 
 WIDTH = 400
 
@@ -125,6 +128,59 @@ def test_a_session_that_has_run_already_gets_secret_masks_or_a_refusal():
                 found.append(opened.run(gradient, later.feed))
     assert_secret_masks(*found[::2])
     assert_secret_masks(*found[1::2])
+
+
+CLASSES = 12
+SAMPLERS = {
+    "log": tf.random.log_uniform_candidate_sampler,
+    "uniform": tf.random.uniform_candidate_sampler,
+    "fixed": functools.partial(
+        tf.random.fixed_unigram_candidate_sampler, unigrams=[*range(1, 13)], distortion=0.7
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name, unique",
+    [
+        ("log", True),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("log", False), ("uniform", True), ("fixed", True)]
+        ),
+    ],
+)
+def test_negatives_come_from_the_key_with_the_stock_chances_and_counts(name, unique):
+    key, labels = tf.placeholder(tf.int64, [3]), np.arange(CLASSES)[:, None]
+    stock, own = (list(SAMPLERS[name](labels, 1, 5, unique, CLASSES, seed=1)) for _ in "ab")
+    own = rekeyed(own, key)
+    with session() as opened:
+        runs = [opened.run([stock, own], {key: [at % 599, 7, 0]}) for at in range(600)]
+    np.testing.assert_array_equal(runs[0][1][0], runs[599][1][0])
+    for _, (classes, of_labels, of_classes) in runs:
+        assert len(set(classes)) == 5 or not unique
+        np.testing.assert_allclose(of_classes, of_labels[classes, 0])
+    shares = [[np.bincount(each[0], None, CLASSES) for each in pair] for pair in runs]
+    np.testing.assert_allclose(*np.mean(shares, 0), atol=0.16)
+    counts = [[each[1] for each in pair] for pair in runs]
+    np.testing.assert_allclose(*np.mean(counts, 0), rtol=0.05)
+
+
+@pytest.mark.slow
+def test_a_sampled_softmax_is_proved_and_a_sampler_that_learns_is_refused():
+    x, labels = tf.placeholder(tf.float32, [None, 2]), tf.placeholder(tf.int64, [None, 1])
+    weights = tf.Variable(tf.ones([50, 2])), tf.Variable(tf.zeros([50]))
+
+    def gradient(**options):
+        losses = tf.nn.sampled_softmax_loss(*weights, labels, x, 9, 50, seed=1, **options)
+        return private().compute_gradients(losses, weights)[1][0]
+
+    biases = gradient(remove_accidental_hits=False)
+    first, second = (run(biases, {x: [[1, 2]], labels: [[49]]}) > 0 for _ in "ab")
+    assert first.sum() in (8, 9) and (first != second).any()
+    gradient()
+    with pytest.raises(tso.UnsupportedGraphError, match="learns what to draw"):
+        gradient(sampled_values=tf.random.learned_unigram_candidate_sampler(labels, 1, 9, True, 50))
 
 
 def test_an_op_that_takes_no_key_is_refused():

@@ -3,12 +3,14 @@
 import contextlib
 from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
 
+from tfsafeops._backprop.dead.guards import harmless_operands
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.placement import beside
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._forms import precision, transforms
 from tfsafeops._forms.form import Dense, Form, total
 from tfsafeops._forms.sums import merge
+from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node, shaped_like
 from tfsafeops._graph.shapes import (
     as_dense,
@@ -216,10 +218,22 @@ class BatchGradients:
 
 def reduced(batch: BatchGradients, reduction: Callable[[BatchGradients], Any]) -> Any:
     """Return `reduction(batch)`, which a run that disproves a guess takes from the loop."""
+    fast, conditions = reduction(batch), list(batch.conditions or [])
+    if batch.conditions is not None and shares_a_guard(batch.plan):
+        conditions += [tf.reduce_all(tf.is_finite(each)) for each in tf.nest.flatten(fast)]
     return unless_disproved(
-        batch.conditions or [],
-        reduction(batch),
-        lambda: reduction(BatchGradients(batch.plan.by_loop())),
+        conditions, fast, lambda: reduction(BatchGradients(batch.plan.by_loop()))
+    )
+
+
+def shares_a_guard(plan: Plan) -> bool:
+    """Say whether one example that reads a weight at a pole makes the others NaN, in one pass."""
+    states = plan.paths.states
+    return bool(plan.chosen(Method.ONE_PASS)) and any(
+        (node.op, index) in harmless_operands(node.op.graph)
+        for node, state in states.items()
+        for index, operand in enumerate(node.inputs if isinstance(state, Layout) else ())
+        if not (operand.holds_batch_data or isinstance(states.get(operand), Layout))
     )
 
 

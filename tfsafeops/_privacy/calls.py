@@ -6,6 +6,7 @@ from typing import Any, Callable, List, Optional, Sequence, Tuple
 from tfsafeops._backprop import callables
 from tfsafeops._graph.shapes import working_dtype
 from tfsafeops._per_example.clipping import ClippingRule
+from tfsafeops._per_example.reductions import shares_a_guard
 from tfsafeops._privacy import leaks
 from tfsafeops._privacy.rekeying import rekeyed
 from tfsafeops._privacy.releases import Releases, replica_device
@@ -14,7 +15,7 @@ from tfsafeops._privacy.traces import Traces
 from tfsafeops._tf import callers, tensors, tf
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops._tf.tensors import backing_variable
-from tfsafeops.errors import FallbackWarning, InvalidArgumentError
+from tfsafeops.errors import ExamplesMixError, FallbackWarning, InvalidArgumentError
 
 # A sum for each variable, and how many examples were left out of them as not finite.
 Sums = Tuple[List[tf.Tensor], tf.Tensor]
@@ -98,6 +99,12 @@ class Clipper:
             raise proof.error("" if proof.refusals else _USE_THE_TRAINER)
         self._traces.check(proof.plan.graph, (code, *map(id, map(backing_variable, trained))))
         clipped = proof.clipped_sums(self.rule(variables), never_empty=never_empty)
+        if shares_a_guard(proof.plan) and not proof.plan.can_fall_back:
+            raise ExamplesMixError(
+                "This loss cannot be trained privately in a loop of the graph: it selects among "
+                "values that a weight can make infinite, and one example that takes such a value "
+                f"would spoil the others' gradients. {_USE_THE_TRAINER}"
+            )
         leaks.watch(proof.plan.graph, around)
         dropped = tf.reduce_sum(tf.cast(~tf.is_finite(clipped.norms), tf.int32))
         *sums, dropped = tf.tuple([*clipped.sums, dropped])  # no update may overtake another's sum

@@ -14,7 +14,7 @@ from tfsafeops._graph.copying import Copier, copy_op
 from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import inputs_first
 from tfsafeops._ops import stateless
-from tfsafeops._privacy import keys
+from tfsafeops._privacy import keys, negatives
 from tfsafeops._tf import (
     bodies,
     callers,
@@ -121,6 +121,11 @@ class _Rekeying:
                 raise _refusal(op, cause, "Move that update out of the function.")
             replay = functools.partial(self._replay, key(), repeats or op.type in bodies.LOOPS)
             found: Optional[Outputs] = rebuilding.rebuilt(op, inputs, replay)
+        elif op.type in negatives.SAMPLERS:
+            found = negatives.with_key(op, inputs[0], key() + self._offset([], repeats))
+        elif op.type.endswith("UnigramCandidateSampler"):
+            cause = "it learns what to draw from the labels of all earlier examples"
+            raise _refusal(op, cause, "Use a sampler with fixed chances, such as the default one.")
         elif stateless.is_for_the_whole_batch(op):
             attrs = dict.fromkeys(["seed", "seed2"], tf.AttrValue(i=self._op_seed()))
             found = list(copy_op(op, inputs, attrs=attrs).outputs)

@@ -11,12 +11,17 @@ from tfsafeops._backprop.dead.liveness import Live, Liveness, keeps_shape
 from tfsafeops._backprop.dead.masks import Mask
 from tfsafeops._backprop.dead.rules import Family
 from tfsafeops._backprop.dead.zeros import constant_zeros
-from tfsafeops._tf import tf
+from tfsafeops._tf import tensors, tf
 from tfsafeops._tf.gradient_hooks import ShownOp
 from tfsafeops._tf.op_gradients import GradientFunction, as_list
 from tfsafeops._tf.selecting import kept
 
 _HARMLESS = 0.5  # within the domain of every op that is shown it
+
+
+def harmless_operands(graph: tf.Graph) -> Dict[Any, None]:
+    """Return the (op, index) of each operand that a guard replaces where no use is live."""
+    return tensors.private_store(graph, "harmless_operands")
 
 
 def wanted_masks(hazards: Hazards) -> List[FlowValue]:
@@ -164,6 +169,7 @@ class Guards:
                     is_regular &= _is_inside(operand, singularity.domain[0], singularity.poles)
                 mask |= is_regular
             inputs[index] = kept(mask, operand, _HARMLESS)
+            harmless_operands(source.op.graph)[source.op, index] = None
         if source.op.type in ("Pow", "SqrtGrad", "RsqrtGrad"):  # their gradients read the result
             outputs[0] = kept(live.mask | tf.is_finite(outputs[0]), outputs[0], _HARMLESS)
         return ShownOp(op, inputs, outputs)
