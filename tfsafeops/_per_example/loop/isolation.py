@@ -13,7 +13,7 @@ from tfsafeops._backprop.fused import FUSED_OPS, WeightFactors
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._forms.form import total
 from tfsafeops._graph.layout import Layout
-from tfsafeops._graph.node import Body, Node
+from tfsafeops._graph.node import Body, Node, dims
 from tfsafeops._graph.size import Size, as_fraction
 from tfsafeops._ops.elementwise import BATCH_NORM
 from tfsafeops._ops.record import Trait, has, is_a, type_has
@@ -25,6 +25,7 @@ from tfsafeops._tf.gradient_hooks import ShownOp, replaced_gradients
 class _ExampleAxis(NamedTuple):
     layout: Layout
     rank: int
+    size: Optional[Size] = None  # if it is the same wherever the loss exists
 
 
 ExampleAxes = List[Optional[_ExampleAxis]]
@@ -94,7 +95,8 @@ class Isolation:
         state = None if node is None else self._proof.states.get(node)
         if node is None or node.rank is None or not isinstance(state, Layout):
             return None
-        return _ExampleAxis(state, node.rank) if tensor.dtype.is_floating else None
+        size = dims(node)[state.axis] if self._proof.graph.is_top_level(node) else None
+        return _ExampleAxis(state, node.rank, size) if tensor.dtype.is_floating else None
 
     def _add(self, node: Node) -> bool:
         """Note an op at which the examples meet a shared input. Say whether it can be isolated."""
@@ -131,32 +133,40 @@ class _OneExample:
     def __init__(self, cotangent: tf.Tensor) -> None:
         self._flags = tf.cast(cotangent, tf.int32)
         self._example = tf.reduce_sum(tf.range(tf.size(cotangent)) * self._flags, keepdims=True)
+        self._found: Dict[Any, tf.Tensor] = {}
 
-    def cut(self, tensor: tf.Tensor, layout: Layout) -> tf.Tensor:
-        size, example = self._size_and_example(tensor, layout)
-        if layout.is_plain:  # what is broadcast from one row belongs to every example
-            return tf.gather(tensor, example % size, axis=layout.axis)
-        count, inner = self._factors(size, layout)
-        own = tf.range(tf.maximum(size // count, tf.minimum(size, 1)))
-        positions = (own // inner * count + example) * inner + own % inner
-        return tf.gather(tensor, tf.minimum(positions, size - 1), axis=layout.axis)
+    def cut(self, tensor: tf.Tensor, place: _ExampleAxis) -> tf.Tensor:
+        return tf.gather(tensor, self._once(self._positions, tensor, place), axis=place.layout.axis)
 
     def kept(self, tensor: tf.Tensor, place: _ExampleAxis, otherwise: float) -> tf.Tensor:
-        size, example = self._size_and_example(tensor, place.layout)
-        if place.layout.is_plain:
-            own = tf.equal(tf.range(size), example % size)
-        else:
-            count, inner = self._factors(size, place.layout)
-            own = tf.equal(tf.range(size) // inner % count, example) | tf.equal(size, 1)
         spread = [-1 if axis == place.layout.axis else 1 for axis in range(place.rank)]
-        kept = tf.where_v2(tf.reshape(own, spread), tensor, tf.cast(otherwise, tensor.dtype))
+        own = tf.reshape(self._once(self._is_own, tensor, place), spread)
+        kept = tf.where_v2(own, tensor, tf.cast(otherwise, tensor.dtype))
         kept.set_shape(tensor.shape)
         return kept
 
-    def _size_and_example(self, tensor: tf.Tensor, layout: Layout) -> Sequence[Any]:
-        known = None if tensor.shape.ndims is None else tensor.shape.as_list()[layout.axis]
-        size = known or tf.gather(tf.shape(tensor), layout.axis)
-        return size, tensors.captured_stepwise(self._example)
+    def _once(self, find: Any, tensor: tf.Tensor, place: _ExampleAxis) -> tf.Tensor:
+        """Most of a model's tensors have one of a few sizes, and these ops take long to build."""
+        layout = place.layout
+        key = find, place.size, layout[1:], tf.get_default_graph()
+        if place.size is None or key not in self._found:
+            known = None if tensor.shape.ndims is None else tensor.shape.as_list()[layout.axis]
+            size = known or tf.gather(tf.shape(tensor), layout.axis)
+            self._found[key] = find(size, tensors.captured_stepwise(self._example), layout)
+        return self._found[key]
+
+    def _positions(self, size: Any, example: tf.Tensor, layout: Layout) -> tf.Tensor:
+        if layout.is_plain:  # what is broadcast from one row belongs to every example
+            return example % size
+        count, inner = self._factors(size, layout)
+        own = tf.range(tf.maximum(size // count, tf.minimum(size, 1)))
+        return tf.minimum((own // inner * count + example) * inner + own % inner, size - 1)
+
+    def _is_own(self, size: Any, example: tf.Tensor, layout: Layout) -> tf.Tensor:
+        if layout.is_plain:
+            return tf.equal(tf.range(size), example % size)
+        count, inner = self._factors(size, layout)
+        return tf.equal(tf.range(size) // inner % count, example) | tf.equal(size, 1)
 
     def _factors(self, size: Any, layout: Layout) -> Sequence[Any]:
         count = tf.maximum(tf.size(tensors.captured_stepwise(self._flags)), 1)
@@ -189,7 +199,7 @@ def _gradients(
     def shown(tensors: Sequence[Any], places: ExampleAxes, otherwise: float) -> List[Any]:
         def one(tensor: tf.Tensor, place: _ExampleAxis) -> tf.Tensor:
             tensor = tf.convert_to_tensor(tensor)
-            return own.cut(tensor, place.layout) if is_cut else own.kept(tensor, place, otherwise)
+            return own.cut(tensor, place) if is_cut else own.kept(tensor, place, otherwise)
 
         return [
             t if t is None or place is None else one(t, place) for t, place in zip(tensors, places)
@@ -209,13 +219,13 @@ def _of_factors(
 ) -> tf.Tensor:
     blocks = []
     for left, right, column, time_axis in factors:
-        layout = layout._replace(axis=1 - time_axis)
+        place = _ExampleAxis(layout._replace(axis=1 - time_axis), 3)
         width = right.shape.as_list()[-1]
-        block = own.cut(right, layout)
+        block = own.cut(right, place)
         if left is None:
             block = tf.reduce_sum(block, [0, 1])
         else:
-            block = tf.tensordot(own.cut(left, layout), block, [[0, 1], [0, 1]])
+            block = tf.tensordot(own.cut(left, place), block, [[0, 1], [0, 1]])
         margins = [[0, 0]] * (left is not None) + [[column, tf.shape(like)[-1] - column - width]]
         blocks.append(tf.cast(tf.pad(block, margins), like.dtype))
     return total(blocks)
