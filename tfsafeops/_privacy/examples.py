@@ -32,9 +32,9 @@ def as_arrays(data: Any, name: str, *, uneven: bool = False) -> Tuple[Any, int]:
         array = _array(value, name)
         if not array.ndim or (is_uneven(array) and not uneven):
             raise InvalidArgumentError(
-                f"{name} holds a {type(value).__name__}, which is no array of examples. Pass NumPy "
-                "arrays with the examples on axis 0; np.memmap serves for those that memory "
-                "cannot hold."
+                f"A {type(value).__name__} in {name} is no array of examples. Pass NumPy arrays "
+                "with the examples on axis 0, a tf.data.Dataset of single examples, or an object "
+                "with a length whose [i] is one. np.memmap serves for what memory cannot hold."
             )
         return array
 

@@ -22,7 +22,10 @@ _BASES = {"Callback", "LambdaCallback", "TensorBoardVersionSelector", "object"}
 _CHANGES = ("set_weights", "load_weights", "save", "save_weights", "export")
 _TESTS = {"less", "less_equal", "greater", "greater_equal", "isnan", "isinf", "isfinite"}
 _UNPROTECTED = "is measured on the private data without noise, so epsilon would not cover"
-_MONITOR = "Monitor a metric of public validation_data instead."
+_MONITOR = (
+    "Monitor a metric of public validation_data instead. Neither the training arrays nor a "
+    "validation_split count as such."
+)
 
 
 class Callbacks:

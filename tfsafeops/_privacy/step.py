@@ -39,7 +39,7 @@ class Program:
 
     def __init__(self, specs: List[tf.TensorSpec], run: Run, addition: Addition) -> None:
         self.specs, self.run, self.is_alone = specs, run, addition.holds is None
-        self._if_filled = addition.if_filled
+        self.is_compiled, self._if_filled = addition.is_compiled, addition.if_filled
         self.dtypes: Optional[List[Any]] = None  # of the arrays, unless any can be fed
         self.rerun: Optional[Program] = None  # for a part on which one pass does not hold
         self.fix_rows(rows_in(specs) or addition.rows)
@@ -151,6 +151,8 @@ class Step:
     def _run(self, context: Context, program: Program, arrays: Arrays, fresh_keys: Any) -> Outcome:
         count, replicas = len(arrays[0]), self._replicas.count
         size = 1 if program.is_alone else program.rows or math.ceil(count / replicas)
+        if program.is_compiled and not program.rows:  # two runs, whose sizes soon come again
+            size -= size % 2 ** (size.bit_length() // 2)
         bounds, outcome = np.array(context.rule.bounds), Outcome([], {}, [])
         if program.is_alone and not self._is_filled:
             self._chore(Mechanism.fill)(context, [])

@@ -21,7 +21,7 @@ from tfsafeops._privacy.objectives import Context, ForwardPass, Objective
 from tfsafeops._privacy.rekeying import rekeyed
 from tfsafeops._privacy.sums import LossProof, is_time_major, prove
 from tfsafeops._recurrence.compiled import compiled_in_graphs
-from tfsafeops._tf import living, optimizers, tensors, tf
+from tfsafeops._tf import calls, living, optimizers, tensors, tf
 from tfsafeops.errors import InvalidArgumentError, UnsupportedGraphError
 
 
@@ -44,6 +44,7 @@ class Addition(NamedTuple):
     figures: tf.Tensor
     holds: Optional[tf.Tensor] = None  # of one pass. If it is false, `op` has added nothing
     rows: Optional[int] = None  # a batch size that the loss turned out to fix
+    is_compiled: bool = False  # whether XLA compiles some of it anew for each batch size
     if_filled: Optional[Exception] = None  # why the batch may not be filled with copies
 
     def results(self, logs: Dict[str, Any]) -> List[tf.Tensor]:
@@ -120,7 +121,11 @@ class StepOps:
         assert proof.plan is not None
         is_used = [each.method is not Method.UNCONNECTED for each in proof.plan.choices]
         added = self._added(clipped, proof.plan.ys, is_used, replica, clipped.holds)
-        return added._replace(holds=clipped.holds, rows=proof.plan.ys.shape.as_list()[0])
+        is_compiled = any(
+            calls.is_compiled(op) for op, _ in (proof.scalar or proof.plan.graph).bodies
+        )
+        rows = proof.plan.ys.shape.as_list()[0]
+        return added._replace(holds=clipped.holds, rows=rows, is_compiled=is_compiled)
 
     def alone(
         self,
@@ -243,3 +248,13 @@ def _check_no_other_data(ops: Iterable[tf.Operation]) -> None:
                 f"The loss reads '{op.name}' ({op.type}), whose data the trainer neither samples "
                 "nor protects. Pass everything that belongs to an example as data."
             )
+        is_fed = op.type == "Placeholder" and not op.graph.building_function
+        if is_fed and has_open_rows(op.outputs[0]):
+            raise InvalidArgumentError(
+                f"The loss reads '{op.name}', which has a row for each example but is not in data. "
+                "Add it there. If it is public, give it a known shape, and feed it in run()."
+            )
+
+
+def has_open_rows(fed: tf.Tensor) -> bool:
+    return bool(fed.shape.ndims) and fed.shape[:1].num_elements() is None

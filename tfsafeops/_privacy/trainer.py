@@ -19,6 +19,7 @@ from tfsafeops._privacy.optimizer import is_private
 from tfsafeops._privacy.replicas import Replicas
 from tfsafeops._privacy.sampling import Sampler
 from tfsafeops._privacy.step_building import step_for
+from tfsafeops._privacy.step_ops import has_open_rows
 from tfsafeops._tf import callers, tf, tracing
 from tfsafeops.errors import InvalidArgumentError, SafetyWarning, UnsupportedTensorFlowError
 
@@ -29,7 +30,7 @@ class StepReport:
     """What one step of private training did. Only `step`, `epoch` and `epsilon` may be published.
 
     Attributes:
-        step: the number of steps that are done, with those before `initial_epoch`.
+        step: the number of steps that are done, so from 1, with those before `initial_epoch`.
         epoch: the step's epoch, from 0. `ends_epoch` says whether the step is its last.
         examples: the size of the batch.
         clipped, not_finite: how many gradients were scaled down, and how many counted as zero.
@@ -133,6 +134,12 @@ class PrivateTrainer:
         self._rate = arguments.sampling_rate("batch_size", batch_size, self._count)
         self._batch_size = arguments.number("batch_size", batch_size)
         self._delta = checked_run(self._rate, self._end_of(self._epochs), delta)[2]
+        if self._delta * self._count >= 1:
+            callers.warn(
+                f"delta is {delta:g}, which allows publishing some of the {self._count:,} examples "
+                "as they are. Pass a delta well below 1 / their number.",
+                SafetyWarning,
+            )
         at_once = self._count if examples_at_once is None else examples_at_once
         self._at_once = arguments.whole_number("examples_at_once", at_once)
         initial_epoch = arguments.whole_number("initial_epoch", initial_epoch, zero=True)
@@ -190,12 +197,7 @@ class PrivateTrainer:
             own = [each.name for each in objective.placeholders or ()]
             for key in feed_dict or ():
                 fed = objective.graph.get_tensor_by_name(key) if isinstance(key, str) else key
-                is_batch = (
-                    isinstance(fed, tf.Tensor)
-                    and fed.shape.ndims
-                    and fed.shape[:1].num_elements() is None
-                )
-                if is_batch or getattr(fed, "name", None) in own:
+                if isinstance(fed, tf.Tensor) and (has_open_rows(fed) or fed.name in own):
                     raise InvalidArgumentError(
                         f"feed_dict holds '{fed.name}', which has rows like those that the trainer "
                         "feeds from data. Pass it in data; feed_dict is for public values of a "
