@@ -16,17 +16,10 @@ from tfsafeops._ops.reductions import MAX, MIN
 from tfsafeops._tf import tf
 
 
-class EndFlags(NamedTuple):
-    """A loop variable that is true from step `lengths[i]` on, and from each of `limits` on."""
+class Ending(NamedTuple):
+    """Flags of a loop that are true from step `lengths[i]` on, and from each of `limits` on."""
 
-    lengths: Node
-    limits: List[Node]
-
-
-class _Ending(NamedTuple):
-    """The first value of such a variable, or the one that a step gives it."""
-
-    own: Node  # the flag of each example
+    own: Node  # the test of each example's length
     lengths: Node
     limits: List[Node]
 
@@ -42,7 +35,7 @@ def add_endings(graph: ForwardGraph) -> None:
         later = _ending(graph, flag, flag.following, _is_next_step)
         if first is None or later is None or first.lengths is not later.lengths:
             continue
-        graph.end_flags[flag.head] = EndFlags(first.lengths, first.limits + later.limits)
+        graph.end_flags[flag.head] = later._replace(limits=first.limits + later.limits)
         beside = [each for each in variables if each.frame == flag.frame]
         result = next((results[each.head] for each in beside if each.head in results), None)
         tests = flags.tests_of(result) if result else []
@@ -72,11 +65,9 @@ def _saves_masking(choice: Node) -> bool:
 
 
 def _ending(
-    graph: ForwardGraph,
-    flag: LoopVariable,
-    value: Node,
-    is_time: Callable[[Node, LoopVariable], bool],
-) -> Optional[_Ending]:
+    graph: ForwardGraph, flag: LoopVariable, value: Node, is_time: Callable[..., bool]
+) -> Optional[Ending]:
+    """`value` is the first of the loop variable `flag`, or the one that a step gives it."""
     limits = {}
     for test in flags.alternatives(value):
         pair = flags.reaching(test)
@@ -93,7 +84,7 @@ def _ending(
             # An example that has reached the longest length has reached its own.
             reads = graph.reads_of(test)
             graph.idle_reads.update(each for each in reads if own[0] in flags.alternatives(each[0]))
-    return _Ending(own[0], lengths, list(limits.values()))
+    return Ending(own[0], lengths, list(limits.values()))
 
 
 def _is_next_step(time: Node, flag: LoopVariable) -> bool:

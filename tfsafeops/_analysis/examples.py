@@ -5,11 +5,11 @@ from typing import List, Optional
 from tfsafeops._analysis import findings
 from tfsafeops._analysis.findings import GraphFinding, Kind
 from tfsafeops._analysis.separation import Separation
+from tfsafeops._analysis.sources import is_declared
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.solver import leaves
-from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.record import Trait, behind, has, is_a
 from tfsafeops._ops.slices import SLICE, STRIDED_SLICE
 from tfsafeops._tf import composites
@@ -36,11 +36,8 @@ def is_one_of_many(ys: Node) -> bool:
 
 def of_other_units(proof: Separation) -> List[GraphFinding]:
     """The losses are separate. Say why they may not be those of the examples."""
-    laid_out = {
-        node: state
-        for node, state in ((node, proof.states.get(node)) for node in _inputs(proof.graph))
-        if isinstance(state, Layout)
-    }
+    states = ((node, proof.states.get(node)) for node in _inputs(proof.graph))
+    laid_out = {node: state for node, state in states if isinstance(state, Layout)}
     for node, layout in laid_out.items():
         if proof.graph.inputs is not None and layout != Layout(0):
             return [_not_examples("the losses do not follow axis 0 of {} row by row", node)]
@@ -65,8 +62,7 @@ def _not_examples(template: str, node: Node) -> GraphFinding:
 def _inputs(graph: ForwardGraph) -> List[Node]:
     if graph.inputs is not None:
         return graph.inputs
-    fed = (node for node in graph.nodes if has(node, Trait.FED))
-    return [node for node in fed if declaration_of(node.op, None) is None]
+    return [node for node in graph.nodes if has(node, Trait.FED) and not is_declared(node)]
 
 
 def _has_one_row(node: Node) -> bool:
@@ -85,10 +81,8 @@ def _is_a_setting(graph: ForwardGraph, node: Node) -> bool:
         return each.dims is not None and None not in each.static_shape
 
     def fitted(each: Node) -> List[Node]:
-        readers = [] if is_static(each) else graph.readers(each)
-        return (
-            readers if all(has(n, Trait.ELEMENTWISE | Trait.KEEPS_ORDER) for n in readers) else []
-        )
+        readers, fits = graph.readers(each), Trait.ELEMENTWISE | Trait.KEEPS_ORDER
+        return readers if not is_static(each) and all(has(n, fits) for n in readers) else []
 
     if node.dims and isinstance(node.dims[0], int):
         return True

@@ -35,7 +35,7 @@ KEEPS_VALUES_APART = frozenset(
 )
 
 DECLARE = "say so with tso.declare_separable."
-GIVE_A_SHAPE = "Give the inputs their shapes, as set_shape does."
+_OTHER_OPS = "Write that part with other ops."
 _COMPUTE_ALONE = "Compute that from each example alone, or take it from outside the batch."
 _REPLACE_BATCH_NORM = (
     "Use layer or group normalisation, or freeze it with training=False, as a bool, not a tensor."
@@ -48,6 +48,11 @@ class GraphFinding(NamedTuple):
     fact: str  # a clause that names the nodes
     nodes: Tuple[Node, ...]
     remedy: str  # whole sentences
+
+    @property
+    def may_mix(self) -> bool:
+        """Whether an example may read the values of another."""
+        return self.kind not in KEEPS_VALUES_APART
 
     @property
     def culprits(self) -> List[Node]:
@@ -95,12 +100,13 @@ def reads_all(reader: Node, entry: Node) -> GraphFinding:
     return mixing(template, reader, entry)
 
 
-def no_rule(template: str, *parts: Any) -> GraphFinding:
-    return found(Kind.NO_RULE, template, *parts, remedy="Write that part with other ops.")
+def no_rule(template: str, *parts: Any, remedy: str = _OTHER_OPS) -> GraphFinding:
+    return found(Kind.NO_RULE, template, *parts, remedy=remedy)
 
 
 def unknown_shape(template: str, *parts: Any) -> GraphFinding:
-    return found(Kind.UNKNOWN_SHAPE, template, *parts, remedy=GIVE_A_SHAPE)
+    remedy = "Give the inputs their shapes, as set_shape does."
+    return found(Kind.UNKNOWN_SHAPE, template, *parts, remedy=remedy)
 
 
 def unknown_op(template: str, *parts: Any) -> GraphFinding:

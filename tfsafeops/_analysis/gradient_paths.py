@@ -87,7 +87,7 @@ class GradientPaths(Trace):
         if placing and placing.needs_coordinates and not is_checkable(self.graph, node, placing):
             self._note_inside(node, is_best_outside=True)
             template = "{} finds its rows by index inside a loop, a branch or a function"
-            return Unproved(no_rule(template, node)._replace(remedy="Move it out of there."))
+            return Unproved(no_rule(template, node, remedy="Move it out of there."))
         if isinstance(found, Layout) and is_distinct(found):
             found = Shared(ReadAs.VALUE, node, node)
         if isinstance(found, Shared):
@@ -96,11 +96,8 @@ class GradientPaths(Trace):
         if node.caller is not None and isinstance(state, Layout) and self.is_assumed(node, state):
             self._note_inside(node, is_best_outside=True)
             if not _can_reach(node):
-                return Unproved(
-                    findings.unknown_shape(
-                        "the shapes at {} cannot be checked inside its function", node
-                    )
-                )
+                template = "the shapes at {} cannot be checked inside its function"
+                return Unproved(findings.unknown_shape(template, node))
         return found
 
     def is_assumed(self, node: Node, layout: Layout) -> bool:

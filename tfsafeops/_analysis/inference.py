@@ -1,17 +1,15 @@
 """Fills in each node's signature, sizes and value, from the sources to the loss."""
 
-import contextlib
 from typing import Any, Dict, FrozenSet, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 
 from tfsafeops._analysis.endings import add_endings
-from tfsafeops._analysis.ranks import expected_ranks
 from tfsafeops._analysis.row_loops import add_row_loops
 from tfsafeops._analysis.sources import batch_sources, carries_values
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.node import Dims, Node, dims
-from tfsafeops._graph.signature import Signature, UnknownAxes
+from tfsafeops._graph.signature import Signature, if_known
 from tfsafeops._graph.size import (
     Product,
     Size,
@@ -41,24 +39,16 @@ def analyse(
     ys: tf.Tensor, copies: Mapping[tf.Operation, Any], inputs: Optional[Sequence[tf.Tensor]] = None
 ) -> ForwardGraph:
     graph = ForwardGraph(ys, copies, inputs)
-    sizes, ranks = _Sizes(graph), expected_ranks(graph.nodes)
+    sizes = _Sizes(graph)
     for node in graph.nodes:
         is_fed = has(node, Trait.FED) and node.tensor.shape.ndims != 0
         node.reads_feeds = is_fed or any(each.reads_feeds for each in node.inputs)
         sizes.rank_operands(node)
-        node.signature = _signature(node)
+        node.signature = if_known(record_of(node).signature, node)
         if node.signature is None and node.inputs and declaration_of(node.op, node.override):
             node.kind = DECLARED.types[0]
-            node.signature = _signature(node)
-        node.dims = sizes.infer(node)
-        if node.dims is None and node in ranks and has(node, Trait.FED):
-            sizes.assume_rank(node, ranks[node])
-        if graph.inputs and node.dims and not node.is_public:
-            sizes.share_rows(node)
-        sizes.note_flattening(node)
-        masked = masked_by(node)
-        if masked and masked[0].dims:
-            sizes.expect_alike(masked[0].dims[0], dims(masked[1])[0])
+            node.signature = if_known(DECLARED.signature, node)
+        sizes.fill_in(node)
         node.value = _value(node)
     for node in graph.nodes:
         if has(node, Trait.ARRAY):
@@ -70,6 +60,20 @@ def analyse(
         add_row_loops(graph)
         add_endings(graph)
     return graph
+
+
+def _expected_ranks(nodes: List[Node]) -> Dict[Node, int]:
+    """Judge the ranks of inputs without a shape by the ops that read them. A run confirms them."""
+    ranks: Dict[Node, int] = {}
+    for node in reversed(nodes):
+        if all(each.tensor.shape.ndims is not None for each in node.inputs):
+            continue
+        static = node.tensor.shape.ndims
+        found = record_of(node).inference.ranks(node, ranks.get(node) if static is None else static)
+        for index, rank in found.items():
+            if node.inputs[index].tensor.shape.ndims is None and rank > 0:
+                ranks.setdefault(node.inputs[index], rank)
+    return ranks
 
 
 def _expect_elements(node: Node) -> None:
@@ -91,42 +95,44 @@ def _expect_elements(node: Node) -> None:
                 expect_equal(size, other or size)
 
 
-def _signature(node: Node) -> Optional[Signature]:
-    try:
-        return record_of(node).signature(node)
-    except UnknownAxes:
-        return None
-
-
 def _value(node: Node) -> Optional[np.ndarray]:
     if node.tensor.dtype.base_dtype.name not in ("int32", "int64"):  # names compare faster
         return None
     shape, rule = node.tensor.shape, record_of(node).inference.value
     if shape.is_fully_defined() and shape.num_elements() > MAX_ENTRIES:
         return None
-    with contextlib.suppress(UnknownAxes):
-        if rule is not None:
-            return rule(node)
-    return np.full(shape.as_list(), None) if shape.is_fully_defined() else None
+    found = rule and if_known(rule, node)
+    is_open = found is None and shape.is_fully_defined()
+    return np.full(shape.as_list(), None) if is_open else found
 
 
 class _Sizes:
     def __init__(self, graph: ForwardGraph) -> None:
-        self._graph = graph
+        self._graph, self._ranks = graph, _expected_ranks(graph.nodes)
         self._rows: Optional[Size] = None
         self._broadcasts: Dict[FrozenSet[Size], Size] = {}
         self._flattened: Dict[Size, List[Size]] = {}
 
-    def infer(self, node: Node) -> Dims:
+    def fill_in(self, node: Node) -> None:
+        node.dims = self._inferred(node)
+        if node.dims is None and node in self._ranks and has(node, Trait.FED):
+            node.dims, node.assumed_rank = self._unknown(node, self._ranks[node]), True
+        if self._graph.inputs and node.dims and not node.is_public and symbols(node.dims[0]):
+            self._rows = self._rows or node.dims[0]  # the caller feeds each the same examples
+            node.dims = (self._rows, *node.dims[1:])
+        self._note_flattening(node)
+        masked = masked_by(node)
+        if masked and masked[0].dims:
+            self._expect_alike(masked[0].dims[0], dims(masked[1])[0])
+
+    def _inferred(self, node: Node) -> Dims:
         tensor = node.tensor
         shape = tensors.stored_shape(tensor) if tensor.dtype == tf.resource else tensor.shape
         static = None if shape.ndims is None else shape.as_list()
         if static is not None and all(static):
             return tuple(static)
-        try:
-            derived = self._derive(node, static)
-        except UnknownAxes:
-            derived = static
+        derived = if_known(self._derive, node, static)
+        derived = static if derived is None else derived
         if derived is None:
             return None
         known_sizes: Partial = [None] * len(derived) if static is None else static
@@ -144,19 +150,13 @@ class _Sizes:
         rank = find and find(node)
         for operand in node.inputs if rank else ():
             if operand.dims is None:
-                operand.dims = tuple(self._fresh(operand, axis) for axis in range(rank or 0))
+                operand.dims = self._unknown(operand, rank or 0)
                 node.assumed_rank = node.tensor.shape.ndims is None
 
-    def assume_rank(self, node: Node, rank: int) -> None:
-        node.dims, node.assumed_rank = tuple(self._fresh(node, axis) for axis in range(rank)), True
+    def _unknown(self, node: Node, rank: int) -> Dims:
+        return tuple(self._fresh(node, axis) for axis in range(rank))
 
-    def share_rows(self, node: Node) -> None:
-        """The caller feeds each of its inputs the same examples."""
-        if symbols(dims(node)[0]):
-            self._rows = self._rows or dims(node)[0]
-            node.dims = (self._rows, *dims(node)[1:])
-
-    def note_flattening(self, node: Node) -> None:
+    def _note_flattening(self, node: Node) -> None:
         """Remember in which order the symbols of a product lay before they were one axis."""
         before = node.inputs[0].dims if has(node, Trait.KEEPS_ORDER) else None
         for size in node.dims or () if before else ():
@@ -168,7 +168,7 @@ class _Sizes:
                     part for part in parts if symbols(part).keys() & symbols(size).keys()
                 ]
 
-    def expect_alike(self, size: Size, other: Size) -> None:
+    def _expect_alike(self, size: Size, other: Size) -> None:
         mine, theirs = (self._flattened.get(each, []) for each in (size, other))
         for pair in zip(mine, theirs) if len(mine) == len(theirs) else ():
             expect_equal(*(product(map(of_symbol, symbols(part))) for part in pair))
@@ -242,7 +242,7 @@ class _Sizes:
             return 1 if has(node, Trait.ELEMENTWISE) else None
         if not has(node, Trait.ELEMENTWISE | Trait.BROADCASTS) and 1 not in found:
             for other in found[1:]:
-                self.expect_alike(other, found[0])
+                self._expect_alike(other, found[0])
             return found[0]  # the op fails unless they are equal
         return self._broadcast(node, axis, [size for size in found if size != 1] or [1])
 
@@ -252,7 +252,7 @@ class _Sizes:
         parts = frozenset().union(*map(broadcast_parts, sizes))
         if parts not in self._broadcasts:
             for other in sizes[1:]:
-                self.expect_alike(other, sizes[0])
+                self._expect_alike(other, sizes[0])
             size = self._broadcasts[parts] = self._fresh(node, axis, sizes)
             next(iter(size.powers))[0].broadcast_of = parts
             if sizes[0] in self._flattened:

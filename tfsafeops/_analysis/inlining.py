@@ -4,7 +4,7 @@ The copy computes the body's values again, so it holds only what must come out t
 values are read from the call, which gives them out once TensorFlow has differentiated it.
 """
 
-from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Set
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from tfsafeops._analysis.gradient_paths import GradientPaths
 from tfsafeops._analysis.trace import ReadAs, Shared, Start
@@ -66,67 +66,57 @@ def _inlined(call: tf.Operation, last_read: int) -> Optional[Copy]:
         calls.expose_intermediates(call)
         with tf.name_scope(f"{call.name.rpartition('/')[2]}_copy"):
             arguments = [tf.identity(tensor) for tensor in call.inputs]
-            usable = [
-                None if original.dtype == tf.resource and _may_change(original) else argument
-                for original, argument in zip(call.inputs, arguments)
+            given = [
+                _Value(None if _may_change(original) else each, op_gradients.can_carry(each))
+                for original, each in zip(call.inputs, arguments)
             ]
-            carriers = [op_gradients.can_carry(argument) for argument in arguments]
-            results = _copy_body(call, usable, carriers, list(call.outputs)).values
+            results = [each.tensor for each in _copy_body(call, given, list(call.outputs))]
         copies[call] = Copy(arguments, results)
     arguments, results = copies[call]
     read = results[: last_read + 1]
     return None if any(result is None for result in read) else Copy(arguments, read)
 
 
-class _CopiedOutputs(NamedTuple):
-    values: Tensors
-    carriers: List[bool]  # whether a gradient may pass through each
+class _Value(NamedTuple):
+    tensor: Optional[tf.Tensor]  # in the caller, unless it cannot be had there
+    carries: bool  # whether a gradient may pass through it
 
 
-def _copy_body(
-    call: tf.Operation, arguments: Tensors, carriers: List[bool], given: Tensors
-) -> _CopiedOutputs:
+def _copy_body(call: tf.Operation, arguments: List[_Value], given: Tensors) -> List[_Value]:
     """`given` has, for each output of `call`, the caller's own tensor of that value, if any."""
     body = tensors.function_body(call, "f", list(call.inputs))
-    values: Dict[str, Optional[tf.Tensor]] = {p.name: a for p, a in zip(body.inputs, arguments)}
-    carrying: Set[str] = {p.name for p, carries in zip(body.inputs, carriers) if carries}
+    values = {parameter.name: each for parameter, each in zip(body.inputs, arguments)}
     exposed = {result.name: outer for result, outer in zip(body.outputs, given)}
     for op in body.get_operations():
         if not op.outputs or op.outputs[0].name in values:
             continue
         inputs = [values[tensor.name] for tensor in op.inputs]
-        flags = [tensor.name in carrying for tensor in op.inputs]
         if op.type in calls.TYPES:
-            found = _copy_body(op, inputs, flags, [exposed.get(t.name) for t in op.outputs])
+            found = _copy_body(op, inputs, [exposed.get(each.name) for each in op.outputs])
         else:
-            carries = any(flags) and not op_gradients.stops_gradients(op)
-            found = _CopiedOutputs(
-                _repeated(op, inputs), [carries and op_gradients.can_carry(t) for t in op.outputs]
-            )
-        for output, value, carries in zip(op.outputs, *found):
+            carries = any(each.carries for each in inputs) and not op_gradients.stops_gradients(op)
+            pairs = zip(_repeated(op, [each.tensor for each in inputs]), op.outputs)
+            found = [_Value(copy, carries and op_gradients.can_carry(own)) for copy, own in pairs]
+        for output, (value, carries) in zip(op.outputs, found):
             if value is None and not carries and exposed.get(output.name) is not None:
                 value = tf.stop_gradient(exposed[output.name])
             if value is not None:
                 value.set_shape(output.shape)
-            values[output.name] = value
-            carrying |= {output.name} if carries else set()
-    names = [result.name for result in body.outputs]
-    return _CopiedOutputs([values[name] for name in names], [name in carrying for name in names])
+            values[output.name] = _Value(value, carries)
+    return [values[result.name] for result in body.outputs]
 
 
 def _repeated(op: tf.Operation, inputs: Tensors) -> Tensors:
     # A custom gradient's closure holds tensors of the original body.
-    override = op_gradients.gradient_override(op)
-    repeatable = (
-        type_has(op.type, Trait.READS_VARIABLE) or not op.op_def.is_stateful
-    ) and override in (None, *FUSED_OPS)
-    if not repeatable or any(tensor is None for tensor in inputs):
+    has_own_gradient = op_gradients.gradient_override(op) not in (None, *FUSED_OPS)
+    has_state = op.op_def.is_stateful and not type_has(op.type, Trait.READS_VARIABLE)
+    if has_own_gradient or has_state or any(tensor is None for tensor in inputs):
         return [None] * len(op.outputs)
     return list(copy_op(op, inputs, op.name).outputs)
 
 
 def _may_change(handle: tf.Tensor) -> bool:
-    return any(
+    return handle.dtype == tf.resource and any(
         not type_has(op.type, Trait.READS_VARIABLE) and not calls.only_reads(op, handle)
         for op in handle.consumers()
     )

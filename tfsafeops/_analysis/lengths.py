@@ -5,7 +5,7 @@ from typing import List
 from tfsafeops._analysis.trace import ReadAs
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.node import Node
-from tfsafeops._graph.solver import leaves, reachable
+from tfsafeops._graph.solver import leaves
 from tfsafeops._ops.control_flow import JOIN, SWITCH
 from tfsafeops._ops.record import Trait, has, is_a
 from tfsafeops._ops.reductions import MAX, MIN, QUANTIFIER
@@ -15,9 +15,13 @@ from tfsafeops._tf import bodies, contexts, tf
 
 def serves_loop(graph: ForwardGraph, join: Node) -> bool:
     """Say whether the result of a cond is inside a loop, or only starts one."""
-    return _is_in_loop(graph, join) or all(
-        _is_in_loop(graph, n) for n in _users(graph, join) or [join]
-    )
+
+    def users(node: Node) -> List[Node]:
+        hands_on = is_a(node, IDENTITY, SWITCH) or (is_a(node, JOIN) and len(node.inputs) == 1)
+        is_passed = (hands_on or node is join) and not _is_in_loop(graph, node)
+        return graph.readers(node) if is_passed else []
+
+    return all(_is_in_loop(graph, node) for node in leaves([join], users))
 
 
 def _is_in_loop(graph: ForwardGraph, node: Node) -> bool:
@@ -25,17 +29,6 @@ def _is_in_loop(graph: ForwardGraph, node: Node) -> bool:
         return node.caller.type in bodies.LOOPS or any(each.is_loop for each in node.bodies)
     around = contexts.lineage(contexts.context_of(node.op))
     return not graph.is_top_level(node) and any(map(contexts.is_loop, around))
-
-
-def _users(graph: ForwardGraph, node: Node) -> List[Node]:
-    """Return the readers of `node`, past the ops that only hand it on."""
-
-    def hands_on(each: Node) -> bool:
-        is_plain = is_a(each, IDENTITY, SWITCH) or (is_a(each, JOIN) and len(each.inputs) == 1)
-        return is_plain and not _is_in_loop(graph, each)
-
-    found = reachable(graph.readers(node), lambda n: graph.readers(n) if hands_on(n) else [])
-    return [each for each in found if not hands_on(each)]
 
 
 def finds_longest(node: Node, use: ReadAs) -> bool:

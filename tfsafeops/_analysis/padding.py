@@ -2,7 +2,7 @@
 
 import enum
 import numbers
-from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Set
+from typing import Any, Dict, Hashable, List, NamedTuple, Optional
 
 from tfsafeops._analysis.trace import Trace
 from tfsafeops._analysis.view import ForwardGraph
@@ -40,10 +40,10 @@ _ELEMENTS = "elements"
 
 
 class Padding:
-    """Finds the padded parts of all tensors. A gradient can pass only through those `on_path`."""
+    """Finds the padded parts of all tensors."""
 
-    def __init__(self, trace: Trace, on_path: Set[Node]) -> None:
-        self._batch, self._states, self._on_path = trace.batch, trace.states, on_path
+    def __init__(self, trace: Trace) -> None:
+        self._batch, self._states, self._on_path = trace.batch, trace.states, trace.on_path
         self._end_flags = trace.graph.end_flags
         self._unexamined: Optional[ForwardGraph] = trace.graph  # most models never ask
         self._parts: Dict[Node, Dict[Direction, PaddedPart]] = {}
@@ -140,42 +140,39 @@ class Padding:
         labels, output = node.signature.inputs[index], node.signature.output[: node.rank]
         if direction == _ELEMENTS and not has(node, Trait.IDENTITY | Trait.JOIN):
             # It is stacked whole, or by a list of positions that counts.
-            picks = [
-                i
-                for i in range(len(node.inputs))
-                if i != index and i not in record_of(node).lengths.sizing
-            ]
-            lists = [node.inputs[i] for i in picks if node.inputs[i].rank == 1]
+            sizing = record_of(node).lengths.sizing
+            picks = [each for at, each in enumerate(node.inputs) if at not in (index, *sizing)]
+            lists = [each for each in picks if each.rank == 1]
             in_order = not picks or any(self.along(each, 0).holds is Holds.COUNT for each in lists)
             return 0 if has(node, Trait.ARRAY) and output[:1] == (None,) and in_order else None
         if not isinstance(direction, int):
             return direction
         if labels is None:
             return self.reshaped_axis(node, direction) if has(node, Trait.KEEPS_ORDER) else None
-        label = labels[direction] if direction < len(labels) else None
-        if label is None or label not in output:
+        axis = node.axis_ahead(index, direction)
+        if axis is None or axis >= len(output):
             return None
-        if label in node.signature.across:
+        if output[axis] in node.signature.across:
             own = all(lengths_in(each) is part.lengths for each in node.inputs[1:])
             if not (own and record_of(node).lengths.from_start(node, index, direction)):
                 return None
-        return output.index(label)
+        return axis
 
     def _combined(
         self, node: Node, direction: Direction, cause: PaddedPart
     ) -> Optional[PaddedPart]:
         """Return the output's part, given that an input has the part `cause`."""
         assert node.signature is not None
-        record, indices = record_of(node), list(node.signature.inputs)
+        facts, indices = record_of(node).lengths, list(node.signature.inputs)
         if len(indices) == 1 and has(node, Trait.JOIN | Trait.KEEPS_ORDER | Trait.ARRAY):
             return cause if cause.holds is not Holds.SAME or has(node, Trait.COPIES) else None
-        if len(indices) == 1 and record.lengths.keeps_zero and cause.holds is Holds.ZERO:
+        if len(indices) == 1 and facts.keeps_zero and cause.holds is Holds.ZERO:
             return cause
         if is_a(node, ONE_HOT) and cause.holds is Holds.NEGATIVE and is_zero(node.inputs[3]):
             return PaddedPart(Holds.ZERO, cause.lengths)
         parts = [self._of_operand(node, index, direction) for index in indices]
-        if record.lengths.masks is not None:
-            position, is_true = record.lengths.masks
+        if facts.masks is not None:
+            position, is_true = facts.masks
             limit = parts[1 - position]
             if parts[position].holds is Holds.COUNT and limit.other and limit.lengths is None:
                 return PaddedPart(Holds.TRUE if is_true else Holds.ZERO, lengths_in(limit.other))
@@ -187,9 +184,7 @@ class Padding:
         parts = [t if t.lengths in (None, cause.lengths) else PaddedPart(Holds.SAME) for t in parts]
         if cause.lengths is None:
             return None
-        if record.lengths.keeps_zero and record.lengths.keeps_zero(
-            [t.holds is Holds.ZERO for t in parts]
-        ):
+        if facts.keeps_zero and facts.keeps_zero([t.holds is Holds.ZERO for t in parts]):
             return PaddedPart(Holds.ZERO, cause.lengths)
         pairs = zip((node.inputs[index] for index in indices), parts)
         is_fixed = all(self.has_no_gradient(*pair) for pair in pairs)

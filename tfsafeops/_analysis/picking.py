@@ -1,12 +1,11 @@
 """Ops by which each example reaches its own rows, and the counters in their indices."""
 
-import contextlib
 from typing import List, Optional
 
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
-from tfsafeops._graph.signature import UnknownAxes
+from tfsafeops._graph.signature import if_known
 from tfsafeops._graph.size import Size, likely, product, symbols
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.placing import is_distinct
@@ -26,12 +25,8 @@ def own_rows(node: Node, batch: Size) -> Optional[OwnRows]:
     is_weight = is_a(behind(table, Trait.KEEPS_ORDER), VARIABLE)
     if is_weight or not (table.holds_batch_data or isinstance(batch, int)):
         return None
-    try:
-        found = find(node, batch)
-        fits = found and found.layout.may_fit(found.rows, batch)
-        return found if fits else None
-    except UnknownAxes:
-        return None
+    found = if_known(find, node, batch)
+    return found if found and found.layout.may_fit(found.rows, batch) else None
 
 
 def placing_of(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
@@ -40,10 +35,7 @@ def placing_of(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     if find is None or node.signature is None or (is_distinct(layout) and not is_a(node, UNIQUE)):
         return None
     if (layout, batch) not in node.placings:
-        try:
-            node.placings[layout, batch] = find(node, layout, batch)
-        except UnknownAxes:
-            node.placings[layout, batch] = None
+        node.placings[layout, batch] = if_known(find, node, layout, batch)
     return node.placings[layout, batch]
 
 
@@ -67,33 +59,26 @@ def is_in_reach(graph: ForwardGraph, node: Node, layout: Layout) -> bool:
 def counted_rows(node: Node, batch: Size) -> Optional[OwnRows]:
     """Say how the indices of a gather or of a scatter count through the examples, if they do."""
     find = record_of(node).tracing.own_places
-    with contextlib.suppress(UnknownAxes):
-        return find(node, batch) if find and node.signature else own_rows(node, batch)
-    return None
+    return if_known(find, node, batch) if find and node.signature else own_rows(node, batch)
 
 
 def gathers_served(graph: ForwardGraph, counter: Node, batch: Size) -> List[Node]:
     """Return the gathers that `counter` leads to each example's rows, or none if it does more."""
-    gathers, others = [], []
 
-    def passing_on(index: Node) -> List[Node]:
-        found = []
-        for reader in graph.readers(index):
-            picks = counted_rows(reader, batch)
-            if picks and picks.counter is counter and reader.inputs[0] is not index:
-                gathers.append(reader)
-            elif _passes_counter(reader) and reader is not graph.root:
-                found.append(reader)
-            else:
-                others.append(reader)
-        return found
+    def is_served(reader: Node, indices: Node) -> bool:
+        picks = counted_rows(reader, batch)
+        return bool(picks and picks.counter is counter and reader.inputs[0] is not indices)
 
-    reachable([counter], passing_on)
-    return [] if others else gathers
+    def other_readers(node: Node) -> List[Node]:
+        return [each for each in graph.readers(node) if not is_served(each, node)]
 
+    def passes_on(node: Node) -> bool:
+        is_linear = has(node, Trait.LINEAR | Trait.KEEPS_ORDER) or only_adds_axes(node)
+        return node is counter or (is_linear and node is not graph.root)
 
-def _passes_counter(node: Node) -> bool:
-    return has(node, Trait.LINEAR | Trait.KEEPS_ORDER) or only_adds_axes(node)
+    indices = reachable([counter], lambda node: other_readers(node) if passes_on(node) else [])
+    gathers = [each for node in indices for each in graph.readers(node) if is_served(each, node)]
+    return gathers if all(map(passes_on, indices)) else []
 
 
 def counts_whole_examples(gather: Node, batch: Size) -> bool:

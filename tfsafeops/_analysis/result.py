@@ -10,7 +10,6 @@ from tfsafeops._analysis.inlining import Copy, copies_for
 from tfsafeops._analysis.separation import Separation
 from tfsafeops._graph.layout import Layout
 from tfsafeops._ops.effects import is_random
-from tfsafeops._ops.record import Trait, has
 from tfsafeops._tf import tf
 
 
@@ -66,8 +65,7 @@ class Analysis:
 
     def _public_randomness(self) -> List[GraphFinding]:
         """Whoever knows an op's seed knows what it draws for each position in the batch."""
-        keys = [node for node in self.graph.nodes if node.is_key]
-        secret = self.graph.descendants(keys, lambda node, _: not has(node, Trait.READS_SHAPE))
+        secret = self.graph.computed_from([node for node in self.graph.nodes if node.is_key])
         remedy = "Leave its seed to the private step, or feed such values with the examples."
         return [
             findings.position(node)._replace(remedy=remedy)

@@ -7,15 +7,7 @@ from tfsafeops._analysis import effects, findings
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._backprop.fused import FUSED_OPS
 from tfsafeops._graph.node import Node
-from tfsafeops._graph.size import (
-    Size,
-    Symbol,
-    broadcast_parts,
-    is_top_level,
-    likely,
-    product,
-    symbols,
-)
+from tfsafeops._graph.size import broadcast_parts, is_top_level, likely, product, symbols
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops import flags, loops, rows
 from tfsafeops._ops.control_flow import ENTER, JOIN, SWITCH
@@ -124,9 +116,8 @@ class _LoopParts:
         if not is_vouched:
             template = "{} has a custom gradient, which may read other examples"
             raise _Flaw(template, node, remedy=f"If it does not, {findings.DECLARE}")
-        return (
-            node.inputs[:1] if is_a(node, SWITCH) and self._is_own(node.inputs[0]) else node.inputs
-        )
+        is_step_test = is_a(node, SWITCH) and self._is_own(node.inputs[0])
+        return node.inputs[:1] if is_step_test else node.inputs
 
     def _start_of_state(self, node: Node) -> Optional[Node]:
         """Return the first value of the state that `node` is, if no step changes its shape."""
@@ -148,12 +139,8 @@ class _LoopParts:
             return False
         if self._context is not None:
             return is_a(node, ENTER) and contexts.context_of(node.op) is self._context
-        return (
-            is_a(node, JOIN)
-            and len(node.inputs) == 1
-            and node.inputs[0].body is not node.body
-            and not node.op.inputs
-        )
+        is_argument = is_a(node, JOIN) and not node.op.inputs
+        return is_argument and len(node.inputs) == 1 and node.inputs[0].body is not node.body
 
     def _is_own(self, node: Node) -> bool:
         variable = loops.variable_of(node)
@@ -201,36 +188,27 @@ class _LoopParts:
         number = rows.number_of(node)
         return rows.same_number(node) if number is None else number
 
-    def _is_the_batch(self, steps: object) -> bool:
+    def _is_the_batch(self, steps: Any) -> bool:
         """A number that some values decide would let them choose which examples count."""
         if isinstance(steps, Node):
             sizes = plain(steps.inputs[0]).value if is_a(steps, MAX) else None
             is_longest = sizes is not None and all(e and self._is_the_batch(e) for e in sizes.flat)
             return is_longest or has(steps, Trait.FED)
-        count: Size = steps  # type: ignore
         lengths = [each.dims[0] for each in self._rows if each.dims]
         ratios = [
-            likely(product([size], over=[count]))
+            likely(product([size], over=[steps]))
             for size in lengths
-            if count != 0 and isinstance(size, int) == isinstance(count, int)
+            if steps != 0 and isinstance(size, int) == isinstance(steps, int)
         ]
         if any(getattr(ratio, "coefficient", ratio) != 1 for ratio in ratios):
             return False
-        return count in lengths or all(map(self._is_fed, symbols(count)))
-
-    def _is_fed(self, symbol: Symbol) -> bool:
-        origin = self._graph.find(symbol.tensor, symbol.body)
-        return origin is not None and has(origin, Trait.FED)
+        origins = (self._graph.find(symbol.tensor, symbol.body) for symbol in symbols(steps))
+        return steps in lengths or all(each and has(each, Trait.FED) for each in origins)
 
     def _check_effects(self) -> None:
-        head = self._variable.head
-        if self._context is None:
-            ops = head.tensor.graph.get_operations()
-        else:
-            ops = contexts.ops_within(head.tensor.graph, self._context)
-        for write in (write for op in ops for write in effects.writes_of(op)):
-            if not runs_python(write.op):
+        graph, loop = self._variable.head.tensor.graph, self._context
+        ops = graph.get_operations() if loop is None else contexts.ops_within(graph, loop)
+        for op in (write.op for each in ops for write in effects.writes_of(each)):
+            if not runs_python(op):
                 template = "'{}' ({}) changes a state that later steps may read"
-                raise _Flaw(
-                    template, write.op.name, write.op.type, remedy="Move it out of the loop."
-                )
+                raise _Flaw(template, op.name, op.type, remedy="Move it out of the loop.")

@@ -4,6 +4,7 @@ All that is fed or read counts as private, its shape too, until it is seen to re
 through that example's own rows.
 """
 
+import collections
 from typing import Dict, Iterator, List, Optional, Set
 
 from tfsafeops._analysis import findings, items, lengths
@@ -20,7 +21,13 @@ from tfsafeops._analysis.picking import (
 )
 from tfsafeops._analysis.size_origins import SizeOrigins
 from tfsafeops._analysis.size_readers import SizeReaders
-from tfsafeops._analysis.sources import brings_data, fed_sizes, is_source, may_hold_batch
+from tfsafeops._analysis.sources import (
+    brings_data,
+    fed_sizes,
+    is_declared,
+    is_source,
+    may_hold_batch,
+)
 from tfsafeops._analysis.trace import ReadAs, Shared, Start, State, Trace, Unproved
 from tfsafeops._analysis.view import ForwardGraph, ancestors_of
 from tfsafeops._graph.layout import Layout
@@ -28,8 +35,7 @@ from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import likely, symbols
 from tfsafeops._ops import loops
 from tfsafeops._ops.control_flow import LOOP_COND, SWITCH
-from tfsafeops._ops.declarations import declaration_of
-from tfsafeops._ops.record import Placing, Trait, has, is_a, record_of
+from tfsafeops._ops.record import CoordinateUse, Placing, Trait, has, is_a, record_of
 from tfsafeops._ops.reductions import QUANTIFIER
 from tfsafeops._ops.row_loop import RowLoop
 from tfsafeops._ops.slices import SLICE, STRIDED_SLICE
@@ -121,43 +127,28 @@ class ValueTrace(Trace):
 
 
 class Separation(ValueTrace):
-    """The states of all the loss's ancestors. A gradient passes only through those `on_path`.
+    """The states of all the loss's ancestors.
 
     With no `findings`, an example's gradient is the same in every batch.
     """
 
     def __init__(self, graph: ForwardGraph, on_path: Set[Node], go_on: bool = False) -> None:
-        self._found: Dict[GraphFinding, None] = {}
+        self.on_path = on_path
         self.is_confirmed = True  # each layout is proved, or is asserted in the run
         super().__init__(graph, go_on=go_on)
         # Sizes come second, since only the layouts tell which of them are the batch's.
-        origins = SizeOrigins(self, Padding(self, on_path), self.note)
-        readers = SizeReaders(self, on_path, origins)
-        examined: Set[Node] = set()
-        deciding = []
-        while len(examined) < len(self.states):
-            for node in [node for node in self.states if node not in examined]:
-                examined.add(node)
-                if node not in self._counters and node not in self._longest:
-                    readers.examine(node)
-            while origins.deciding:
-                node, reader = origins.deciding.pop()
-                self.assign(node, Shared(ReadAs.SIZE, reader, reader))
-                deciding.append(node)
-            self.settle()
+        origins = self._follow_sizes()
+        self._found = dict.fromkeys(origins.findings)
         self.fed_lengths = list(origins.fed_lengths)  # which each run has to confirm
         # A state holds only the most telling use, which may hide that of a fed shape.
-        self._shapes = {n for n in ancestors_of(deciding) if n.rank and n.tensor.dtype.is_integer}
-        self._coordinates = items.Coordinates(self, self.placings)
+        self._sizing = set(ancestors_of([node for node, _ in origins.deciding]))
         self._fed_sizes = fed_sizes(self.states)
+        self._coordinates: Dict[Node, List[CoordinateUse]] = collections.defaultdict(list)
+        for use in (use for placing in self.placings.values() for use in placing.uses):
+            self._coordinates[use.coordinates].append(use)
         # A batch of unknown size may still pass through tensors that fix it.
-        self._batch_sizes = {self.batch} | {
-            node.dims[state.axis]
-            for node, state in self.states.items()
-            if isinstance(state, Layout) and state.is_plain
-            if node.dims and state.axis < len(node.dims) and node.dims[state.axis] != 1
-            if isinstance(node.dims[state.axis], int) and not is_a(node, CONSTANT)
-        }
+        fixed = (size for node, size in self.counts().items() if not is_a(node, CONSTANT))
+        self._batch_sizes = {self.batch} | {n for n in fixed if isinstance(n, int) and n != 1}
         for node in reversed(graph.nodes):
             for finding in self._judged(node) if node in self.states else ():
                 self.note(finding)
@@ -171,7 +162,23 @@ class Separation(ValueTrace):
     @property
     def findings(self) -> List[GraphFinding]:
         """Those by which an example may read the values of another come first."""
-        return sorted(self._found, key=lambda each: each.kind in findings.KEEPS_VALUES_APART)
+        return sorted(self._found, key=lambda each: not each.may_mix)
+
+    def _follow_sizes(self) -> SizeOrigins:
+        """What decides a size that shows is traced in turn, and may show more sizes."""
+        origins = SizeOrigins(self, Padding(self))
+        readers = SizeReaders(self, origins)
+        examined = traced = 0
+        while examined < len(self.states):
+            for node in list(self.states)[examined:]:
+                if node not in self._counters and node not in self._longest:
+                    readers.examine(node)
+            examined = len(self.states)
+            for node, reader in reversed(origins.deciding[traced:]):
+                self.assign(node, Shared(ReadAs.SIZE, reader, reader))
+            traced = len(origins.deciding)
+            self.settle()
+        return origins
 
     def _judged(self, node: Node) -> Iterator[GraphFinding]:
         state = self.states[node]
@@ -188,18 +195,7 @@ class Separation(ValueTrace):
             yield from self._of_shared(node, state)
 
     def _of_rows(self, node: Node, layout: Layout) -> Iterator[GraphFinding]:
-        if node in self.placings and items.regroups_examples(node, self.placings[node], self.batch):
-            yield findings.mixing(
-                "{} has as many entries as there are examples, and so may regroup them",
-                node,
-                remedy="If they are items, leave their number None.",
-            )
-        labels = node in self.placings and items.labels_among(self.placings[node], self.states)
-        if labels:
-            yield findings.mixing("{} counts the values of {} over the batch", node, labels)
-        if items.goes_by_arrival(node, layout):
-            template = "the examples pick rows of {} by the order of the batch's distinct ids"
-            yield findings.mixing(template, node)
+        yield from items.mixings(self, node, layout, self.placings.get(node))
         if self._tells_position(node) or self._picks_by_position(node):
             yield findings.position(node)
         if self._is_unchecked(node, layout):
@@ -231,18 +227,18 @@ class Separation(ValueTrace):
                 yield findings.unknown_shape("{} reads {} of unknown rank", state.entry, node)
             return
         if is_owned:
-            yield findings.reads_all(state.reader, state.entry)
+            yield state.finding
             return
-        if has(node, Trait.FED) and declaration_of(node.op, None):
+        if has(node, Trait.FED) and is_declared(node):
             return
         may_be_batch = any(may_hold_batch(node, size) for size in self._batch_sizes)
         is_reduced = state.use is ReadAs.STATISTIC and may_be_batch and has(node, Trait.FED)
         has_batch_axis = any(size in self._batch_sizes or symbols(size) for size in node.dims or ())
-        sets_a_size = state.use is ReadAs.SIZE or node in self._shapes
+        is_a_shape = node in self._sizing and node.rank and node.tensor.dtype.is_integer
+        sets_a_size = state.use is ReadAs.SIZE or is_a_shape
         if is_reduced or node in self.graph.batch_sources:
-            finding = findings.reads_all(state.reader, state.entry)
             declare = f"If {node} holds no example's data, {findings.DECLARE}"
-            yield finding._replace(remedy=f"{finding.remedy} {declare}")
+            yield state.finding._replace(remedy=f"{state.finding.remedy} {declare}")
         elif node in self._fed_sizes:
             yield findings.batch_size(state.entry)
         elif (may_be_batch and has_batch_axis) or (brings_data(node) and sets_a_size):
@@ -259,18 +255,15 @@ class Separation(ValueTrace):
         if placing and placing.claims:
             return not is_checkable(self.graph, node, placing)
         may_sum = has(node, Trait.SUMS) and not placing and node.label_of(layout.axis) is None
-        if self.graph.is_top_level(node):
-            return False
-        return may_sum or (
-            self._is_a_guess(node, layout) and not is_in_reach(self.graph, node, layout)
-        )
+        if may_sum and not self.graph.is_top_level(node):
+            return True
+        return self._is_a_guess(node, layout) and not is_in_reach(self.graph, node, layout)
 
     def _is_a_guess(self, node: Node, layout: Layout) -> bool:
         if own_rows(node, self.batch):
             return True
-        if not (
-            record_of(node).tracing.regroup and node.dims and node.label_of(layout.axis) is None
-        ):
+        is_regrouped = record_of(node).tracing.regroup and node.label_of(layout.axis) is None
+        if not (is_regrouped and node.dims):
             return False
         outer, inner = (factor and likely(factor) for factor in (layout.outer, layout.inner))
         return not Layout(layout.axis, outer, inner).follows_from(
@@ -298,7 +291,7 @@ class Separation(ValueTrace):
         if node in self._counters:
             return not all(counts_whole_examples(each, self.batch) for each in self._counters[node])
         if node in self._coordinates:
-            return self._coordinates.are_read_as_numbers(node)
+            return items.are_read_as_numbers(self, node, self._coordinates[node])
         if not has(node, Trait.KEYED):
             return is_a(node, RANGE) or (node.is_public and is_source(node))
         keys = ancestors_of(node.inputs[1:])

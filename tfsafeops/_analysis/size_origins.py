@@ -1,12 +1,11 @@
 """Following a size back to what decides it: the batch's size, a padded length, or some values."""
 
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set, Tuple, Union
+from typing import Any, Dict, List, NamedTuple, Optional, Set, Tuple, Union
 
 from tfsafeops._analysis import findings
 from tfsafeops._analysis.padding import Holds, Padding, lengths_in
 from tfsafeops._analysis.sources import brings_data, is_uniform
 from tfsafeops._analysis.trace import Trace
-from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node
 from tfsafeops._graph.size import Size, Symbol, likely, symbols
 from tfsafeops._graph.solver import solve
@@ -48,41 +47,30 @@ class Axis(NamedTuple):
     position: Optional[int] = None
 
 
-class LoopSteps:
-    """The number of steps of the loop that gives `result`."""
-
-    def __init__(self, result: Node) -> None:
-        self.result = result
+class LoopSteps(NamedTuple):
+    result: Node  # of the loop
 
 
 # A node stands for the sizes that its value holds.
-_Step = Tuple[Union[Size, Symbol, Axis, LoopSteps, Node], SizeReading]
+_Sized = Union[Size, Symbol, Axis, LoopSteps, Node]
+_Step = Tuple[_Sized, SizeReading]
 
 
 class SizeOrigins:
-    """Calls `note` with each finding. `deciding` has the values that decide a size that shows."""
+    """Collects `findings`, and in `deciding` the values that decide a size that shows."""
 
-    def __init__(
-        self, trace: Trace, padding: Padding, note: Callable[[findings.GraphFinding], None]
-    ) -> None:
-        self._graph, self._states, self._note = trace.graph, trace.states, note
-        self.padding = padding
+    def __init__(self, trace: Trace, padding: Padding) -> None:
+        self._graph, self._states, self.padding = trace.graph, trace.states, padding
         # Even a static batch may pass through tensors that leave its size unknown.
-        counts = [
-            size
-            for node, state in trace.states.items()
-            if isinstance(state, Layout) and state.is_plain and isinstance(trace.batch, int)
-            for size in (node.dims or ())[state.axis : state.axis + 1]
-            if list(symbols(size).values()) == [1]
-        ]
-        self._batch_sizes = {trace.batch, *counts}
+        counts = trace.counts().values() if isinstance(trace.batch, int) else ()
+        self._batch_sizes = {trace.batch, *(n for n in counts if [*symbols(n).values()] == [1])}
+        self.findings: List[findings.GraphFinding] = []
         self.deciding: List[Tuple[Node, Node]] = []  # each with the op to which it shows
         self.fed_lengths: Dict[FedLengths, None] = {}
         self._seen: Set[Any] = set()
 
-    def follow(self, first: Union[Size, Axis, LoopSteps, Node], reading: SizeReading) -> None:
-        start: _Step = (first, reading)
-        solve([start], self._behind)
+    def follow(self, first: _Sized, reading: SizeReading) -> None:
+        solve([(first, reading)], self._behind)
 
     def _behind(self, step: _Step) -> List[_Step]:
         item, reading = step
@@ -131,7 +119,7 @@ class SizeOrigins:
     def _behind_symbol(self, symbol: Symbol, reading: SizeReading) -> List[_Step]:
         if symbol.likely() in self._batch_symbols():
             if not reading.past_examples:
-                self._note(findings.batch_size(reading.reader))
+                self.findings.append(findings.batch_size(reading.reader))
             return []
         origin = self._graph.find(symbol.tensor, symbol.body)
         return [] if origin is None else [(Axis(origin, symbol.axis), reading)]
@@ -139,19 +127,15 @@ class SizeOrigins:
     def _behind_axis(self, node: Node, axis: Optional[int], reading: SizeReading) -> List[_Step]:
         if axis is None and node.dims and node.tensor.dtype not in (tf.resource, tf.variant):
             return [(size, reading) for size in node.dims]
-        if (
-            reading.masked_by is node
-            and record_of(node).tracing.background(node) is not None
-            and not reading.cut
-        ):
+        if reading.masked_by is node and _places_entries(node) and not reading.cut:
             return []  # it has room for every entry that it places
         if brings_data(node):
             is_owned = self._graph.inputs is not None  # so only axis 0 is private
             is_count = not axis if is_owned else axis == 0 and node not in self._states
             if is_count and not reading.past_examples:
-                self._note(findings.batch_size(reading.reader))
+                self.findings.append(findings.batch_size(reading.reader))
             elif not is_owned and node.dims != () and not self._ends_in_time(node, axis, reading):
-                self._note(findings.padding(reading.reader, node, bool(reading.masked_by)))
+                self._note_padding(node, reading)
             return []
         shape = record_of(node).lengths.rows_from(node) if axis == 0 and node.signature else None
         if shape is not None:
@@ -161,26 +145,27 @@ class SizeOrigins:
                 if has(node, Trait.SIZED_BY_VALUES) or not operand.holds_batch_data:
                     self.deciding.append((operand, reading.reader))
                 else:
-                    self._note(findings.padding(reading.reader, node, bool(reading.masked_by)))
+                    self._note_padding(node, reading)
             return [(Axis(operand), reading._replace(masked_by=None)) for operand in node.inputs]
         if axis is not None and node.label_of(axis) is None:
             cut = record_of(node).lengths.shortens(node)
-            is_bounded = cut is not None and reading.cut + cut <= _MOST_CUT
-            reading = (
-                reading._replace(cut=reading.cut + (cut or 0))
-                if is_bounded
-                else reading._replace(masked_by=None)
-            )
+            if cut is None or reading.cut + cut > _MOST_CUT:
+                reading = reading._replace(masked_by=None)
+            else:
+                reading = reading._replace(cut=reading.cut + cut)
         inputs = range(len(node.inputs))
         steps = [step for index in inputs for step in self._in_input(node, axis, index, reading)]
         return [*steps, (LoopSteps(node), reading)] if axis is None and grows(node) else steps
+
+    def _note_padding(self, source: Node, reading: SizeReading) -> None:
+        self.findings.append(findings.padding(reading.reader, source, bool(reading.masked_by)))
 
     def _ends_in_time(self, padded: Node, axis: Optional[int], reading: SizeReading) -> bool:
         """Say whether the mask starts within a fed tensor's length, less what was cut off."""
         lengths, spare = reading.masked_by, 0
         if not isinstance(lengths, Node):
             return lengths is ANY_FED
-        if record_of(lengths).tracing.background(lengths) is not None:
+        if _places_entries(lengths):
             return not reading.cut
         if is_a(lengths, SUB) and lengths.inputs[1].is_known and lengths.inputs[1].rank == 0:
             lengths, spare = lengths_in(lengths.inputs[0]), lengths.inputs[1].value[()]
@@ -213,12 +198,8 @@ class SizeOrigins:
         if is_number and index not in node.signature.inputs:
             return []
         labels = node.signature.inputs.get(index)
-        if (
-            labels is None
-            and has(node, Trait.ELEMENTWISE)
-            and axis is not None
-            and node.axes_behind(axis)
-        ):
+        is_told = axis is not None and has(node, Trait.ELEMENTWISE) and node.axes_behind(axis)
+        if labels is None and is_told:
             return []  # an operand of unknown rank is broadcast to the others
         if axis is None or labels is None or (node.signature.any_rank and not operand.dims):
             return [(Axis(operand), of_all_axes)]
@@ -237,9 +218,8 @@ class SizeOrigins:
             return [(Axis(operand), reading) for operand in node.inputs]
         if has(node, Trait.PICKS) and node.signature:
             return [(node.inputs[index], reading) for index in node.signature.inputs]
-        if not (
-            is_a(node, MAX) and lengths_in(node.inputs[0]) is reading.masked_by and not reading.cut
-        ):
+        is_longest = is_a(node, MAX) and lengths_in(node.inputs[0]) is reading.masked_by
+        if reading.cut or not is_longest:
             self.deciding.append((node, reading.reader))
         return []
 
@@ -249,6 +229,10 @@ def grows(result: Node) -> bool:
     variable = loops.variable_of(result)
     array = plain(variable.initial) if variable and variable.head is not result else result
     return loops.is_new_array(array) and array is not result and rows.is_empty(array)
+
+
+def _places_entries(node: Node) -> bool:
+    return record_of(node).tracing.background(node) is not None
 
 
 def _cutting_bounds(node: Node, sizing: Node) -> List[Size]:

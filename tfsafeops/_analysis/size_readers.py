@@ -4,7 +4,7 @@ A size may make a tensor or a loop longer. It shows where it is read as a number
 works across such an axis or a loop's result depends on its steps, and no mask hides the rest.
 """
 
-from typing import Any, Dict, Hashable, List, Optional, Set, Tuple
+from typing import Any, Dict, Hashable, List, Optional, Tuple
 
 from tfsafeops._analysis.padding import Holds, PaddedPart, lengths_in
 from tfsafeops._analysis.picking import placing_of
@@ -25,10 +25,10 @@ from tfsafeops._ops.record import Trait, has, record_of
 
 
 class SizeReaders:
-    """Hands `origins` each size that shows. A gradient passes only through nodes `on_path`."""
+    """Hands `origins` each size that shows."""
 
-    def __init__(self, trace: Trace, on_path: Set[Node], origins: SizeOrigins) -> None:
-        self._graph, self._states, self._on_path = trace.graph, trace.states, on_path
+    def __init__(self, trace: Trace, origins: SizeOrigins) -> None:
+        self._graph, self._states, self._on_path = trace.graph, trace.states, trace.on_path
         self._batch = trace.batch
         self._show, self._padding = origins.follow, origins.padding
 
@@ -64,11 +64,8 @@ class SizeReaders:
 
     def _examine_reshape(self, node: Node) -> None:
         """An axis that is cut up or joined with others moves every entry behind it."""
-        if (
-            node.dims is not None
-            and not self._open_axes(node)
-            and isinstance(self._states[node], Layout)
-        ):
+        is_fixed = node.dims is not None and not self._open_axes(node)
+        if is_fixed and isinstance(self._states[node], Layout):
             return  # each example has a fixed number of entries, in order
         before = self._open_axes(node.inputs[0])
         kept = [self._padding.reshaped_axis(node, axis) for axis, _, _ in before]
@@ -82,10 +79,8 @@ class SizeReaders:
         signature, operand, record = node.signature, node.inputs[index], record_of(node)
         if operand.dims is None and has(node, Trait.REDUCES):
             self._show(Axis(operand), SizeReading(node, past_examples=True))
-        labels = dict(enumerate(signature.inputs[index] or ()))
         for axis, size, holds_examples in self._open_axes(operand):
-            label = labels.get(axis)
-            is_kept = label is not None and label in signature.output
+            label, is_kept = node.input_label(index, axis), node.axis_ahead(index, axis) is not None
             is_apart = is_kept and label not in signature.across
             # The padding of a flattened axis is read where its entries are sent to their places.
             is_regrouped = holds_examples and (
@@ -98,10 +93,7 @@ class SizeReaders:
                 lengths = node.inputs[record.lengths.stops_at[index, axis]]
                 self._show(size, SizeReading(node, lengths_in(lengths)))
             elif label is not None and not is_kept and has(node, Trait.SUMS):
-                if not _is_fixed_by_a_factor(node, label):
-                    self._show_sum(
-                        size, reading, self._parts_along(node, label), record.lengths.keeps_zero
-                    )
+                self._examine_sum(node, label, size, reading)
             else:
                 self._show(size, reading._replace(masked_by=self._ignored_past(node, axis)))
 
@@ -120,14 +112,17 @@ class SizeReaders:
         masked_by = None if last is None else last.lengths or ANY_FED
         self._show(LoopSteps(result), SizeReading(result, masked_by))
 
-    def _parts_along(self, node: Node, label: Hashable) -> Dict[Node, PaddedPart]:
+    def _examine_sum(self, node: Node, label: Hashable, size: Size, reading: SizeReading) -> None:
         assert node.signature is not None
-        return {
-            node.inputs[index]: self._padding.along(
-                node.inputs[index], labels.index(label) if labels and label in labels else None
-            )
-            for index, labels in node.signature.inputs.items()
-        }
+        parts = {}
+        for index, labels in node.signature.inputs.items():
+            operand = node.inputs[index]
+            sizes = [each for own, each in zip(labels or (), operand.dims or ()) if own == label]
+            if any(isinstance(each, int) and each > 1 for each in sizes):
+                return  # the other factors must match that static size
+            axis = labels.index(label) if labels and label in labels else None
+            parts[operand] = self._padding.along(operand, axis)
+        self._show_sum(size, reading, parts, record_of(node).lengths.keeps_zero)
 
     def _show_sum(
         self, size: Size, reading: SizeReading, parts: Dict[Node, PaddedPart], keeps_zero: Any
@@ -149,9 +144,8 @@ class SizeReaders:
         return all(
             self._is_linear_in(reader, index)
             for each in self._graph.descendants([node], self._is_linear_in)
-            for reader in self._graph.readers(each)
-            for index, operand in enumerate(reader.inputs)
-            if operand is each
+            for reader, index in self._graph.reads_of(each)
+            if reader.signature is None or index not in reader.signature.ignored
         )
 
     def _is_linear_in(self, node: Node, index: int) -> bool:
@@ -162,28 +156,16 @@ class SizeReaders:
             return False
         others = [node.inputs[each] for each in operands if each != index]
         is_factor = keeps_zero([each == index for each in operands])
-        return keeps_zero is all or (is_factor and not self._on_path.intersection(others))
+        return keeps_zero is all or (is_factor and self._on_path.isdisjoint(others))
 
     def _open_axes(self, node: Node) -> List[Tuple[int, Size, bool]]:
         """Return each axis of unknown size, and whether the examples are one factor of it."""
         state = self._states.get(node)
         layout = state if isinstance(state, Layout) else None
-        is_exact = layout is not None and all(
-            isinstance(f, int) for f in (layout.outer, layout.inner)
-        )
+        is_exact = layout and isinstance(layout.outer, int) and isinstance(layout.inner, int)
         examples = layout and layout.axis
         return [
             (axis, size, axis == examples)
             for axis, size in enumerate(node.dims or ())
             if symbols(size) and not (is_exact and axis == examples)
         ]
-
-
-def _is_fixed_by_a_factor(node: Node, label: Hashable) -> bool:
-    """Say whether an operand has a static size along `label`, which the others must match."""
-    assert node.signature is not None
-    return any(
-        own == label and isinstance(size, int) and size > 1
-        for index, labels in node.signature.inputs.items()
-        for own, size in zip(labels or (), node.inputs[index].dims or ())
-    )

@@ -27,6 +27,11 @@ def brings_data(node: Node) -> bool:
     return is_opaque and all(operand.dims == () for operand in node.inputs)
 
 
+def is_declared(node: Node) -> bool:
+    """Say whether the user has vouched that the input `node` holds no example's data."""
+    return declaration_of(node.op, None) is not None
+
+
 def is_source(node: Node) -> bool:
     """Say whether `node` may bring differences between the examples into the graph."""
     if node.dims == () or node.is_key or not (brings_data(node) or not node.inputs):
@@ -49,7 +54,7 @@ def is_uniform(node: Node) -> bool:
 
 def may_hold_batch(node: Node, batch: Size) -> bool:
     """Say whether `node` is fed, and its shape does not rule out one entry for each example."""
-    if not brings_data(node) or declaration_of(node.op, None) is not None:
+    if not brings_data(node) or is_declared(node):
         return False
     return node.dims is None or any(
         not isinstance(size, int) or (isinstance(batch, int) and size % batch == 0)
@@ -69,13 +74,11 @@ def batch_sources(graph: ForwardGraph) -> Set[Node]:
         return size == batch or not (isinstance(size, int) or size in other_axes)
 
     found = {node for node in fed if node.dims and is_batch(likely(node.dims[0]))}
-    for node in graph.nodes:
+    for inputs, weights in (node.inputs for node in graph.nodes if has(node, Trait.LAYER)):
         # A constant is a batch where a layer takes it as one.
-        if has(node, Trait.LAYER):
-            inputs, weights = node.inputs
-            if is_a(inputs, CONSTANT) and inputs.dims and inputs.dims[0] == batch:
-                found |= {inputs} if is_a(behind(weights), VARIABLE) else set()
-    return {node for node in found if declaration_of(node.op, None) is None}
+        if is_a(inputs, CONSTANT) and inputs.dims and inputs.dims[0] == batch:
+            found |= {inputs} if is_a(behind(weights), VARIABLE) else set()
+    return {node for node in found if not is_declared(node)}
 
 
 def carries_values(node: Node, index: int) -> bool:
@@ -83,15 +86,18 @@ def carries_values(node: Node, index: int) -> bool:
     return signature is None or index in signature.inputs
 
 
+def sizing_inputs(node: Node) -> List[Node]:
+    return [each for at, each in enumerate(node.inputs) if at in record_of(node).lengths.sizing]
+
+
 def fed_sizes(states: Mapping[Node, Any]) -> Set[Node]:
     """Return the fed numbers that say how many examples to make."""
     sizes = [
-        node.inputs[index]
+        each
         for node, state in states.items()
         if isinstance(state, Layout) and state.axis == 0 and node.dims
         if any(symbol.tensor is node.tensor for symbol in symbols(node.dims[0]))
-        for index in record_of(node).lengths.sizing
-        if index < len(node.inputs)
+        for each in sizing_inputs(node)
     ]
 
     def picked_from(node: Node) -> List[Node]:

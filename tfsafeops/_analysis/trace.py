@@ -2,7 +2,7 @@
 
 import collections
 import enum
-from typing import Dict, List, Mapping, NamedTuple, Optional, Union
+from typing import Dict, List, Mapping, NamedTuple, Optional, Set, Union
 
 from tfsafeops._analysis import findings
 from tfsafeops._analysis.findings import GraphFinding
@@ -35,6 +35,11 @@ class Shared(NamedTuple):
     entry: Node  # the op that hands it, or something made of it, to each example
     reader: Node  # the op that reads it
 
+    @property
+    def finding(self) -> GraphFinding:
+        """What is wrong with that, if it holds the batch."""
+        return findings.reads_all(self.reader, self.entry)
+
 
 class Unproved(NamedTuple):
     finding: GraphFinding
@@ -50,10 +55,6 @@ class Start(NamedTuple):
     batch: Size
 
 
-def mixing(state: Shared) -> Unproved:
-    return Unproved(findings.reads_all(state.reader, state.entry))
-
-
 class Trace:
     """The state of each tensor that the loss reaches by the edges that a subclass `follows`.
 
@@ -62,6 +63,8 @@ class Trace:
     With `go_on`, the trace notes in `stops` each tensor that would be unproved, and goes on from a
     guess. That finds all that is in the way, and proves nothing.
     """
+
+    on_path: Set[Node]  # where a subclass has targets: the nodes that their gradients may pass
 
     def __init__(
         self, graph: ForwardGraph, start: Optional[Start] = None, go_on: bool = False
@@ -84,6 +87,15 @@ class Trace:
             return self._changed
 
         solve(self._changed, visit, lambda node: -node.position)
+
+    def counts(self) -> Dict[Node, Size]:
+        """Return the size of each axis that has one position for each example."""
+        return {
+            node: node.dims[state.axis]
+            for node, state in self.states.items()
+            if isinstance(state, Layout) and state.is_plain and node.dims
+            if state.axis < len(node.dims)
+        }
 
     def follows(self, node: Node, index: int) -> bool:
         raise NotImplementedError
@@ -180,9 +192,9 @@ def _combined(node: Node, before: State, new: State) -> State:
     if isinstance(before, Shared):
         if isinstance(new, Shared):
             return new if new.use > before.use else before
-        return new if before.use is ReadAs.UNALIGNED else mixing(before)
+        return new if before.use is ReadAs.UNALIGNED else Unproved(before.finding)
     if isinstance(new, Shared):
-        return before if new.use is ReadAs.UNALIGNED else mixing(new)
+        return before if new.use is ReadAs.UNALIGNED else Unproved(new.finding)
     both = unified(before, new)
     if both is None:
         return Unproved(findings.mixing("the examples read {} along two different axes", node))

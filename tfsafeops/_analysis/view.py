@@ -10,7 +10,7 @@ from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import pushed_value
 from tfsafeops._ops.control_flow import CAPTURE, ENTER, JOIN, MERGE, NEXT_ITERATION
 from tfsafeops._ops.ctc import DENSE_CTC
-from tfsafeops._ops.record import RECORDS, UNKNOWN, is_a, strange_attribute
+from tfsafeops._ops.record import RECORDS, UNKNOWN, Trait, has, is_a, strange_attribute
 from tfsafeops._ops.rows import INPUT
 from tfsafeops._ops.sources import IDENTITY
 from tfsafeops._ops.vouched import FUSED
@@ -38,14 +38,19 @@ class ForwardGraph:
         self._nodes: Dict[_Key, Node] = {}
         self._joins: Dict[_Key, Tuple[List[_Place], int]] = {}
         self.bodies: Dict[Tuple[tf.Operation, Optional[Body]], List[Body]] = {}
-        self._captured: Dict[int, tf.Tensor] = {}
+        # For a tensor that is just another: its kind of node, and that other.
+        self._aliases = {
+            id(output): (JOIN.types[0], result)
+            for op, copy in copies.items()
+            for output, result in zip(op.outputs, copy.results)
+        }
         self._eager_captures: Dict[int, List[tf.Tensor]] = {}
         for graph in tensors.enclosing_graphs(ys.graph):
             for outer, placeholder in tensors.captures(graph):
                 if tensors.is_eager(outer):
                     self._eager_captures.setdefault(id(outer), []).append(placeholder)
                 else:
-                    self._captured[id(placeholder)] = outer
+                    self._aliases[id(placeholder)] = CAPTURE.types[0], outer
         self._loop_arguments: Set[_Key] = set()
         self._around_loss = [None, *contexts.lineage(contexts.context_of(ys))]
         self._consumers: Dict[Node, List[Tuple[Node, int]]] = {}
@@ -55,11 +60,10 @@ class ForwardGraph:
         self.root = self._node(ys, None)
         self.nodes = sources_first([self.root], self._edges)
         self.inputs = None if inputs is None else [n for t in inputs for n in self.standing_for(t)]
-        for node in () if inputs is None else self.nodes:
-            node.is_public = id(node.tensor) not in self._owned
         read_outputs = collections.Counter((node.op, node.body) for node in self.nodes)
         for position, node in enumerate(self.nodes):
             node.position = position
+            node.is_public = inputs is not None and id(node.tensor) not in self._owned
             node.has_siblings = read_outputs[node.op, node.body] > 1
 
     def add(self, node: Node) -> None:
@@ -108,13 +112,18 @@ class ForwardGraph:
             reachable(sources, lambda node: [n for n, at in self.reads_of(node) if follows(n, at)])
         )
 
+    def computed_from(self, sources: Sequence[Node]) -> Set[Node]:
+        """Return `sources` and the nodes that read more of them than their shapes."""
+        return self.descendants(sources, lambda node, _: not has(node, Trait.READS_SHAPE))
+
     def _node(self, tensor: tf.Tensor, body: Optional[Body]) -> Node:
         if (id(tensor), body) not in self._nodes:
             self._nodes[id(tensor), body] = Node(tensor, body)
         return self._nodes[id(tensor), body]
 
     def _edges(self, node: Node) -> List[Tuple[Node, bool]]:
-        self._connect(node)
+        node.inputs = [self._node(*place) for place in self._connect(node)]
+        self._note_reads(node)
         return [(each, self._is_back_edge(node, index)) for index, each in enumerate(node.inputs)]
 
     def _is_back_edge(self, node: Node, index: int) -> bool:
@@ -122,44 +131,25 @@ class ForwardGraph:
             return index > 0
         return node.inputs[index].op.type in NEXT_ITERATION.types
 
-    def _connect(self, node: Node) -> None:
+    def _connect(self, node: Node) -> List[_Place]:
+        """Give `node` its kind, and return the places of its inputs."""
         op, key = node.op, (id(node.tensor), node.body)
         if node.body is None and id(node.tensor) in self._owned:
             node.kind = INPUT
-            return
+            return []
         if randomness.is_key(node.tensor):
             node.kind, node.is_key = UNKNOWN, True
-            return
-        results = self.copies[op].results[node.tensor.value_index :] if op in self.copies else []
-        if not results and (key in self._joins or op.type in bodies.TYPES):
-            if key not in self._joins:
-                self._open(op, node.body)
-            places, node.choosers = self._joins[key]
-            node.kind, node.caller = JOIN.types[0], node.caller or op
-        else:
-            places = [(tensor, node.body) for tensor in self._inputs(node, results[:1])]
-        node.inputs = [self._node(*place) for place in places]
-        self._note_reads(node)
-
-    def _inputs(self, node: Node, copied: List[tf.Tensor]) -> List[tf.Tensor]:
-        if copied:
-            node.kind = JOIN.types[0]
-            return copied
-        if id(node.tensor) in self._captured:
-            node.kind = CAPTURE.types[0]
-            return [self._captured[id(node.tensor)]]
-        node.override = op_gradients.gradient_override(node.op)
-        node.kind, inputs = _kind_and_inputs(node)
-        has_a_handle = node.kind == UNKNOWN and [each.dtype for each in inputs] == [tf.resource]
-        pushed = pushed_value(node.op) if has_a_handle else None
-        if pushed is not None:  # the gradient of a v1 loop pops what the loop has pushed
-            inputs.append(pushed)
-        if is_a(node, MERGE) and inputs[0].op.type not in ENTER.types:
-            # A branch may reach its predicate by control edges alone.
-            branch = contexts.context_of(inputs[0])
-            if contexts.is_cond(branch):
-                inputs, node.choosers = [*inputs, contexts.cond_branch(branch)[0]], 1
-        return inputs
+            return []
+        if id(node.tensor) in self._aliases:
+            node.kind, other = self._aliases[id(node.tensor)]
+            return [(other, node.body)]
+        if key not in self._joins and op.type in bodies.TYPES:
+            self._open(op, node.body)
+        if key not in self._joins:
+            return [(tensor, node.body) for tensor in _inputs_of(node)]
+        places, node.choosers = self._joins[key]
+        node.kind, node.caller = JOIN.types[0], node.caller or op
+        return places
 
     def _open(self, op: tf.Operation, outer: Optional[Body]) -> None:
         """Join the tensors of the functions that `op` runs to its inputs and outputs."""
@@ -197,6 +187,20 @@ def _handed_on(tensor: tf.Tensor) -> tf.Tensor:
 def ancestors_of(nodes: Sequence[Node]) -> List[Node]:
     """Return `nodes` and all that they are computed from."""
     return list(reachable(nodes, lambda node: node.inputs))
+
+
+def _inputs_of(node: Node) -> List[tf.Tensor]:
+    """Give the node of an ordinary op its kind, and return all the tensors that it depends on."""
+    node.override = op_gradients.gradient_override(node.op)
+    node.kind, inputs = _kind_and_inputs(node)
+    if node.kind == UNKNOWN and [each.dtype for each in inputs] == [tf.resource]:
+        pushed = pushed_value(node.op)  # the gradient of a v1 loop pops what the loop has pushed
+        return inputs if pushed is None else [*inputs, pushed]
+    is_choice = is_a(node, MERGE) and inputs[0].op.type not in ENTER.types
+    if is_choice and contexts.is_cond(contexts.context_of(inputs[0])):
+        node.choosers = 1  # a branch may reach its predicate by control edges alone
+        return [*inputs, contexts.cond_branch(contexts.context_of(inputs[0]))[0]]
+    return inputs
 
 
 def _kind_and_inputs(node: Node) -> Tuple[str, List[tf.Tensor]]:

@@ -88,6 +88,16 @@ class Node:
         output = self.signature.output if self.signature else ()
         return output[axis] if axis < len(output) else None
 
+    def input_label(self, index: int, axis: int) -> Hashable:
+        labels = self.signature.inputs.get(index) if self.signature else None
+        return labels[axis] if labels and axis < len(labels) else None
+
+    def axis_ahead(self, index: int, axis: int) -> Optional[int]:
+        """Return the output's axis that has the label of an input's `axis`."""
+        label = self.input_label(index, axis)
+        output = self.signature.output if self.signature else ()
+        return output.index(label) if label is not None and label in output else None
+
     def axes_behind(self, axis: int) -> List[Tuple["Node", int]]:
         """Return the inputs that have the label of `axis`, each with its own axis."""
         label = self.label_of(axis)

@@ -1,10 +1,22 @@
 """How an op's output axes relate to its input axes, in the manner of an einsum."""
 
-from typing import Dict, FrozenSet, Hashable, Iterable, NamedTuple, Optional, Tuple
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    FrozenSet,
+    Hashable,
+    Iterable,
+    NamedTuple,
+    Optional,
+    Tuple,
+    TypeVar,
+)
 
 from tfsafeops._graph.size import Size
 
 Labels = Tuple[Hashable, ...]
+_Found = TypeVar("_Found")
 
 
 class Signature(NamedTuple):
@@ -24,6 +36,13 @@ class Signature(NamedTuple):
 
 class UnknownAxes(Exception):
     """A rank or a setting that the signature depends on is unknown while the graph is built."""
+
+
+def if_known(find: Callable[..., _Found], *args: Any) -> Optional[_Found]:
+    try:
+        return find(*args)
+    except UnknownAxes:
+        return None
 
 
 LEADING: Labels = tuple(range(16))

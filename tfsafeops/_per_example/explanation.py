@@ -110,7 +110,7 @@ def explained(plan: Plan) -> Explanation:
 
 
 def _verdict(objections: List[GraphFinding]) -> str:
-    if any(each.kind not in findings.KEEPS_VALUES_APART for each in objections):
+    if any(each.may_mix for each in objections):
         return REFUSED
     return WARNED if objections else ACCEPTED
 

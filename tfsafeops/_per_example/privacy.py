@@ -28,7 +28,7 @@ KEEP_APART = "Private training needs each example's loss to depend on that examp
 def separation(plan: Plan, clip_norm: Any) -> Optional[Separation]:
     """Raise unless no example's loss reads another. Return the proof, if one was needed."""
     found = [*plan.analysis.findings, *bound_from_batch(plan, clip_norm)]
-    if found and found[0].kind not in findings.KEEPS_VALUES_APART:
+    if found and found[0].may_mix:
         raise ExamplesMixError(
             "clipped_gradient_sum bounds an example's effect only if no other example's loss "
             f"depends on it, and that is not proved: {found[0]} {_ALLOW}"

@@ -5,7 +5,6 @@ from typing import Any, Callable, Optional, Sequence, Union
 
 import numpy as np
 
-from tfsafeops._analysis import findings
 from tfsafeops._analysis.findings import Kind
 from tfsafeops._analysis.inference import analyse
 from tfsafeops._analysis.result import Analysis
@@ -74,7 +73,7 @@ def _refuse_wrong_values(analysis: Analysis, is_named: bool) -> None:
             raise InvalidArgumentError(
                 f"It is unclear which is the batch: {finding.fact}. {NAME_THE_EXAMPLES}"
             )
-        if finding.kind not in findings.KEEPS_VALUES_APART:
+        if finding.may_mix:
             raise refusal(finding)
         if finding.kind in (Kind.BATCH_SIZE, Kind.POSITION):
             raise UnsupportedGraphError(

@@ -25,7 +25,9 @@ from tfsafeops._ops.record import Trait, behind, has, is_a, record_of, type_has
 from tfsafeops._ops.reductions import MEAN, PRODUCT
 from tfsafeops._ops.sources import CONSTANT, RANDOM, VARIABLE, constant_in
 from tfsafeops._per_example.losses.locating import ExampleLocator
+from tfsafeops._per_example.losses.one_example import SIZE_OF_ONE
 from tfsafeops._tf import tensors, tf
+from tfsafeops.errors import UnsupportedGraphError
 
 _SIZE_NAME = re.compile(r"(^|/)(Shape|Size|num_elements)(_\d+)?$")
 _LITERAL_NAME = re.compile(r"((^|/)Const|/[xy])(_\d+)?$")
@@ -59,6 +61,20 @@ class BatchSizes:
         """Say whether `node` is a size of the batch, or is filled to one."""
         sizes = node.value.flat if node.is_known else node.dims if has(node, Trait.FILLS) else ()
         return node in self._for_one or node in self.constants or any(map(self._grows, sizes or ()))
+
+    def for_one_example(self, constant: Node) -> tf.Tensor:
+        """Build what one of the `constants` would be in a batch of one."""
+        (sizes, is_filled, is_clear), tensor = self.constants[constant], constant.tensor
+        if not is_clear:
+            raise UnsupportedGraphError(
+                f"per_example_losses cannot tell whether {constant} is a size of the batch, since "
+                "static sizes become constants. Leave the batch size None, or use tf.reduce_mean."
+            )
+        if not is_filled:
+            return tf.constant(sizes, tensor.dtype, name=SIZE_OF_ONE)
+        value = constant_in(constant)
+        value = tf.reshape(tensor, [-1])[0] if value is None else value
+        return tf.fill(sizes, tf.cast(value, tensor.dtype))
 
     def drawn_for_examples(self) -> Dict[Node, int]:
         """Return the random tensors that are as long as the batch, each with that axis."""

@@ -18,13 +18,11 @@ from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.placing import is_distinct
 from tfsafeops._ops.record import Trait, has, is_a
 from tfsafeops._ops.reshapes import EXPAND_DIMS, PACK, SQUEEZE
-from tfsafeops._ops.sources import constant_in
 from tfsafeops._per_example.losses.batch_sizes import BatchSizes
 from tfsafeops._per_example.losses.locating import ExampleLocator
 from tfsafeops._per_example.losses.one_example import (
     BY_HAND,
     ENTRY_BY_ENTRY,
-    SIZE_OF_ONE,
     Dependence,
     ExampleValues,
     is_reshape,
@@ -93,22 +91,18 @@ class LossSplitter:
             for node in self._of_batch - set(self.sizes.constants)
             if is_source(node) or brings_data(node) or node.op.op_def.is_stateful
         ]
-        of_values = graph.descendants(varying, lambda node, _: not has(node, Trait.READS_SHAPE))
+        of_values = graph.computed_from(varying)
         self._of_sizes = {
             node
             for node in self._of_batch - of_values
             if node.inputs and node.is_its_op and graph.is_top_level(node)
         }
         read = self._of_sizes & counts & model
-        wanted = [
-            n for n in graph.nodes if n in read and n.rank == 0 and n.tensor.dtype.is_floating
-        ]
+        wanted = [node for node in graph.nodes if node in read and node.rank == 0]
+        wanted = [node for node in wanted if node.tensor.dtype.is_floating]
         self._build(wanted)
-        found = {
-            n: self._values[n].tensor
-            for n in wanted
-            if self._values[n].dependence is Dependence.SHARED
-        }
+        values = ((node, self._values[node]) for node in wanted)
+        found = {node: own.tensor for node, own in values if own.dependence is Dependence.SHARED}
         self._of_sizes = set()
         for node in self.sizes.means if isinstance(self.count, int) else ():
             if node in self._locator.layouts:
@@ -138,15 +132,14 @@ class LossSplitter:
 
     def _note_layout(self, node: Node) -> None:
         """Refuse an op that pairs each example with others, as `x[:, None] - x[None]` does."""
-        if node in self._locator.layouts or node.signature is None:
+        if node in self._locator.layouts:
             return
         found = []
-        for index, labels in node.signature.inputs.items():
-            operand = node.inputs[index]
+        for index, operand in enumerate(node.inputs):
             own = self._locator.layouts.get(operand) or self._layouts.get(operand)
-            label = labels[own.axis] if own and labels else None
-            if own and label is not None and label in node.signature.output:
-                found.append(own._replace(axis=node.signature.output.index(label)))
+            axis = node.axis_ahead(index, own.axis) if own else None
+            if own and axis is not None:
+                found.append(own._replace(axis=axis))
         if not all(unified(found[0], each) for each in found[1:]):
             raise refusal(findings.mixing("{} pairs each example with others", node))
         if found:
@@ -203,17 +196,16 @@ class LossSplitter:
         if node not in self._of_batch:
             return ExampleValues(node.tensor, Dependence.SHARED)
         if node in self.sizes.constants:
-            return self._static_size(node)
+            return ExampleValues(self.sizes.for_one_example(node), Dependence.SHARED)
         where = self._counted(node)
         if where is not None:
             count = row_sums(tf.cast(self._rows(where.inputs[0]), node.tensor.dtype))
             return ExampleValues(count * int(node.value[()].coefficient), Dependence.STATISTIC)
-        if not self._is_rebuilt(node):
-            has_items = self._locator.layouts[node].items is not None
-            return (
-                self._items(node) if has_items else ExampleValues(self._rows(node), Dependence.ROWS)
-            )
-        return rebuilt(node, [self._values[operand] for operand in node.inputs], self.count)
+        if self._is_rebuilt(node):
+            return rebuilt(node, [self._values[operand] for operand in node.inputs], self.count)
+        if self._locator.layouts[node].items is not None:
+            return self._items(node)
+        return ExampleValues(self._rows(node), Dependence.ROWS)
 
     def _rows(self, node: Node, tensor: Optional[tf.Tensor] = None) -> tf.Tensor:
         """Stack each example's part of `node`, or of a `tensor` that starts with its axes."""
@@ -223,9 +215,8 @@ class LossSplitter:
         if not isinstance(layout, Layout) or layout.items:
             raise refusal(layout) if isinstance(layout, GraphFinding) else no_rule(node)
         unfolding = self._examples.unfolding(node, layout)
-        return self._examples.each_alone(
-            self._tensor_of(node) if tensor is None else tensor, unfolding
-        )
+        whole = self._tensor_of(node) if tensor is None else tensor
+        return self._examples.each_alone(whole, unfolding)
 
     def _items(self, node: Node) -> ExampleValues:
         where, layout = self._locator.chooser(dims(node)[0]), self._locator.layouts[node]
@@ -234,39 +225,18 @@ class LossSplitter:
         items = layout.items
         if not (items and items.within.is_plain and layout[:3] == (0, 1, 1)) or is_distinct(layout):
             raise no_rule(node)
-        return ExampleValues(
-            self._tensor_of(node), Dependence.ROWS, owners=tf.reshape(items.listing.places(), [-1])
-        )
+        owners = tf.reshape(items.listing.places(), [-1])
+        return ExampleValues(self._tensor_of(node), Dependence.ROWS, owners=owners)
 
     def _put_back(self, node: Node, where: Node) -> ExampleValues:
         """Return the entries that a mask chose, each in its old place."""
         flags, rest = where.inputs[0], sizes_for(node)[1:]
-        shape = [
-            tf.cast(size, tf.int64) if tf.is_tensor(size) else size
-            for size in sizes_for(flags) + rest
-        ]
+        shape = [tf.cast(n, tf.int64) if tf.is_tensor(n) else n for n in sizes_for(flags) + rest]
         whole = tf.scatter_nd(where.tensor, self._tensor_of(node), shape)
         whole.set_shape([*flags.static_shape, *node.static_shape[1:]])
         chosen = as_matrix(self._rows(flags))
         stack = reshaped(self._rows(flags, whole), [self.count, sizes_of(chosen)[1], *rest])
         return ExampleValues(stack, Dependence.ROWS, chosen)
-
-    def _static_size(self, node: Node) -> ExampleValues:
-        sizes, is_filled, is_clear = self.sizes.constants[node]
-        if not is_clear:
-            raise UnsupportedGraphError(
-                f"per_example_losses cannot tell whether {node} is a size of the batch, since "
-                "static sizes become constants. Leave the batch size None, or use tf.reduce_mean."
-            )
-        if is_filled:
-            value = constant_in(node)
-            value = tf.reshape(node.tensor, [-1])[0] if value is None else value
-            return ExampleValues(
-                tf.fill(sizes, tf.cast(value, node.tensor.dtype)), Dependence.SHARED
-            )
-        return ExampleValues(
-            tf.constant(sizes, node.tensor.dtype, name=SIZE_OF_ONE), Dependence.SHARED
-        )
 
 
 def _values_of(node: Node) -> List[Node]:

@@ -5,17 +5,16 @@ from typing import Dict, Iterator, List, Optional, Union
 from tfsafeops._analysis import findings
 from tfsafeops._analysis.findings import GraphFinding
 from tfsafeops._analysis.separation import ValueTrace
-from tfsafeops._analysis.sources import brings_data, is_source
-from tfsafeops._analysis.trace import Shared, Start, State, Unproved, mixing
+from tfsafeops._analysis.sources import brings_data, is_declared, is_source, sizing_inputs
+from tfsafeops._analysis.trace import Start, State, Unproved
 from tfsafeops._analysis.view import ForwardGraph, ancestors_of
 from tfsafeops._graph.layout import Layout, unified
 from tfsafeops._graph.node import Node, dims
 from tfsafeops._graph.size import Size, likely, of_symbol, symbols
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.coordinates import Route
-from tfsafeops._ops.declarations import declaration_of
 from tfsafeops._ops.placing import places_of
-from tfsafeops._ops.record import Trait, behind, has, is_a, record_of
+from tfsafeops._ops.record import Trait, behind, has, is_a
 from tfsafeops._ops.reshapes import CONCAT, RESHAPE
 from tfsafeops._ops.sources import CONSTANT, DECODED
 from tfsafeops._ops.sparse import WHERE
@@ -33,7 +32,7 @@ class ExampleLocator:
         fed = graph.inputs
         if fed is None:
             fed = [node for node in graph.nodes if brings_data(node) and node.dims != ()]
-            fed = [node for node in fed if not declaration_of(node.op, None)]
+            fed = [node for node in fed if not is_declared(node)]
             fed = fed if self._is_named else _dense_among(graph, fed)
         self.leader, self.axis = examples or _leading_input(fed), axis
         self.batch: Size = dims(self.leader)[axis]
@@ -81,7 +80,7 @@ class ExampleLocator:
     def _doubt_about(self, node: Node) -> Optional[str]:
         if has(node, Trait.LAYER) and node not in self.layouts:
             rows = behind(node.inputs[0], Trait.KEEPS_ORDER)
-            is_fed = brings_data(rows) and not declaration_of(rows.op, None)
+            is_fed = brings_data(rows) and not is_declared(rows)
             if rows not in self.inputs and rows not in self.layouts and rows.dims:
                 is_other = is_fed or (self.batch == 1 and is_source(rows) and is_a(rows, CONSTANT))
                 return f"{node} takes {rows} as one" if is_other else None
@@ -122,13 +121,11 @@ class ExampleLocator:
             is_guess |= isinstance(state, Layout) and bool(state.items) and node in self.inputs
             if expected is None or is_guess or _agree(state, expected):
                 continue
-            if isinstance(state, Unproved):
-                return state.finding
-            if not isinstance(state, Shared):
+            if isinstance(state, Layout):
                 template = "the loss does not keep {} apart along axis {}"
                 return findings.mixing(template, node, expected.axis, remedy="")
-            if not self._is_anchored(states):
-                return mixing(state).finding
+            if isinstance(state, Unproved) or not self._is_anchored(states):
+                return state.finding
         return None
 
 
@@ -159,15 +156,8 @@ def _dense_among(graph: ForwardGraph, fed: List[Node]) -> List[Node]:
     for node in pooled:
         if node not in states:
             states.update(ValueTrace(graph, Start({node: Layout(0)}, dims(node)[0])).states)
-    settings = [
-        node.inputs[at]
-        for node in pooled
-        for at in record_of(node).lengths.sizing
-        if at < len(node.inputs)
-    ]
-    shapes = {*settings, *(node for node in ancestors_of(pooled) if node.value is not None)} - set(
-        states
-    )
+    shapes = {node for node in ancestors_of(pooled) if node.value is not None}
+    shapes = shapes.union(*map(sizing_inputs, pooled)) - set(states)
     dense = [n for n in fed if n not in shapes and not getattr(states.get(n), "items", None)]
     return dense or [_in_its_shape(graph, node) for node in pooled[:1]]
 

@@ -20,7 +20,7 @@ def with_numbers(
 
     No size changes, so what the run draws at random serves the copy too.
     """
-    changed = graph.descendants(list(numbers), lambda node, _: not has(node, Trait.READS_SHAPE))
+    changed = graph.computed_from(list(numbers))
     if not numbers or not all(
         graph.is_top_level(each) and _is_plain(each.op) and _keeps_its_sizes(each, changed)
         for each in changed & model - set(numbers)
