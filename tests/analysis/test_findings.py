@@ -73,6 +73,14 @@ def test_one_loss_over_several_rows_is_not_one_example(rows):
     assert not kinds(tf.reduce_mean(one * w), w)
 
 
+def test_images_of_one_channel_are_not_one_example():
+    images, w = tf.placeholder(tf.float32, [None, 1, 4, 4]), weight("w")
+    with pytest.raises(tso.ExamplesMixError, match="several examples"):
+        tso.clipped_gradient_sum(tf.reduce_mean(images * w)[None], w, 1.0)
+    steps = tf.placeholder(tf.float32, [None, 1, 4])
+    assert tso.explain(tf.reduce_mean(steps * w, [0, 2]), w).clipping == "accepted"
+
+
 @pytest.mark.parametrize("shape", [None, [None]])
 def test_a_rate_without_a_size_beside_one_example_is_not_a_batch(shape):
     x, rate, w = tf.placeholder(tf.float32, [1, 2]), tf.placeholder(tf.float32, shape), weight("w")

@@ -66,9 +66,9 @@ def _inputs(graph: ForwardGraph) -> List[Node]:
 
 
 def _has_one_row(node: Node) -> bool:
-    """A sequence may have its steps first."""
+    """A sequence of vectors may have its steps first. In an image, axis 1 may be the channels."""
     sizes = node.dims or ()
-    return 1 in sizes[: 2 if len(sizes) > 2 else 1] or composites.has_one_row(node.tensor)
+    return 1 in sizes[: 2 if len(sizes) == 3 else 1] or composites.has_one_row(node.tensor)
 
 
 def _is_a_setting(graph: ForwardGraph, node: Node) -> bool:

@@ -82,8 +82,8 @@ def conditions_of(proof: Separation, count: Any) -> List[Union[Condition, Guess]
 
 
 def _within_padding(fed: FedLengths) -> Condition:
-    shape = tf.shape(fed.padded.tensor)
-    holds = tf.reduce_all(tf.cast(fed.lengths.tensor, tf.int32) <= shape[fed.axis] + fed.spare)
+    shape, lengths = tf.shape(fed.padded.tensor), tf.cast(fed.lengths.tensor, tf.float32)
+    holds = tf.reduce_all(lengths <= tf.cast(shape[fed.axis] + fed.spare, tf.float32))
     fault = (
         f"A length in {fed.lengths} is more than axis {fed.axis} of {fed.padded} holds, so its "
         "mask does not hide how far the batch is padded. Cut the lengths where you cut the data."
