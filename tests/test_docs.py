@@ -1,12 +1,14 @@
 """Runs the manual's code, and checks that its reference and its links are whole."""
 
+import contextlib
 import re
 from pathlib import Path
 
 import pytest
+import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
-from tests.support import KERAS_3, needs_tf2
+from tests.support import KERAS_3, TF1, needs_tf2
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,14 +42,27 @@ def having(blocks):
     return pytest.mark.parametrize("page", pages)
 
 
+@pytest.mark.eager
 @having(for_a_graph)
-def test_the_graph_code_runs(page, tmp_path, monkeypatch):
+def test_the_graph_code_runs(page, tmp_path, monkeypatch, capsys):
     if KERAS_3 and any("rnn_cell" in program for program in for_a_graph(page)):
         pytest.skip("Keras 3 has no TensorFlow 1 cells")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for program in for_a_graph(page):
-        exec(compile(program, str(page), "exec"), namespace)
+    with contextlib.ExitStack() as graphs:
+
+        def start_a_graph():
+            graphs.enter_context(tf.Graph().as_default())
+
+        # As for a reader, TensorFlow 2 is eager until an example says otherwise.
+        monkeypatch.setattr(tf, "disable_eager_execution", start_a_graph)
+        if TF1:
+            start_a_graph()
+        for program in for_a_graph(page):
+            exec(compile(program, str(page), "exec"), namespace)
+    if page.parent == ROOT:  # each stock failure must still happen beside its cure
+        printed = re.findall(r"nan|True|False|\b\d[\d.]*", capsys.readouterr().out)
+        assert " ".join(printed) == "nan 0.25 1. 0.25 8 1 32 8 1 2 6 True False"
 
 
 @needs_tf2
