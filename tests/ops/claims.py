@@ -175,7 +175,7 @@ class _Claims:
 
     def of_sizes_by_values(self):
         if (
-            not has(self.node, Trait.SIZED_BY_VALUES | Trait.POOLS)
+            not has(self.node, Trait.SIZED_BY_VALUES | Trait.SCATTERS)
             and "Stitch" not in self.node.kind
         ):
             zeros = {at: np.zeros_like(self.given[at]) for at in self.operands}

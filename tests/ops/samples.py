@@ -85,7 +85,8 @@ def raw_op(kind):
     function = inspect.unwrap(getattr(tf.raw_ops, kind, lambda: None))
 
     def call(*args, **options):
-        found = function(*args, **options)
+        known = inspect.signature(function).parameters
+        found = function(*args, **{name: each for name, each in options.items() if name in known})
         outputs = tf.nest.flatten(found)
         is_cut = outputs[0].dtype != tf.variant and not op_gradients.has_gradient(outputs[0].op)
         carries = is_cut and any(op_gradients.can_carry(each) for each in outputs[0].op.inputs)

@@ -5,7 +5,7 @@ import re
 from typing import Any, Hashable, Iterable, List, NamedTuple, Optional, Tuple
 
 from tfsafeops._graph.node import Node
-from tfsafeops._ops.elementwise import BATCH_NORM
+from tfsafeops._ops.channels import BATCH_NORM
 from tfsafeops._ops.record import is_a
 from tfsafeops._tf import callers
 

@@ -9,7 +9,7 @@ from tfsafeops._graph.ordering import sources_first
 from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import pushed_value
 from tfsafeops._ops.control_flow import CAPTURE, ENTER, JOIN, MERGE, NEXT_ITERATION
-from tfsafeops._ops.ctc import DENSE_CTC
+from tfsafeops._ops.losses import DENSE_CTC
 from tfsafeops._ops.record import RECORDS, UNKNOWN, Trait, has, is_a, strange_attribute
 from tfsafeops._ops.rows import INPUT
 from tfsafeops._ops.sources import IDENTITY

@@ -47,6 +47,12 @@ class Layout(NamedTuple):
         """Whether the axis has one position for each example."""
         return self[1:] == (1, 1, None)
 
+    def places_listed_by(self, key: Hashable) -> Optional["Layout"]:
+        """Return the layout of the items' places, if the axis is just the listing with `key`."""
+        if self.items and self.items.listing.key == key and (self.outer, self.inner) == (1, 1):
+            return self.items.within
+        return None
+
     def units(self, batch: Size) -> Size:
         return batch if self.items is None else self.items.listing.count
 

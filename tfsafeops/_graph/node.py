@@ -105,9 +105,8 @@ class Node:
         return [(self.inputs[i], own.index(label)) for i, own in inputs if own and label in own]
 
     def __str__(self) -> str:
-        place = (
-            "" if self.caller is None or self.caller is self.op else f" inside '{self.caller.name}'"
-        )
+        caller = None if self.caller is self.op else self.caller
+        place = "" if caller is None else f" inside '{caller.name}'"
         return f"'{self.op.name}' ({self.op.type}){place}"
 
 

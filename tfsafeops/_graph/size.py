@@ -5,18 +5,7 @@ always keep equal; that guides a choice, which is then checked at run time.
 """
 
 from fractions import Fraction
-from typing import (
-    Any,
-    Callable,
-    Dict,
-    FrozenSet,
-    Iterable,
-    List,
-    NamedTuple,
-    Optional,
-    Tuple,
-    Union,
-)
+from typing import Any, Callable, Dict, FrozenSet, Iterable, NamedTuple, Optional, Tuple, Union
 
 from tfsafeops._tf import tensors, tf
 
@@ -79,12 +68,10 @@ def symbols(size: Size) -> Dict[Symbol, int]:
 def likely(size: Size) -> Size:
     if not isinstance(size, Product):
         return size
-    above: List[Size] = [Product(size.coefficient, frozenset())]
-    below: List[Size] = []
-    for symbol, power in size.powers:
-        factor = of_symbol(symbol.likely()) if symbol.alike is None else likely(symbol.alike)
-        (above if power > 0 else below).extend([factor] * abs(power))
-    return product(above, over=below)
+    powers = [(likely(s.alike) if s.alike else of_symbol(s.likely()), n) for s, n in size.powers]
+    above = [factor for factor, power in powers for _ in range(power)]
+    below = [factor for factor, power in powers for _ in range(-power)]
+    return product([Product(size.coefficient, frozenset()), *above], over=below)
 
 
 def expect_equal(first: Size, second: Size) -> None:

@@ -4,17 +4,17 @@ Importing a family defines its records. An op that has none proves nothing.
 """
 
 from tfsafeops._ops import (  # noqa: F401
+    channels,
     control_flow,
     convolutions,
-    ctc,
     elementwise,
     gradients,
     indexing,
+    losses,
     products,
     reductions,
     reshapes,
     row_loop,
-    sampling,
     scatters,
     segments,
     slices,

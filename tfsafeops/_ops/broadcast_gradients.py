@@ -4,8 +4,7 @@ TensorFlow sums along the axes that a run finds, and reshapes. So only a run kno
 between these ops, but each chain of them is as a whole one sum to a shape, or one broadcast.
 """
 
-from typing import List, Optional, Tuple
-
+from tfsafeops._ops.patterns import Simpler
 from tfsafeops._tf import op_gradients, tensors, tf
 
 UNBROADCAST = "<unbroadcast>"
@@ -18,7 +17,7 @@ _ARITHMETIC = frozenset(
 )
 
 
-def as_one_op(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+def as_one_op(tensor: tf.Tensor) -> Simpler:
     """Return what the chain that ends at `tensor` does, with its operand and its result's shape."""
     chain, shape = [tensor.op], _shape_asked(tensor.op)
     if _sums_to(tensor.op.inputs[0].op, shape) and tensor.op.type == "Reshape":
@@ -28,11 +27,8 @@ def as_one_op(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
             chain.append(chain[-1].inputs[0].op)
         first = chain[-1]
         # A sum alone may not align the axes at the end, and a reshape to a constant may drop some.
-        is_whole = (
-            first.inputs[1].op.type in ("Shape", "Reshape")
-            or len(chain) > 2
-            and first.type == "Sum"
-        )
+        has_shape = first.inputs[1].op.type in ("Shape", "Reshape")
+        is_whole = has_shape or (len(chain) > 2 and first.type == "Sum")
         if len(chain) == 1 or _is_found(shape) or not is_whole:
             return None
     steps = [op.type for op in chain if op.type != "Reshape"]
@@ -41,7 +37,7 @@ def as_one_op(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
     return UNBROADCAST if steps[0] in _SUMS else "BroadcastTo", [chain[-1].inputs[0], shape]
 
 
-def as_unbroadcast(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+def as_unbroadcast(tensor: tf.Tensor) -> Simpler:
     """A sum that keeps its axes needs no reshape to fit the tensor that was broadcast."""
     whole, axes = tensor.op.inputs
     if axes.op.type != "BroadcastGradientArgs" or not tensor.op.get_attr("keep_dims"):

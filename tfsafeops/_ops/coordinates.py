@@ -13,8 +13,8 @@ from tfsafeops._graph.node import Node, dims, entries, integers
 from tfsafeops._graph.ordering import sources_first
 from tfsafeops._graph.signature import UnknownAxes
 from tfsafeops._graph.size import Size, is_whole, likely, product
-from tfsafeops._ops.control_flow import JOIN
 from tfsafeops._ops.elementwise import ADD, CAST, MUL
+from tfsafeops._ops.loops import hands_on
 from tfsafeops._ops.record import CoordinateUse, Trait, has, is_a
 from tfsafeops._ops.reshapes import CONCAT, PACK, TRANSPOSE
 from tfsafeops._ops.slices import first_column, only_adds_axes
@@ -72,9 +72,10 @@ class Route:
         """Undo `lift`, if the entries of `layout` came this way."""
         for step in self.steps:
             if isinstance(step, Listing):
-                if layout.items is None or layout.items.listing != step or layout[1:3] != (1, 1):
+                places = layout.places_listed_by(step.key)
+                if places is None:
                     return None
-                layout = layout.items.within
+                layout = places
             elif isinstance(step, _Digit):
                 assert layout.inner is not None
                 outer = layout.outer and _quotient(layout.outer, step.before)
@@ -98,6 +99,8 @@ class Route:
             else:
                 reader = node
             node, column = source
+        uses: List[CoordinateUse] = []
+        digit = _digit_of(node, uses) if column is None else _repeated_rows(node)
         if node.kind == "Where" and (column is not None or dims(node.inputs[0])[1:] == ()):
             self.steps += chosen(node, column or 0)
         elif node.kind == "SparseReshape" and column == 0:
@@ -110,10 +113,12 @@ class Route:
         elif _gathers_rows(node, column):
             self._follow(node, node.inputs[1], None)
             self._follow(node, node.inputs[0], column)
-        elif column is not None and _repeated_rows(node) is not None:
-            self.steps += filter(None, [_repeated_rows(node)])
-            self._follow(node, node.inputs[0], column)
-        elif column is not None or not self._counts(node):
+        elif digit is not None:
+            self.uses += uses
+            self.steps.append(digit)
+            if column is not None:
+                self._follow(node, node.inputs[0], column)
+        else:
             self.lists.append(node)
             is_rows = not (has(node, Trait.LISTS) and node.tensor.value_index)
             self.steps.append(listing_of(*first, list_key(node, column) if is_rows else None))
@@ -126,14 +131,6 @@ class Route:
             reader = reader.inputs[0]
         if is_a(reader, CONCAT):
             self._is_exact &= all(each.dims == part.dims for each in reader.inputs[:-1])
-
-    def _counts(self, node: Node) -> bool:
-        uses: List[CoordinateUse] = []
-        digit = _digit_of(node, uses)
-        if digit is not None:
-            self.uses += uses
-            self.steps.append(digit)
-        return digit is not None
 
 
 def _quotient(size: Size, divisor: Size) -> Size:
@@ -188,7 +185,7 @@ def key_of(node: Node) -> str:
     def operands(each: Node) -> List[Node]:
         is_pure = not (has(each, Trait.FED | Trait.JOIN) or each.op.op_def.is_stateful)
         is_open = each.signature and is_pure and not each.tensor.dtype.is_floating
-        return each.inputs[:1] if _hands_on(each) else each.inputs if is_open else []
+        return each.inputs[:1] if hands_on(each, Trait.IDENTITY) else each.inputs if is_open else []
 
     def unkeyed(each: Node) -> List[Tuple[Node, bool]]:
         return [(operand, False) for operand in operands(each) if each.key is None]
@@ -197,7 +194,7 @@ def key_of(node: Node) -> str:
         if each.key is not None:
             continue
         keys = [operand.key for operand in operands(each)]
-        if _hands_on(each):
+        if hands_on(each, Trait.IDENTITY):
             each.key = keys[0]
         elif keys or (is_a(each, CONSTANT) and each.tensor.shape.num_elements() <= MAX_ENTRIES):
             attrs = sorted((name, str(value)) for name, value in each.op.node_def.attr.items())
@@ -217,7 +214,7 @@ def column_behind(node: Node, column: Column) -> Optional[Tuple[Node, Column]]:
 
 
 def _column_behind(node: Node, column: Column) -> Optional[Tuple[Node, Column]]:
-    if _hands_on(node) or (is_a(node, CAST) and node.tensor.dtype.size >= 4):
+    if hands_on(node, Trait.IDENTITY) or (is_a(node, CAST) and node.tensor.dtype.size >= 4):
         return node.inputs[0], column
     if _only_reshapes(node):
         keeps_column = column is None or dims(node)[-1:] == dims(node.inputs[0])[-1:]
@@ -251,22 +248,14 @@ def _column_behind(node: Node, column: Column) -> Optional[Tuple[Node, Column]]:
 
 def _keeps_rows(reshape: Node) -> bool:
     """Say whether a sparse tensor surely has as many rows after its reshape as before."""
-    before, after = reshape.inputs[1:]
-    return (
-        before.value is not None
-        and after.value is not None
-        and (before.value.flat[0] == after.value.flat[0] is not None)
-    )
-
-
-def _hands_on(node: Node) -> bool:
-    return has(node, Trait.IDENTITY) or (is_a(node, JOIN) and len(node.inputs) == 1)
+    before, after = (None if each.value is None else each.value[0] for each in reshape.inputs[1:])
+    return before is not None and before == after
 
 
 def _only_reshapes(node: Node) -> bool:
     is_reshape = has(node, Trait.KEEPS_ORDER) and has(node, Trait.LINEAR) and not is_a(node, CAST)
     is_stack_of_one = is_a(node, PACK) and len(node.inputs) == 1
-    return is_reshape or is_stack_of_one or _hands_on(node) or only_adds_axes(node)
+    return is_reshape or is_stack_of_one or hands_on(node, Trait.IDENTITY) or only_adds_axes(node)
 
 
 def _gathers_rows(node: Node, column: Column) -> bool:

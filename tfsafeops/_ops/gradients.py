@@ -6,14 +6,13 @@ import numpy as np
 
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node, dims, entries, integers, labels
-from tfsafeops._graph.signature import Signature, UnknownAxes, by_rows
+from tfsafeops._graph.signature import Signature, by_rows
 from tfsafeops._graph.size import Size
 from tfsafeops._ops import values
 from tfsafeops._ops.broadcast_gradients import UNBROADCAST
-from tfsafeops._ops.elementwise import batch_norm_axes
 from tfsafeops._ops.record import Trait, define
-from tfsafeops._ops.sample import Example, Sample
-from tfsafeops._ops.slices import STRIDE_MASKS, padded, strided_labels
+from tfsafeops._ops.sample import Example, Sample, of_floats
+from tfsafeops._ops.slices import STRIDE_MASKS, cut_labels
 from tfsafeops._ops.windows import WINDOW, by_images
 from tfsafeops._tf import tf
 
@@ -44,17 +43,12 @@ def _before_unbroadcast(node: Node, layout: Layout, batch: Size) -> Optional[Lay
 define(
     UNBROADCAST,
     _unbroadcast,
-    _through(
-        lambda x: x * tf.reduce_mean(x, 1, keepdims=True) / tf.reduce_max(x**2 + 1, 1)[:, None],
-        2,
-        3,
-    ),
-    traits=Trait.SUMS | Trait.LINEAR,
+    _through(lambda x: x * tf.reduce_mean(x, 1, True) / tf.reduce_max(x**2 + 1, 1)[:, None], 2, 3),
+    Trait.SUMS | Trait.LINEAR,
     keeps_zero=all,
-    shape=lambda node: values.sizes_in(node.inputs[1]),
-    sizing=(1,),
     regroup=_before_unbroadcast,
     blocks=lambda node, index: f"{node} is part of a gradient that all examples share",
+    **values.shaped_by(1),
 )
 
 
@@ -69,70 +63,33 @@ def _pooling(s: Sample, op: Any) -> tf.Tensor:
 
 
 define(
-    "AvgPool3DGrad AvgPoolGrad",
-    by_images(1),
-    _pooling,
-    attributes=f"ksize {WINDOW}",
-    shape=lambda node: entries(node.inputs[0]),
-    sizing=(0,),
+    "AvgPool3DGrad AvgPoolGrad", by_images(1), _pooling, attributes=WINDOW, **values.shaped_by(0)
 )
 define(
     "MaxPool3DGrad MaxPoolGrad MaxPoolGradGrad",
     by_images(0, 1, 2),
     _pooling,
-    attributes=f"ksize {WINDOW}",
+    attributes=WINDOW,
     shape=lambda node: dims(node.inputs[int(node.kind.endswith("GradGrad"))]),
 )
-_RESIZING = "align_corners half_pixel_centers"
 define(
     "ResizeBicubicGrad ResizeBilinearGrad",
     by_rows(0, 1),
     lambda s, op: op(s.floats(3, 4, 2), s.floats(2, 2, 2)),
-    attributes=_RESIZING,
+    attributes="align_corners half_pixel_centers",
 )
 define(
     "ResizeNearestNeighborGrad",
     by_rows(0),
-    lambda s, op: op(s.floats(3, 4, 2), [2, 2]),
-    attributes=_RESIZING,
+    of_floats(3, 4, 2, size=[2, 2]),
+    attributes="align_corners half_pixel_centers",
     extents=(1,),
-)
-define(
-    "MirrorPadGrad",
-    padded,
-    lambda s, op: op(s.floats(4, 2), [[0, 0], [1, 0], [0, 0]], "REFLECT"),
-    attributes="mode",
-    extents=(1,),
-)
-
-
-def _batch_norm(node: Node) -> Signature:
-    """In training, the statistics that it is handed are those of its input 1."""
-    forward = batch_norm_axes(node)
-    inputs = {**forward.inputs, 1: forward.output}
-    if not node.attr("is_training"):
-        return forward._replace(inputs={i: inputs[i] for i in range(5)}, ignored=frozenset({5}))
-    if any(not each.inputs or each.inputs[0] is not node.inputs[1] for each in node.inputs[3:]):
-        raise UnknownAxes
-    return forward._replace(inputs={i: inputs[i] for i in range(3)}, ignored=frozenset({3, 4, 5}))
-
-
-def _normalising(s: Sample, op: Any) -> tf.Tensor:
-    statistics = [[0.1, -0.2], [0.5, 2.0], *[[]] * op.__name__.endswith("3")]
-    return op(s.floats(2, 3, 2), s.floats(2, 3, 2), [0.5, 2.0], *statistics, is_training=False)[0]
-
-
-define(
-    "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3",
-    _batch_norm,
-    _normalising,
-    attributes="epsilon data_format is_training",
 )
 
 
 def _unsliced(node: Node) -> Signature:
     sizes = entries(node.inputs[0])
-    own = strided_labels(node, sizes)
+    own = cut_labels(node, sizes)
     return Signature(tuple(axis if axis in own else None for axis in range(len(sizes))), {4: own})
 
 
@@ -141,8 +98,7 @@ define(
     _unsliced,
     _through(lambda x: x[:, None, 1:, 0], 3, 2),
     attributes=STRIDE_MASKS,
-    shape=lambda node: entries(node.inputs[0]),
-    sizing=(0,),
+    **values.shaped_by(0),
 )
 
 

@@ -1,6 +1,6 @@
 """Ops that look entries up by index or by key."""
 
-from typing import Any, Callable, Dict, Hashable, List, Optional, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 import numpy as np
 
@@ -11,11 +11,11 @@ from tfsafeops._forms.scattered import into_rows
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node, axes, dims, entries, integers, labels, sizes_for, tensor_of
 from tfsafeops._graph.shapes import times, widened, working_dtype
-from tfsafeops._graph.signature import LEADING, Labels, Signature, UnknownAxes
+from tfsafeops._graph.signature import LEADING, Signature, UnknownAxes, unchanged
 from tfsafeops._graph.size import Size
-from tfsafeops._ops import lookups, own_rows, placing, values
-from tfsafeops._ops.all_rows import as_all_rows
+from tfsafeops._ops import lookups, placing, values
 from tfsafeops._ops.items import item_by_item
+from tfsafeops._ops.own_rows import by_offsets
 from tfsafeops._ops.products import arranged
 from tfsafeops._ops.record import (
     ANY,
@@ -25,25 +25,22 @@ from tfsafeops._ops.record import (
     Trait,
     always,
     define,
+    family,
     rank_changed_by,
 )
-from tfsafeops._ops.sample import Example, Sample
+from tfsafeops._ops.sample import Sample
 from tfsafeops._tf import VERSION, tensors, tf
 
 
 @item_by_item
 def _rows(shared_input: SharedInput, ids: tf.Tensor, indexed: List[int]) -> Form:
     """Return the form of a table whose `indexed` axes, taken as one, are looked up by `ids`."""
-    cotangent, unfolding, examples = (
-        shared_input.cotangent,
-        shared_input.unfolding,
-        shared_input.examples,
-    )
+    cotangent, unfolding = shared_input.cotangent, shared_input.unfolding
     sizes, start = sizes_for(shared_input.operand), indexed[0]
     carried = [*range(start), *range(start + ids.shape.ndims, cotangent.shape.ndims)]
     rows = Rows.within(
-        examples.stacked(ids, unfolding._replace(axis=unfolding.axis - start), []),
-        examples.stacked(widened(cotangent), unfolding, [carried]),
+        shared_input.examples.stacked(ids, unfolding._replace(axis=unfolding.axis - start), []),
+        shared_input.examples.stacked(widened(cotangent), unfolding, [carried]),
         times(sizes[axis] for axis in indexed),
     )
     others = [axis for axis in range(len(sizes)) if axis not in indexed]
@@ -56,68 +53,62 @@ def _rank_of_ids(node: Node, rank: Optional[int]) -> Dict[int, int]:
     return {} if rank is None or own is None or node.attr("batch_dims") else {1: rank + 1 - own}
 
 
-def _define_gather(types: str, example: Example, find_axis: Callable[[Node], int]) -> None:
-    def signature(node: Node) -> Signature:
-        table, axis, batched = labels(node.inputs[0]), find_axis(node), node.attr("batch_dims", 0)
-        rank = len(dims(node.inputs[1]))
-        batched += rank if batched < 0 else 0
-        if 0 < batched < axis and node.tensor.dtype.is_floating and VERSION < (2, 15):
-            raise UnknownAxes  # its gradient there counts rows wrongly, into other examples
-        picks = tuple(("pick", position) for position in range(batched, rank))
-        output = table[:axis] + picks + table[axis + 1 :]
-        return Signature(output, {0: table, 1: table[:batched] + picks})
-
-    def form(shared_input: SharedInput) -> Form:
-        return _rows(
-            shared_input, tensor_of(shared_input.node.inputs[1]), [find_axis(shared_input.node)]
-        )
-
-    def pull(node: Node, index: int, form: Form) -> Optional[Form]:
-        shape = node.inputs[0].static_shape
-        if None in shape or find_axis(node) or node.attr("batch_dims", 0):
-            return None
-        return into_rows(form, tf.reshape(tensor_of(node.inputs[1]), [-1]), shape)
-
-    def places(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
-        return None if find_axis(node) else placing.picked(node, [None], layout, batch)
-
-    define(
-        types,
-        signature,
-        example,
-        attributes="batch_dims validate_indices",
-        traits=Trait.READS_VARIABLE | Trait.LOOKS_UP,
-        ranks=_rank_of_ids,
-        value=lambda node: values.picked(
-            values.vector(node), integers(node.inputs[1]), values.operand(node, 1).shape
-        ),
-        from_start=always,
-        own_rows=lambda node, batch: (
-            None if find_axis(node) else own_rows.by_offsets(node, batch, node.inputs[0])
-        ),
-        places=places,
-        stands_for=lambda tensor: lookups.as_padded_rows(tensor) or as_all_rows(tensor),
-        rules={0: Rule(form, lambda node, index: not node.attr("batch_dims", 0))},
-        pull=pull,
-    )
+def _axis(gather: Node) -> int:
+    if gather.kind == "GatherV2":
+        return axes(gather.inputs[2], len(dims(gather.inputs[0])))[0]
+    return gather.attr("batch_dims", 0)
 
 
-def _table(s: Sample, op: Any, *shape: int) -> Any:
-    """Return a weight as `op` takes it, and the arguments that come after the indices."""
-    if op.__name__.startswith("Resource"):
-        return s.variable(*shape, resource=True).handle, {"dtype": tf.float32}
-    return s.weight(*shape), {}
+def _gather(node: Node) -> Signature:
+    table, axis, batched = labels(node.inputs[0]), _axis(node), node.attr("batch_dims", 0)
+    rank = len(dims(node.inputs[1]))
+    batched += rank if batched < 0 else 0
+    if 0 < batched < axis and node.tensor.dtype.is_floating and VERSION < (2, 15):
+        raise UnknownAxes  # its gradient there counts rows wrongly, into other examples
+    picks = tuple(("pick", position) for position in range(batched, rank))
+    output = table[:axis] + picks + table[axis + 1 :]
+    return Signature(output, {0: table, 1: table[:batched] + picks})
 
 
-def _looking_up(*indices: int) -> Example:
-    def example(s: Sample, op: Any) -> tf.Tensor:
-        table, options = _table(s, op, 3, 3, 2)
-        return op(table, s.ids(3, *indices), **options)
-
-    return example
+def _rows_by_ids(shared_input: SharedInput) -> Form:
+    return _rows(shared_input, tensor_of(shared_input.node.inputs[1]), [_axis(shared_input.node)])
 
 
-_define_gather("Gather ResourceGather", _looking_up(4), lambda node: node.attr("batch_dims", 0))
+def _gather_back(node: Node, index: int, form: Form) -> Optional[Form]:
+    shape = node.inputs[0].static_shape
+    if None in shape or _axis(node) or node.attr("batch_dims", 0):
+        return None
+    return into_rows(form, tf.reshape(tensor_of(node.inputs[1]), [-1]), shape)
+
+
+def _gathered_value(node: Node) -> np.ndarray:
+    places = np.array(integers(node.inputs[1]), int).reshape(node.inputs[1].value.shape)
+    return values.picked(values.vector(node), places)
+
+
+def _looking_up(s: Sample, op: Any) -> Any:
+    is_resource = op.__name__.startswith("Resource")
+    table = s.variable(3, 3, 2, resource=True).handle if is_resource else s.weight(3, 3, 2)
+    if not op.__name__.endswith("Nd"):
+        return op(table, s.ids(3, 4), dtype=tf.float32)
+    rows = op(table, s.ids(3, 4, 2), dtype=tf.float32)
+    return rows, tf.gather_nd(s.floats(3, 2), tf.stack([tf.range(s.size), s.ids(3)], 1))
+
+
+_define_gather = family(
+    _gather,
+    Trait.READS_VARIABLE | Trait.LOOKS_UP,
+    attributes="batch_dims validate_indices",
+    ranks=_rank_of_ids,
+    value=_gathered_value,
+    from_start=always,
+    own_rows=lambda node, batch: None if _axis(node) else by_offsets(node, batch, node.inputs[0]),
+    places=lambda node, *where: None if _axis(node) else placing.picked(node, [None], *where),
+    stands_for=lambda tensor: lookups.as_padded_rows(tensor) or lookups.as_all_rows(tensor),
+    rules={0: Rule(_rows_by_ids, lambda node, index: not node.attr("batch_dims", 0))},
+    pull=_gather_back,
+)
+_define_gather("Gather ResourceGather", _looking_up)
 _define_gather(
     "GatherV2",
     lambda s, op: (
@@ -126,7 +117,22 @@ _define_gather(
         op(tf.reshape(s.floats(3, 2), [-1, 2]), tf.range(s.size) * 3 + s.ids(3), 0),
         tf.ones(op(tf.shape(s.floats(2, 3)), [0, 2], 0)),
     ),
-    lambda node: axes(node.inputs[2], len(dims(node.inputs[0])))[0],
+)
+
+
+def _taking_all_rows(s: Sample, op: Any) -> tf.Tensor:
+    x = s.floats(3)
+    size = tf.raw_ops.Shape(input=x)[0]
+    return tf.gather(x, tf.where_v2(size > 1, tf.range(size), 0), axis=tf.constant(0))
+
+
+define(
+    lookups.ALL_ROWS,
+    unchanged(0),
+    _taking_all_rows,
+    Trait.BROADCASTS,
+    shape=lambda node: [*entries(node.inputs[1]), *dims(node.inputs[0])[1:]],
+    sizing=(1,),
 )
 
 
@@ -157,62 +163,45 @@ def _rows_by_tuples(shared_input: SharedInput) -> Form:
 define(
     "GatherNd ResourceGatherNd",
     _gather_nd,
-    lambda s, op: (
-        _looking_up(4, 2)(s, op),
-        tf.gather_nd(s.floats(3, 2), tf.stack([tf.range(s.size), s.ids(3)], 1)),
-    ),
+    _looking_up,
+    Trait.READS_VARIABLE,
     attributes="bad_indices_policy",
-    traits=Trait.READS_VARIABLE,
     from_start=always,
     places=_picked_by_tuples,
     rules={0: Rule(_rows_by_tuples, lambda node, index: bool(node.inputs[1].static_shape[-1]))},
 )
 
 
-def _sharded_gather(node: Node) -> Signature:
-    shard, count = labels(node.inputs[0]), len(node.inputs) - 2
-    inputs: Dict[int, Optional[Labels]] = dict.fromkeys(range(count), shard)
-    return Signature(("id", *shard[1:]), {**inputs, count: ("id",), count + 1: ("id",)})
+def _lookup(node: Node) -> Signature:
+    """The tables come first, and then the ids, or their rows and their shards."""
+    table, count = labels(node.inputs[0]), len(node.inputs)
+    ids = range(count - 1 - (node.kind == lookups.SHARDED_GATHER), count)
+    return Signature(("id", *table[1:]), {i: ("id",) if i in ids else table for i in range(count)})
 
 
-def _ids_in_shard(node: Node, index: int) -> tf.Tensor:
-    rows, homes = map(tensor_of, node.inputs[-2:])
-    return lookups.rows_in(rows, homes, index)
-
-
-def _part_of_a_gather(node: Node) -> Signature:
-    table, count = labels(node.inputs[0]), len(node.inputs) - 1
-    return Signature(("id", *table[1:]), {**dict.fromkeys(range(count), table), count: ("id",)})
-
-
-def _define_lookup(
-    kind: str,
-    signature: Any,
-    example: Example,
-    find: Callable[[Node, int], Tuple[tf.Tensor, tf.DType]],
-) -> None:
-    """`find` gives each id's row in one of the tables, and the dtype of that table."""
-
-    def form(shared_input: SharedInput) -> Form:
-        ids, dtype = find(shared_input.node, shared_input.position)
-        return transforms.cast(_rows(shared_input, ids, [0]), working_dtype(dtype))
-
-    def pull(node: Node, index: int, form: Form) -> Form:
-        ids, dtype = find(node, index)
-        rows = transforms.cast(form, working_dtype(dtype))
-        return into_rows(rows, ids, node.inputs[index].static_shape)
-
-    def blocks(node: Node, index: int) -> Optional[str]:
-        is_static = None not in node.inputs[index].static_shape
-        return None if is_static else f"{node} looks up shared ids in a table of unknown size"
-
-    define(kind, signature, example, rules={ANY: Rule(form)}, pull=pull, blocks=blocks)
-
-
-def _ids_of_part(node: Node, index: int) -> Tuple[tf.Tensor, tf.DType]:
+def _ids_in_table(node: Node, index: int) -> Tuple[tf.Tensor, tf.DType]:
+    """Return each id's row in one of the tables, and the dtype in which to sum those rows."""
+    if node.kind == lookups.SHARDED_GATHER:
+        rows, homes = map(tensor_of, node.inputs[-2:])
+        return lookups.rows_in(rows, homes, index), working_dtype(node.tensor.dtype)
     part = lookups.part_of(node.tensor)
     assert part is not None
-    return part.rows_in(index), part.dtype
+    return part.rows_in(index), working_dtype(part.dtype)
+
+
+def _rows_of_table(shared_input: SharedInput) -> Form:
+    ids, dtype = _ids_in_table(shared_input.node, shared_input.position)
+    return transforms.cast(_rows(shared_input, ids, [0]), dtype)
+
+
+def _lookup_back(node: Node, index: int, form: Form) -> Form:
+    ids, dtype = _ids_in_table(node, index)
+    return into_rows(transforms.cast(form, dtype), ids, node.inputs[index].static_shape)
+
+
+def _blocks_lookup(node: Node, index: int) -> Optional[str]:
+    is_static = None not in node.inputs[index].static_shape
+    return None if is_static else f"{node} looks up shared ids in a table of unknown size"
 
 
 def _sampled(s: Sample, op: Any) -> tf.Tensor:
@@ -245,10 +234,8 @@ def _stitch(node: Node) -> Signature:
     if any(each.kind != "DynamicPartition" or each.rank != 1 for each in node.inputs[:half]):
         raise UnknownAxes
     rest = labels(node.inputs[-1])[1:]
-    inputs: Dict[int, Optional[Labels]] = {
-        index: (("item", index % half), *rest * (index >= half)) for index in range(2 * half)
-    }
-    return Signature((None, *rest), inputs)
+    items = [(("item", part),) for part in range(half)]
+    return Signature((None, *rest), dict(enumerate([*items, *(each + rest for each in items)])))
 
 
 def _routed(s: Sample, op: Any) -> tf.Tensor:
@@ -265,20 +252,17 @@ define(
     stands_for=lookups.as_one_gather,
     value=_stitched,
 )
-_define_lookup(
-    lookups.SHARDED_GATHER,
-    _sharded_gather,
-    _partitioned,
-    lambda node, index: (_ids_in_shard(node, index), node.tensor.dtype),
+_define_lookup = family(
+    _lookup, rules={ANY: Rule(_rows_of_table)}, pull=_lookup_back, blocks=_blocks_lookup
 )
-_define_lookup(lookups.PART_OF_A_GATHER, _part_of_a_gather, _sampled, _ids_of_part)
+_define_lookup(lookups.SHARDED_GATHER, _partitioned)
+_define_lookup(lookups.PART_OF_A_GATHER, _sampled)
 
 
 def _one_hot(node: Node) -> Signature:
     indices = labels(node.inputs[0])
-    output: List[Hashable] = list(indices)
-    output.insert(node.attr("axis") % (len(indices) + 1), None)
-    return Signature(tuple(output), {0: indices, 2: (), 3: ()})
+    axis = node.attr("axis") % (len(indices) + 1)
+    return Signature((*indices[:axis], None, *indices[axis:]), {0: indices, 2: (), 3: ()})
 
 
 def _by_key(s: Sample, op: Any) -> Any:
@@ -291,8 +275,8 @@ ONE_HOT = define(
     "OneHot",
     _one_hot,
     lambda s, op: op(s.ids(3, 2), 4, 1.0, 0.0, 1),
+    Trait.LOOKS_UP,
     attributes="axis",
-    traits=Trait.LOOKS_UP,
     ranks=rank_changed_by(1),
     sizing=(1,),
 )
@@ -311,13 +295,12 @@ def _partition(node: Node) -> Signature:
     return Signature((None, *data[count:]), {0: data, 1: data[:count]})
 
 
-define("ListDiff UniqueV2", None, _counting, traits=Trait.SIZED_BY_VALUES)
+define("ListDiff UniqueV2", None, _counting, Trait.SIZED_BY_VALUES)
 define(
     "DynamicPartition",
     _partition,
     lambda s, op: op(s.floats(3, 2), tf.one_hot(s.ids(3), 3, dtype=tf.int32), 2)[1],
-    attributes="num_partitions",
-    traits=Trait.SIZED_BY_VALUES,
+    Trait.SIZED_BY_VALUES,
     places=placing.partitioned,
 )
 

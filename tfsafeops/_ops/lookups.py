@@ -1,12 +1,13 @@
 """Recognising the lookups that are one gather in many ops.
 
-Those are `embedding_lookup` on a partitioned table, one part of a lookup of joined ids, and the
-padding of a ragged tensor or of a sparse one's lengths.
+Those are `embedding_lookup` on a partitioned table, one part of a lookup of joined ids, the
+padding of a ragged tensor or of a sparse one's lengths, and the rows of `tf.vectorized_map`.
 """
 
-from typing import Any, List, NamedTuple, Optional, Tuple
+from typing import Any, List, NamedTuple, Optional
 
 from tfsafeops._graph.solver import leaves
+from tfsafeops._ops.patterns import Simpler, is_number, match
 from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import op_gradients, tensors, tf
 
@@ -14,6 +15,12 @@ SHARDED_GATHER = "<sharded-gather>"
 PADDED_ROWS = "<padded-rows>"
 PADDED_SEGMENTS = "<padded-segments>"
 PART_OF_A_GATHER = "<part-of-a-gather>"
+ALL_ROWS = "<all-rows>"
+ROW_BOUNDS = {  # of a ragged tensor: `splits[:-1]` and `splits[1:]`
+    "starts": "StridedSlice(splits, _, -1, 1, begin_mask=1, end_mask=0)",
+    "ends": "StridedSlice(splits, 1, _, 1, begin_mask=0, end_mask=1)",
+}
+_LENGTH = "StridedSlice(Shape(table), 0, _, _)"
 
 
 class LookupPart(NamedTuple):
@@ -39,7 +46,7 @@ def rows_in(rows: tf.Tensor, homes: tf.Tensor, table: int) -> tf.Tensor:
     return tf.where(tf.equal(homes, table), rows, -tf.ones_like(rows))
 
 
-def as_part(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+def as_part(tensor: tf.Tensor) -> Simpler:
     """A sampled loss looks up the labels and the samples together, and cuts them apart again."""
     part = part_of(tensor)
     return part and (PART_OF_A_GATHER, [*part.tables, part.join.inputs[part.position]])
@@ -69,62 +76,49 @@ def part_of(tensor: tf.Tensor) -> Optional[LookupPart]:
     return LookupPart(list(tables), join, boxes.index(box), rows, homes, gather.outputs[0].dtype)
 
 
-def as_padded_rows(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+def as_padded_rows(tensor: tf.Tensor) -> Simpler:
     """TensorFlow 1 pads a ragged tensor by a gather. Its inputs are those of the later op."""
-    if not _gathers_rows(tensor.op):
-        return None
-    table, choice = (each.op for each in tensor.op.inputs[:2])
-    if (table.type, len(table.inputs), choice.type) != ("ConcatV2", 3, "Select"):
-        return None
-    (values, default, axis), (test, places, past) = table.inputs, choice.inputs
-    kinds = [each.op.type for each in (default, test, places, past)]
-    if kinds != ["Pack", "Less", "AddV2", "Fill"] or test.op.inputs[0] is not places:
-        return None
-    spread = [each.op for each in (*places.op.inputs, test.op.inputs[1])]
-    if [op.type == "ExpandDims" and _is(op.inputs[1], at) for op, at in zip(spread, (1, 0, 1))] != [
-        True
-    ] * 3:
-        return None
-    starts, columns, ends = (op.inputs[0].op for op in spread)
-    count = past.op.inputs[1].op
-    is_past = (
-        count.type == "StridedSlice"
-        and _is_shape_of(count.inputs[0], values)
-        and _is(count.inputs[1], 0)
+    found = match(
+        "GatherV2(ConcatV2(table, Pack(default), 0), choice, 0, batch_dims=0)",
+        tensor,
+        choice="Select(Less(places, ExpandDims(ends, 1)), places, Fill(_, length))",
+        places="AddV2(ExpandDims(starts, 1), ExpandDims(Range(0, width, 1), 0))",
+        length=_LENGTH,
+        **ROW_BOUNDS,
     )
-    is_counted = columns.type == "Range" and _is(columns.inputs[0], 0) and _is(columns.inputs[2], 1)
-    splits = splits_between(starts, ends)
-    if splits is None or not (is_past and is_counted and _is(axis, 0)):
+    if found is None or found["splits"].shape.ndims != 1:
         return None
-    return PADDED_ROWS, [columns.inputs[1], values, default.op.inputs[0], splits]
+    return PADDED_ROWS, [found[name] for name in ("width", "table", "default", "splits")]
 
 
-def as_padded_segments(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+def as_all_rows(tensor: tf.Tensor) -> Simpler:
+    """`tf.vectorized_map` takes as many rows as its longest input has, or repeats the only one."""
+    rows = "SelectV2(Greater(length, 1), Range(0, count, 1), 0)"
+    found = match("GatherV2(table, rows, 0, batch_dims=0)", tensor, rows=rows, length=_LENGTH)
+    if found is None or found["length"].shape != [] or not _is_a_length(found["count"]):
+        return None
+    return ALL_ROWS, [found["table"], found["count"]]
+
+
+def _is_a_length(count: tf.Tensor) -> bool:
+    if count.op.type == "Max" and count.op.inputs[0].op.type == "Pack":
+        return all(map(_is_a_length, count.op.inputs[0].op.inputs))
+    return count.op.type == "Const" or bool(match(_LENGTH, count) and count.shape == [])
+
+
+def as_padded_segments(tensor: tf.Tensor) -> Simpler:
     """Sequence columns round each row's last place, and add zeros for empty rows at the end."""
     *parts, axis = tensor.op.inputs
-    if len(parts) != 2 or not tensor.dtype.is_integer or not _is(axis, 0):
+    if len(parts) != 2 or not tensor.dtype.is_integer or not is_number(axis, 0):
         return None
     op, zeros = _producer(parts[0], "Cast", "Ceil"), parts[1].op
     if op.type == "RealDiv" and _producer(op.inputs[1], "Cast").type == "Const":
         op = _producer(op.inputs[0], "Cast")
-    if op.type == "Maximum" and _is(op.inputs[1], 0):
+    if op.type == "Maximum" and is_number(op.inputs[1], 0):
         op = op.inputs[0].op
-    if op.type != "SegmentMax" or zeros.type != "Fill" or not _is(zeros.inputs[1], 0):
+    if op.type != "SegmentMax" or zeros.type != "Fill" or not is_number(zeros.inputs[1], 0):
         return None
     return (PADDED_SEGMENTS, list(op.inputs)) if op.inputs[0].shape.ndims == 1 else None
-
-
-def splits_between(starts: tf.Operation, ends: tf.Operation) -> Optional[tf.Tensor]:
-    """Return `splits`, given the ops of `splits[:-1]` and `splits[1:]`."""
-
-    def is_cut(op: tf.Operation, open_end: str, setting: int, at: int) -> bool:
-        is_slice = op.type == "StridedSlice" and op.inputs[0].shape.ndims == 1
-        masks = is_slice and (op.get_attr("begin_mask"), op.get_attr("end_mask"))
-        is_open = masks == ((1, 0) if open_end == "begin" else (0, 1))
-        return is_open and _is(op.inputs[setting], at) and _is(op.inputs[3], 1)
-
-    are_cut = is_cut(starts, "begin", 2, -1) and is_cut(ends, "end", 1, 1)
-    return starts.inputs[0] if are_cut and starts.inputs[0] is ends.inputs[0] else None
 
 
 def _is_same_shape(before: tf.Tensor, after: tf.Tensor) -> bool:
@@ -142,11 +136,7 @@ def _entries(tensor: tf.Tensor, ids: tf.Tensor, count: Any) -> List[Any]:
     if op.type == "StridedSlice" and op.get_attr("shrink_axis_mask"):
         whole = _entries(op.inputs[0], ids, count)
         return whole if len(whole) == 1 else [None]
-    return [count if _is_shape_of(tensor, ids) else None]
-
-
-def _is_shape_of(shape: tf.Tensor, tensor: tf.Tensor) -> bool:
-    return shape.op.type == "Shape" and shape.op.inputs[0] is tensor
+    return [count if op.type == "Shape" and op.inputs[0] is ids else None]
 
 
 def _only_source(results: List[tf.Tensor]) -> Optional[tf.Operation]:
@@ -163,24 +153,20 @@ def _only_source(results: List[tf.Tensor]) -> Optional[tf.Operation]:
     return vectors[0] if len(vectors) == 1 else None
 
 
-def as_one_gather(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+def as_one_gather(tensor: tf.Tensor) -> Simpler:
     """Its inputs are the shards, each id's row in its shard, and each id's shard."""
-    stitch = tensor.op
-    inputs = list(stitch.inputs)
-    places, gathers = inputs[: len(inputs) // 2], map(_producer, inputs[len(inputs) // 2 :])
-    shards, rows = [], []
-    for gather in gathers:
-        if not _gathers_rows(gather):
-            return None
-        shards.append(gather.inputs[0])
-        rows.append(gather.inputs[1])
-    by_place, by_row = _whole_partition(places), _whole_partition(rows)
+    inputs = list(tensor.op.inputs)
+    half = len(inputs) // 2
+    gathers = list(map(_producer, inputs[half:]))
+    if not all(map(_gathers_rows, gathers)) or op_gradients.gradient_override(tensor.op):
+        return None
+    by_place = _whole_partition(inputs[:half])
+    by_row = _whole_partition([gather.inputs[1] for gather in gathers])
     if by_place is None or by_row is None or by_place.inputs[1] is not by_row.inputs[1]:
         return None
-    count = by_place.inputs[0].op
-    in_order = count.type == "Range" and _is(count.inputs[0], 0) and _is(count.inputs[2], 1)
-    plain = in_order and op_gradients.gradient_override(stitch) is None
-    return (SHARDED_GATHER, [*shards, *by_row.inputs]) if plain else None
+    if not match("Range(0, count, 1)", by_place.inputs[0]):
+        return None
+    return SHARDED_GATHER, [*(gather.inputs[0] for gather in gathers), *by_row.inputs]
 
 
 def _producer(tensor: tf.Tensor, *passed: str) -> tf.Operation:
@@ -190,7 +176,7 @@ def _producer(tensor: tf.Tensor, *passed: str) -> tf.Operation:
 
 
 def _gathers_rows(op: tf.Operation) -> bool:
-    by_rows = op.type == "ResourceGather" or (op.type == "GatherV2" and _is(op.inputs[2], 0))
+    by_rows = op.type == "ResourceGather" or (op.type == "GatherV2" and is_number(op.inputs[2], 0))
     return by_rows and not op.get_attr("batch_dims") and op_gradients.gradient_override(op) is None
 
 
@@ -198,9 +184,3 @@ def _whole_partition(pieces: List[tf.Tensor]) -> Optional[tf.Operation]:
     op = pieces[0].op
     whole = op.type == "DynamicPartition" and list(map(id, pieces)) == list(map(id, op.outputs))
     return op if whole and op.inputs[0].shape.ndims == 1 else None
-
-
-def _is(tensor: tf.Tensor, value: int) -> bool:
-    while tensor.op.type == "Cast":
-        tensor = tensor.op.inputs[0]
-    return tensor.op.type == "Const" and tensors.constant(tensor.op).tolist() in (value, [value])

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Optional
 
 from tfsafeops._graph.node import Node
-from tfsafeops._ops.control_flow import ARRAY_WRITE, EXIT, JOIN, LIST_WRITE, MERGE, NEXT_ITERATION
+from tfsafeops._ops.control_flow import EXIT, JOIN, MERGE, NEXT_ITERATION
 from tfsafeops._ops.elementwise import ADD
 from tfsafeops._ops.record import Trait, has, is_a
 from tfsafeops._tf import contexts
@@ -74,9 +74,9 @@ def number_in(node: Node) -> Any:
 
 
 def write_of(node: Node) -> Optional[Write]:
-    if is_a(node, ARRAY_WRITE):
+    if node.kind == "TensorArrayWriteV3":
         return Write(node.inputs[3], node.inputs[1], node.inputs[2])
-    return Write(*node.inputs) if is_a(node, LIST_WRITE) else None
+    return Write(*node.inputs) if node.kind == "TensorListSetItem" else None
 
 
 def is_new_array(node: Node) -> bool:

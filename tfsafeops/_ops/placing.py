@@ -3,16 +3,18 @@
 The coordinates prove it where they are seen to be the same. Otherwise it is a claim for a run.
 """
 
-from typing import Iterable, List, Optional, Tuple
+from typing import Callable, Iterable, List, Optional, Tuple
 
 from tfsafeops._graph.layout import Items, Layout, Listing, unified
 from tfsafeops._graph.node import Node, dims
 from tfsafeops._graph.size import Size, likely, product
 from tfsafeops._graph.solver import reachable
-from tfsafeops._ops.coordinates import Column, Route, chosen, listing_of, listing_of_part
+from tfsafeops._ops import ragged
+from tfsafeops._ops.coordinates import Column, Route, chosen, key_of, listing_of, listing_of_part
 from tfsafeops._ops.record import Claim, CoordinateUse, Placing, Trait, behind, has, is_a
 from tfsafeops._ops.regrouping import regrouped
 from tfsafeops._ops.sources import VARIABLE
+from tfsafeops._tf import tf
 
 _DISTINCT = "distinct"
 
@@ -33,9 +35,7 @@ def scattered(
     found: Optional[Layout]
     found, is_exact = route.lift(within, batch)
     is_bare = len(route.steps) == 1 and route.lists and not has(route.lists[0], Trait.LISTS)
-    padded = (
-        is_bare and data and within.items is None and _padded(node.inputs[data[0]], sizes, batch)
-    )
+    padded = is_bare and data and not within.items and _padded(node.inputs[data[0]], sizes, batch)
     if padded:
         found, is_exact = padded, False
     elif len(sizes) != 1:
@@ -44,23 +44,60 @@ def scattered(
         return None
     claims = []
     if not is_exact:
-        flat = _flat(found, sizes, batch)
-        claims.append(Claim(Items(listing_of(indices, column), within), flat))
+        claims.append(Claim(Items(listing_of(indices, column), within), _flat(found, sizes, batch)))
     lists = [] if padded else route.lists
     return Placing(dict.fromkeys([index, *data], found), route.uses, lists, claims)
+
+
+def by_coordinates(
+    index: int, *data: int, has_columns: bool = False
+) -> Callable[[Node, Layout, Size], Optional[Placing]]:
+    """Return the `places` of an op that scatters along its axes without a label.
+
+    Any of `data` may be one number for all entries, or be absent.
+    """
+
+    def places(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+        if node.signature is None or node.label_of(layout.axis) is not None:
+            return None
+        column = layout.axis if has_columns and node.inputs[index].rank != 1 else None
+        sent = filter(node.signature.inputs.get, data)
+        return scattered(node, index, column, sent, places_of(node, layout, batch), batch)
+
+    return places
+
+
+def by_row_splits(node: Node, splits: int, data: int, within: Layout) -> Placing:
+    """For an op that takes a ragged tensor apart, whose rows are laid out as `within`."""
+    bounds = node.inputs[splits]
+    listing = Listing(
+        ("rows", key_of(bounds)),
+        dims(node.inputs[data])[0],
+        lambda: tf.ragged.row_splits_to_segment_ids(bounds.tensor),
+    )
+    inputs = {data: Layout(0, items=Items(listing, within)), splits: None}
+    return ragged.by_splits(bounds, within)._replace(inputs=inputs)
+
+
+def is_a_rank(node: Node, index: int, axis: int) -> bool:
+    """The number of coordinates in input 0 is a rank, which is the same in every batch."""
+    return index == 0 and axis == len(dims(node.inputs[0])) - 1 > 0
 
 
 def each_scattered(
     node: Node, pairs: Iterable[Tuple[int, int]], column: Column, within: Layout, batch: Size
 ) -> Optional[Placing]:
     """For an op with several `pairs` of inputs: the places, and the entries that go there."""
-    found = Placing({})
-    for index, data in pairs:
-        part = scattered(node, index, column, [data], within, batch)
-        if part is None:
-            return None
-        found = found.joined(part)
-    return found
+    found = [scattered(node, index, column, [data], within, batch) for index, data in pairs]
+    parts = list(filter(None, found))
+    if len(parts) < len(found):
+        return None
+    return Placing(
+        {index: layout for part in parts for index, layout in part.inputs.items()},
+        [use for part in parts for use in part.uses],
+        [each for part in parts for each in part.lists],
+        [claim for part in parts for claim in part.claims],
+    )
 
 
 def picked(
@@ -108,16 +145,16 @@ def flagged(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     flags, (listing, _) = node.inputs[0], chosen(node, 0)
     if layout.axis:
         return None
-    if layout.items and layout.items.listing == listing and layout[1:3] == (1, 1):
-        found = regrouped([product(dims(flags))], dims(flags), layout.items.within, batch)
+    within = layout.places_listed_by(listing.key)
+    if within:
+        found = regrouped([product(dims(flags))], dims(flags), within, batch)
         return found and Placing({0: found}, [_own_rows_of(node, found)])
     found = _likely_layout(flags, len(dims(flags)), layout.items, batch, True)
     if not found or not (layout.items or _marks_one_each(flags)):
         return None
     items = Items(listing_of(node, found.axis), places_of(flags, found, batch))
-    return Placing(
-        {0: found}, [_own_rows_of(node, found)], [], [Claim(items, places_of(node, layout, batch))]
-    )
+    claim = Claim(items, places_of(node, layout, batch))
+    return Placing({0: found}, [_own_rows_of(node, found)], claims=[claim])
 
 
 def _own_rows_of(where: Node, flags: Layout) -> CoordinateUse:
@@ -128,15 +165,14 @@ def _own_rows_of(where: Node, flags: Layout) -> CoordinateUse:
 def partitioned(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     """For a part that is sent back to its places, or in which each example picks one step."""
     numbers, listing = node.inputs[1], listing_of_part(node)
-    if layout.items and layout.items.listing == listing and layout[:3] == (0, 1, 1):
-        return Placing(dict.fromkeys([0, 1], layout.items.within)) if numbers.rank == 1 else None
+    within = None if layout.axis else layout.places_listed_by(listing.key)
+    if within:
+        return Placing({0: within, 1: within}) if numbers.rank == 1 else None
     found = _padded(numbers, dims(numbers), batch)
     if layout.axis or not found or not _marks_one_each(numbers):
         return None
-    claim = Claim(
-        Items(listing, _flat(found, dims(numbers), batch)), places_of(node, layout, batch)
-    )
-    return Placing({0: found, 1: found}, claims=[claim])
+    items = Items(listing, _flat(found, dims(numbers), batch))
+    return Placing({0: found, 1: found}, claims=[Claim(items, places_of(node, layout, batch))])
 
 
 def stitched(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
@@ -162,10 +198,8 @@ def among_distinct(node: Node, layout: Layout) -> Placing:
 
 
 def before_distinct(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
-    is_own = layout.items and layout.items.listing.key == (_DISTINCT, node.op, node.body)
-    if layout.items and is_own and not node.tensor.value_index and layout[1:3] == (1, 1):
-        return Placing({0: layout.items.within})
-    return None
+    within = layout.places_listed_by((_DISTINCT, node.op, node.body))
+    return Placing({0: within}) if within and not node.tensor.value_index else None
 
 
 def is_distinct(layout: Layout) -> bool:

@@ -5,7 +5,8 @@ from typing import Optional
 from tfsafeops._graph.layout import Items, Layout, Listing
 from tfsafeops._graph.node import Node, dims, entries
 from tfsafeops._graph.size import Size
-from tfsafeops._ops.lookups import splits_between
+from tfsafeops._ops.lookups import ROW_BOUNDS
+from tfsafeops._ops.patterns import match
 from tfsafeops._ops.record import Placing, Trait, has
 
 
@@ -23,10 +24,10 @@ def by_splits(splits: Node, within: Layout) -> Placing:
 
 def row_lengths(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     """For a difference, which may be `splits[1:] - splits[:-1]`."""
-    ends, starts = node.inputs
-    if not node.tensor.dtype.is_integer or splits_between(starts.op, ends.op) is None:
+    found = node.tensor.dtype.is_integer and match("Sub(ends, starts)", node.tensor, **ROW_BOUNDS)
+    if not found or found["splits"].shape.ndims != 1:
         return None
-    return by_splits(ends.inputs[0], layout)._replace(inputs={0: None, 1: None})
+    return by_splits(node.inputs[0].inputs[0], layout)._replace(inputs={0: None, 1: None})
 
 
 def _source(node: Node) -> Node:

@@ -12,6 +12,7 @@ from tfsafeops._graph.layout import Items, Layout
 from tfsafeops._graph.node import Node, shaped_like
 from tfsafeops._graph.signature import Signature
 from tfsafeops._graph.size import Size
+from tfsafeops._ops.patterns import Simpler
 from tfsafeops._ops.sample import Example
 from tfsafeops._tf import tf
 
@@ -40,7 +41,7 @@ class Trait(enum.Flag):
     LINEAR = enum.auto()  # in each input whose zero gives zero, or in all together
     # What it does with items, such as the entries of a sparse tensor.
     LISTS = enum.auto()  # it makes items, and the rows that they belong to
-    POOLS = enum.auto()  # it makes a row of the items that name it
+    SCATTERS = enum.auto()  # it makes a row of the items that name it
     ARRAY = enum.auto()  # it makes, changes or reads a TensorArray or a tensor list
     # Where its values and sizes come from.
     FED = enum.auto()  # it brings data into the graph
@@ -93,14 +94,6 @@ class Placing(NamedTuple):
     def needs_coordinates(self) -> bool:
         """Whether a run has to read them, to find the examples or to confirm a claim."""
         return bool(self.claims) or any(each and each.items for each in self.inputs.values())
-
-    def joined(self, other: "Placing") -> "Placing":
-        return Placing(
-            {**self.inputs, **other.inputs},
-            [*self.uses, *other.uses],
-            [*self.lists, *other.lists],
-            [*self.claims, *other.claims],
-        )
 
 
 class Output(NamedTuple):
@@ -216,13 +209,12 @@ class OpRecord(NamedTuple):
     # How the example axis passes through. Without it, the op may mix examples.
     axes: Union[Signature, Callable[[Node], Signature], None]
     example: Optional[Example] = None
-    # Any other attribute, apart from dtypes and counts, must have its default.
+    # Any other attribute that has a default must be at it, apart from dtypes, shapes and counts.
     attributes: str = ""
     traits: Trait = Trait.NONE
     # For a reduction of all axes: its result, from its input and a function that sums any terms.
     of_sums: Optional[Callable[[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]], tf.Tensor]] = None
-    # The kind and the inputs of a simpler op that gives the same tensor.
-    stands_for: Optional[Callable[[tf.Tensor], Optional[Tuple[str, List[tf.Tensor]]]]] = None
+    stands_for: Optional[Callable[[tf.Tensor], Simpler]] = None
     inference: InferenceFacts = InferenceFacts()
     tracing: TracingFacts = TracingFacts()
     lengths: LengthFacts = LengthFacts()
@@ -258,14 +250,24 @@ def always(node: Node, index: int, axis: int) -> bool:
 RECORDS: Dict[str, OpRecord] = {}
 UNKNOWN = "<unknown>"
 _NO_RECORD = OpRecord((), None)
+_DEFAULTS: Dict[str, Dict[str, Any]] = {}  # by op type, since its definition is slow to read
 
 
-def define(types: str, axes: Any, example: Example, **facts: Any) -> OpRecord:
+def define(
+    types: str, axes: Any, example: Example, traits: Trait = Trait.NONE, **facts: Any
+) -> OpRecord:
     """Record ops. A type in angle brackets is a kind of node that TensorFlow has no op for."""
-    record = OpRecord(tuple(types.split()), axes, example).with_facts(**facts)
+    record = OpRecord(tuple(types.split()), axes, example, traits=traits).with_facts(**facts)
     assert not RECORDS.keys() & set(record.types), types
     RECORDS.update(dict.fromkeys(record.types, record))
     return record
+
+
+def family(axes: Any, traits: Trait = Trait.NONE, **shared: Any) -> Callable[..., OpRecord]:
+    """Return a `define` for ops that have these in common. Each may add traits, or set facts."""
+    return lambda types, example, own=Trait.NONE, axes=axes, **facts: define(
+        types, axes, example, traits | own, **{**shared, **facts}
+    )
 
 
 def record_of(node: Node) -> OpRecord:
@@ -294,19 +296,17 @@ def behind(node: Node, traits: Trait = Trait.IDENTITY) -> Node:
 
 def strange_attribute(op: tf.Operation) -> Optional[str]:
     """Name an attribute that `op`'s record does not know, and that is not at its default."""
-    key = op.type, RECORDS[op.type].attributes
-    if key not in _UNLISTED:
+    if op.type not in _DEFAULTS:
         definition = op.op_def
         counts = [each.number_attr for each in (*definition.input_arg, *definition.output_arg)]
-        known = [*counts, *key[1].split()]
-        _UNLISTED[key] = [
-            each for each in definition.attr if each.name not in known and "type" not in each.type
-        ]
-    for each in _UNLISTED[key]:
-        given = op.node_def.attr
-        if each.name in given and given[each.name] != each.default_value:
-            return each.name
+        _DEFAULTS[op.type] = {
+            each.name: each.default_value
+            for each in definition.attr
+            if each.HasField("default_value") and each.name not in counts
+            if "type" not in each.type and "shape" not in each.type
+        }
+    known = RECORDS[op.type].attributes.split()
+    for name, default in _DEFAULTS[op.type].items():
+        if name not in known and op.node_def.attr.get(name, default) != default:
+            return name
     return None
-
-
-_UNLISTED: Dict[Tuple[str, str], List[Any]] = {}

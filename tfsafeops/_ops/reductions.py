@@ -27,8 +27,8 @@ from tfsafeops._graph.signature import (
 from tfsafeops._graph.size import product
 from tfsafeops._ops import values
 from tfsafeops._ops.broadcast_gradients import as_unbroadcast
-from tfsafeops._ops.record import OpRecord, Trait, define
-from tfsafeops._ops.sample import Example, Sample
+from tfsafeops._ops.record import Trait, define, family
+from tfsafeops._ops.sample import Sample, of_floats
 from tfsafeops._tf import op_gradients, tf
 
 
@@ -56,7 +56,7 @@ def _spread_back(node: Node, index: int, form: Form) -> Form:
 
 
 def _product_of_sizes(node: Node) -> np.ndarray:
-    items = values.vector(node)
+    items = list(values.vector(node))
     if None in items or not integers(node.inputs[1]):
         raise UnknownAxes
     return values.array([product(items)], (1,) if node.attr("keep_dims") else ())
@@ -65,15 +65,6 @@ def _product_of_sizes(node: Node) -> np.ndarray:
 def _rank_before(node: Node, rank: Optional[int]) -> Dict[int, int]:
     count = 0 if node.attr("keep_dims") else node.inputs[1].tensor.shape.num_elements()
     return {} if rank is None or count is None else {0: rank + count}
-
-
-def _define_reduction(
-    types: str, example: Example, traits: Trait = Trait.NONE, **facts: Any
-) -> OpRecord:
-    traits |= Trait.REDUCES
-    return define(
-        types, _reduced, example, attributes="keep_dims", traits=traits, ranks=_rank_before, **facts
-    )
 
 
 def _two_ways(s: Sample, op: Any) -> Any:
@@ -87,8 +78,9 @@ def _of_equal_sizes(node: Node) -> np.ndarray:
     return values.array(distinct, ())
 
 
+_define = family(_reduced, Trait.REDUCES, attributes="keep_dims", ranks=_rank_before)
 _SPREADING: Any = {"keeps_zero": all, "pull": _spread_back}
-_define_reduction(
+_define(
     "Sum",
     _two_ways,
     Trait.LINEAR | Trait.SUMS,
@@ -96,21 +88,19 @@ _define_reduction(
     stands_for=as_unbroadcast,
     **_SPREADING,
 )
-MEAN = _define_reduction(
+MEAN = _define(
     "Mean",
     _two_ways,
     Trait.LINEAR,
     of_sums=lambda x, total: total(x) / total(tf.ones_like(x)),
     **_SPREADING,
 )
-MAX = _define_reduction("Max", _two_ways, value=_of_equal_sizes, **_SPREADING)
-MIN = _define_reduction("Min", _two_ways, **_SPREADING)
-QUANTIFIER = _define_reduction(
-    "All Any", lambda s, op: op(s.floats(2, 3) > 0, 1), stands_for=as_unbroadcast
-)
-_define_reduction("ArgMax ArgMin", lambda s, op: op(s.floats(2, 3), 2))
-_define_reduction("EuclideanNorm", _two_ways)
-PRODUCT = _define_reduction(
+MAX = _define("Max", _two_ways, value=_of_equal_sizes, **_SPREADING)
+MIN = _define("Min", _two_ways, **_SPREADING)
+QUANTIFIER = _define("All Any", lambda s, op: op(s.floats(2, 3) > 0, 1), stands_for=as_unbroadcast)
+_define("ArgMax ArgMin", of_floats(2, 3, dimension=2))
+_define("EuclideanNorm", _two_ways)
+PRODUCT = _define(
     "Prod",
     lambda s, op: (_two_ways(s, op), tf.ones([s.size, op(tf.shape(s.floats(2, 3))[1:], 0)])),
     value=_product_of_sizes,
@@ -119,7 +109,7 @@ define(
     "L2Loss",
     lambda node: Signature((), {0: labels(node.inputs[0])}),
     lambda s, op: s.floats(2) * op(s.weight(3)),
-    traits=Trait.REDUCES,
+    Trait.REDUCES,
     of_sums=lambda x, total: total(tf.square(x)) / 2,
 )
 
@@ -155,16 +145,14 @@ def _signal(s: Sample, op: Any) -> tf.Tensor:
     return op(signal if name.startswith("R") else signal[..., :3], [4] * (1 + name.endswith("2D")))
 
 
-define("LogSoftmax Softmax", along(lambda _, rank: [rank - 1]), lambda s, op: op(s.floats(2, 3)))
+define("LogSoftmax Softmax", along(lambda _, rank: [rank - 1]), of_floats(2, 3))
 define(
     "Cumprod Cumsum CumulativeLogsumexp",
     along(lambda node, rank: axes(node.inputs[1], rank)),
     lambda s, op: op(2 + tf.sin(s.floats(2, 3)), 1),
     attributes="exclusive reverse",
 )
-define(
-    "TopKV2", on_trailing(1), lambda s, op: op(s.floats(2, 3), 2), attributes="sorted", sizing=(1,)
-)
+define("TopKV2", on_trailing(1), of_floats(2, 3, k=2), attributes="sorted", sizing=(1,))
 define("FFT IFFT IRFFT RFFT", on_trailing(1), _signal)
 define("FFT2D IFFT2D IRFFT2D RFFT2D", on_trailing(2), _signal)
 
@@ -175,26 +163,4 @@ def _choosing(s: Sample, op: Any) -> tf.Tensor:
 
 
 define("Multinomial", by_rows(0), _choosing, attributes="seed seed2")
-define("StatelessMultinomial", by_rows(0), _choosing, traits=Trait.KEYED)
-
-
-def _cross_entropy(node: Node) -> Signature:
-    matrix = ("row", "class")
-    inputs = [matrix if item.dims is None else aligned(item.dims, matrix) for item in node.inputs]
-    output = matrix[: 1 + node.tensor.value_index]
-    return Signature(output, dict(enumerate(inputs)), frozenset({"class"}))
-
-
-define(
-    "SoftmaxCrossEntropyWithLogits",
-    _cross_entropy,
-    lambda s, op: op(s.floats(3), tf.one_hot(s.ids(3), 3))[0],
-    traits=Trait.BROADCASTS,
-    ranks=lambda node, rank: {0: 2},
-)
-define(
-    "SparseSoftmaxCrossEntropyWithLogits",
-    lambda node: _cross_entropy(node)._replace(inputs={0: ("row", "class"), 1: ("row",)}),
-    lambda s, op: op(s.floats(3), s.ids(3))[0],
-    ranks=lambda node, rank: {0: 2, 1: 1},
-)
+define("StatelessMultinomial", by_rows(0), _choosing, Trait.KEYED)

@@ -1,5 +1,6 @@
 """Ops that rearrange, repeat or join tensors."""
 
+import functools
 from typing import Any, List, Optional, Sequence, Union
 
 import numpy as np
@@ -35,9 +36,11 @@ from tfsafeops._ops.record import (
 )
 from tfsafeops._ops.reductions import along
 from tfsafeops._ops.regrouping import regrouped
-from tfsafeops._ops.sample import Sample
+from tfsafeops._ops.sample import Sample, of_floats
 from tfsafeops._ops.sources import rank_from
 from tfsafeops._tf import tf
+
+_REORDERED = Signature((None,), {0: None}, any_rank=True)
 
 
 def is_static(node: Node, form: Form, index: int = 0) -> bool:
@@ -50,10 +53,8 @@ def _reshape_back(node: Node, index: int, form: Form) -> Form:
         return form
     if is_static(node, form):
         return placed.reshape(form, operand.static_shape)
-    sizes = sizes_for(operand)
-    return transforms.derive(
-        form, operand.static_shape, lambda stack: tf.reshape(stack, [tf.shape(stack)[0], *sizes])
-    )
+    shape, sizes = operand.static_shape, sizes_for(operand)
+    return transforms.derive(form, shape, lambda x: tf.reshape(x, [tf.shape(x)[0], *sizes]))
 
 
 def _reshaped_value(node: Node) -> np.ndarray:
@@ -63,10 +64,9 @@ def _reshaped_value(node: Node) -> np.ndarray:
 
 
 def _reshaped_sizes(node: Node) -> Sequence[Optional[Size]]:
-    shape = node.tensor.shape
-    static = shape.as_list() if shape.ndims is not None else None
+    static = None if node.tensor.shape.ndims is None else node.tensor.shape.as_list()
     asked = (
-        entries(node.inputs[1]) if static is None or node.inputs[1].value is not None else static
+        static if node.inputs[1].value is None and static is not None else entries(node.inputs[1])
     )
     sizes = [None if size in (-1, 0) else size for size in asked]
     if static is not None:
@@ -79,7 +79,7 @@ def _reshaped_sizes(node: Node) -> Sequence[Optional[Size]]:
 
 def _reshape(node: Node) -> Signature:
     if node.inputs[1].value is None and node.tensor.shape.ndims is None:
-        return Signature((None,), {0: None}, any_rank=True)
+        return _REORDERED
     return Signature((None,) * rank_from(node, 1), {0: None})
 
 
@@ -95,12 +95,6 @@ def _with_new_axis(node: Node, axis: int, count: int = 1) -> Signature:
     return Signature((*operand[:axis], None, *operand[axis:]), dict.fromkeys(range(count), operand))
 
 
-def without_axes(node: Node, removed: List[int]) -> Signature:
-    operand = labels(node.inputs[0])
-    removed = [axis % len(operand) for axis in removed]
-    return Signature(tuple(axis for axis in operand if axis not in removed), {0: operand})
-
-
 def _squeeze(node: Node) -> Signature:
     removed = node.attr("squeeze_dims")
     if node.inputs[0].dims is None and removed and min(removed) >= -1 and 0 not in removed:
@@ -108,16 +102,14 @@ def _squeeze(node: Node) -> Signature:
     if not removed:
         removed = [axis for axis, size in enumerate(dims(node.inputs[0])) if size == 1]
         node.assumed_rank = node.tensor.shape.ndims is None
-    return without_axes(node, removed)
+    operand = labels(node.inputs[0])
+    removed = [axis % len(operand) for axis in removed]
+    return Signature(tuple(axis for axis in operand if axis not in removed), {0: operand})
 
 
-_RESHAPING = {
-    "traits": Trait.KEEPS_ORDER | Trait.LINEAR,
-    "keeps_zero": all,
-    "value": _reshaped_value,
-    "pull": _reshape_back,
-}
-RESHAPE = define(
+_RESHAPING: Any = {"keeps_zero": all, "value": _reshaped_value, "pull": _reshape_back}
+_reshaping = functools.partial(define, traits=Trait.KEEPS_ORDER | Trait.LINEAR, **_RESHAPING)
+RESHAPE = _reshaping(
     "Reshape",
     _reshape,
     lambda s, op: op(op(s.floats(2, 6), [-1, 3]) @ s.weight(3, 2), [s.size, op([4], []), 2]),
@@ -125,21 +117,18 @@ RESHAPE = define(
     regroup=_before_reshape,
     sizing=(1,),
     stands_for=as_one_op,
-    **_RESHAPING,
 )
-EXPAND_DIMS = define(
+EXPAND_DIMS = _reshaping(
     "ExpandDims",
     lambda node: _with_new_axis(node, integers(node.inputs[1])[0]),
     lambda s, op: op(s.floats(2, 3), -2) * tf.reshape(tf.ones(op(s.size, 0)), [-1, 1, 1, 1]),
     ranks=rank_changed_by(1),
-    **_RESHAPING,
 )
-SQUEEZE = define(
+SQUEEZE = _reshaping(
     "Squeeze",
     _squeeze,
     lambda s, op: op(s.floats(2, 1, 3), [2]) * tf.ones([op([3])]),
     attributes="squeeze_dims",
-    **_RESHAPING,
 )
 
 
@@ -167,7 +156,7 @@ TRANSPOSE = define(
     "Transpose",
     _transpose,
     lambda s, op: op(op(s.floats(2, 4), [2, 0, 1]) * s.weight(4, 1, 2), [1, 0, 2]),
-    traits=Trait.LINEAR,
+    Trait.LINEAR,
     keeps_zero=all,
     value=lambda node: values.operand(node).transpose(integers(node.inputs[1])),
     pull=_transpose_back,
@@ -179,15 +168,13 @@ define(
     value=lambda node: np.flip(values.operand(node), integers(node.inputs[1])),
 )
 define(
-    "Roll",
-    along(lambda node, rank: axes(node.inputs[2], rank)),
-    lambda s, op: op(s.floats(2, 3), 1, 2),
+    "Roll", along(lambda node, rank: axes(node.inputs[2], rank)), of_floats(2, 3, shift=1, axis=2)
 )
 define(
     "ReverseSequence",
     _reverse_sequence,
     lambda s, op: op(s.floats(4, 2), 2 + s.ids(3), 1),
-    attributes="batch_dim seq_dim",
+    attributes="batch_dim",
     from_start=always,
     keeps_zero=first,
 )
@@ -257,7 +244,7 @@ define(
         tf.reshape(op(s.weight(4), [s.size]), [-1, 4]),
         tf.split(op(s.floats(2), [2, 3]) * s.weight(6), 2),
     ),
-    traits=Trait.KEEPS_ORDER,
+    Trait.KEEPS_ORDER,
     shape=_tiled_sizes,
     regroup=_before_tile,
     stands_for=as_one_op,
@@ -301,35 +288,33 @@ def _pack_back(node: Node, index: int, form: Form) -> Form:
     return transforms.derive(form, node.inputs[index].static_shape, lambda stack: stack[part])
 
 
-def _joined_value(join: Any, node: Node, count: int, axis: int) -> np.ndarray:
-    return join([values.operand(node, index) for index in range(count)], axis)
+def _joined_value(node: Node) -> np.ndarray:
+    parts = [values.operand(node, index) for index in range(node.attr("N"))]
+    if node.kind == "Pack":
+        return np.stack(parts, node.attr("axis"))
+    return np.concatenate(parts, integers(node.inputs[-1])[0])
 
 
-CONCAT = define(
+_joining = functools.partial(
+    define, traits=Trait.PICKS | Trait.LINEAR, keeps_zero=all, value=_joined_value
+)
+CONCAT = _joining(
     "ConcatV2",
     _concat,
     lambda s, op: (
         tf.reshape(op([s.floats(2, 3), s.floats(1, 3)], 1), op([[s.size], [9]], 0)),
         tf.split(op([s.floats(2)] * 2, 0) @ s.weight(2, 3), 2),
     ),
-    value=lambda node: _joined_value(
-        np.concatenate, node, len(node.inputs) - 1, integers(node.inputs[-1])[0]
-    ),
-    traits=Trait.PICKS | Trait.LINEAR,
-    keeps_zero=all,
     stands_for=as_padded_segments,
     ranks=lambda node, rank: dict.fromkeys(range(len(node.inputs) - 1), rank or 0),
     regroup=_before_concat,
     pull=_concat_back,
 )
-PACK = define(
+PACK = _joining(
     "Pack",
     lambda node: _with_new_axis(node, node.attr("axis"), len(node.inputs)),
     lambda s, op: op([s.floats(3), tf.ones(op([s.size, 3])), s.floats(3)], 1),
     attributes="axis",
-    value=lambda node: _joined_value(np.stack, node, len(node.inputs), node.attr("axis")),
-    traits=Trait.PICKS | Trait.LINEAR,
-    keeps_zero=all,
     pull=_pack_back,
 )
 
@@ -339,19 +324,12 @@ def _in_blocks(s: Sample, op: Any) -> tf.Tensor:
     return tf.batch_to_space_nd(blocks * s.weight(3), [2, 1], [[0, 0]] * 2)
 
 
-def _define_blocks(types: str, direction: str) -> None:
-    def regroup(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
-        blocks = product(integers(node.inputs[1]))
-        return repeated(layout, **{direction: blocks}) if layout.axis == 0 else None
-
-    define(
-        types,
-        Signature((None,), {0: None}, any_rank=True),
-        _in_blocks,
-        regroup=regroup,
-        extents=(2,),
-    )
+def _before_blocks(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
+    blocks = product(integers(node.inputs[1]))
+    times, over = (blocks, 1) if node.kind == "BatchToSpaceND" else (1, blocks)
+    return repeated(layout, times, over) if layout.axis == 0 else None
 
 
-_define_blocks("BatchToSpaceND", "times")
-_define_blocks("SpaceToBatchND", "over")
+define(
+    "BatchToSpaceND SpaceToBatchND", _REORDERED, _in_blocks, regroup=_before_blocks, extents=(2,)
+)

@@ -1,31 +1,32 @@
 """Ops that make a dense tensor of coordinates and values."""
 
-from typing import Any, List, Optional, Sequence
+import functools
+from typing import Any, Optional, Sequence
 
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node, axes, dims, entries, labels, output_rank
-from tfsafeops._graph.signature import Signature, UnknownAxes
+from tfsafeops._graph.signature import Labels, Signature, UnknownAxes
 from tfsafeops._graph.size import Size
 from tfsafeops._ops import placing
 from tfsafeops._ops.lookups import PADDED_ROWS
-from tfsafeops._ops.pools import (
-    SUMMING,
-    by_coordinates,
-    by_row_splits,
-    define_pool,
-    item_labels,
-    listed,
-    rank_is_fixed,
-)
-from tfsafeops._ops.record import Placing
-from tfsafeops._ops.sample import Example, Sample
+from tfsafeops._ops.placing import by_coordinates, is_a_rank
+from tfsafeops._ops.record import Placing, Trait, define, first
+from tfsafeops._ops.sample import Sample
 from tfsafeops._ops.sources import constant_in
+from tfsafeops._ops.values import like, shaped_by
 from tfsafeops._tf import tf
 
+define_scatter = functools.partial(define, traits=Trait.SCATTERS)
+SUMMING: Any = {"keeps_zero": first, "background": lambda node: 0}
 
-def _define_scatter(
-    types: str, example: Example, index: int, updates: int, base: Optional[int] = None, **facts: Any
-) -> None:
+
+def item_labels(count: int) -> Labels:
+    return tuple(("item", axis) for axis in range(count))
+
+
+def _by_tuples(types: str, index: int, updates: int, base: Optional[int], **facts: Any) -> None:
+    """The arguments are the positions of the op's inputs."""
+
     def signature(node: Node) -> Signature:
         *leading, depth = dims(node.inputs[index])
         if not isinstance(depth, int):
@@ -41,78 +42,60 @@ def _define_scatter(
             return found
         return found._replace(inputs={**found.inputs, base: layout})
 
-    define_pool(types, signature, example, places=places, **facts)
+    define_scatter(
+        types, signature, _scattering, attributes="bad_indices_policy", places=places, **facts
+    )
 
 
 def _scattering(s: Sample, op: Any) -> Any:
-    places, values = listed(s)
+    places, values, shape = s.sparse()
     if op.__name__ == "SparseTensorDenseAdd":
-        return op(places, values, tf.cast([s.size, 3], tf.int64), s.floats(3))
+        return op(places, values, shape, s.floats(3))
     if op.__name__ != "ScatterNd":
         return op(s.floats(3), places, values)
     rows = tf.tile(tf.range(s.size)[:, None], [1, 3])
     copied = op(tf.stack([rows, s.ids(4, 3)], 2), s.floats(3, 2), [s.size, 4, 2])
-    return op(places, values, tf.cast([s.size, 3], tf.int64)), copied
+    return op(places, values, shape), copied
 
 
-_define_scatter(
+_by_tuples(
     "ScatterNd",
-    _scattering,
     index=0,
     updates=1,
-    attributes="bad_indices_policy",
-    shape=lambda node: entries(node.inputs[2]),
-    sizing=(2,),
-    background=lambda node: 0,
+    base=None,
+    traits=Trait.SCATTERS | Trait.SUMS,
+    **shaped_by(2),
     **SUMMING,
 )
-_define_scatter(
+_by_tuples("SparseTensorDenseAdd", index=0, updates=1, base=3, shape=like(3), sizing=(2,))
+_by_tuples(
     "TensorScatterAdd TensorScatterSub TensorScatterUpdate",
-    _scattering,
     index=1,
     updates=2,
     base=0,
-    attributes="bad_indices_policy",
-    shape=lambda node: dims(node.inputs[0]),
-)
-_define_scatter(
-    "SparseTensorDenseAdd",
-    _scattering,
-    index=0,
-    updates=1,
-    base=3,
-    shape=lambda node: dims(node.inputs[3]),
-    sizing=(2,),
+    shape=like(0),
 )
 
 
 def _to_dense(node: Node) -> Signature:
-    values = item_labels(len(dims(node.inputs[2])))
-    return Signature(
-        (None,) * output_rank(node), {0: ("item", None), 2: values and ("item",), 3: ()}
-    )
-
-
-def _made_dense(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
-    values = [2] if dims(node.inputs[2]) else []  # or else one number for all
-    return by_coordinates(0, *values, has_columns=True)(node, layout, batch)
+    values = ("item",) if dims(node.inputs[2]) else ()
+    return Signature((None,) * output_rank(node), {0: ("item", None), 2: values, 3: ()})
 
 
 def _filling_in(s: Sample, op: Any) -> Any:
-    (places, values), shape = listed(s), tf.cast([s.size, 4], tf.int64)
+    (places, values, _), shape = s.sparse(), s.shape(4)
     return op(places, shape, 1.0, 0.5), op(places, shape, tf.stop_gradient(values), -1.0)
 
 
-define_pool(
+define_scatter(
     "SparseToDense",
     _to_dense,
     _filling_in,
     attributes="validate_indices",
-    shape=lambda node: entries(node.inputs[1]),
-    sizing=(1,),
-    places=_made_dense,
-    from_start=rank_is_fixed(0),
+    places=by_coordinates(0, 2, has_columns=True),
+    from_start=is_a_rank,
     background=lambda node: constant_in(node.inputs[3]),
+    **shaped_by(1),
 )
 
 
@@ -129,14 +112,10 @@ def _sparse_sum(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     return placing.scattered(node, 0, 0, [1], placing.places_of(node, layout, batch), batch)
 
 
-def _summing(s: Sample, op: Any) -> tf.Tensor:
-    return tf.reshape(op(*listed(s), tf.cast([s.size, 3], tf.int64), [1]), [-1])
-
-
-define_pool(
+define_scatter(
     "SparseReduceSum",
     lambda node: Signature((None,), {0: ("item", None), 1: ("item",)}, any_rank=True),
-    _summing,
+    lambda s, op: tf.reshape(op(*s.sparse(), [1]), [-1]),
     attributes="keep_dims",
     sizing=(2,),
     shape=_sizes_of_a_sum,
@@ -149,30 +128,22 @@ def _counts(node: Node) -> Signature:
     ids = labels(node.inputs[0])
     if not 0 < len(ids) <= 1 + (node.kind == "DenseBincount"):
         raise UnknownAxes
-    return Signature((*ids[:-1], None), dict.fromkeys([0, *_weights_of_counts(node)], ids))
-
-
-def _weights_of_counts(node: Node) -> List[int]:
-    return [2] if node.inputs[2].tensor.shape.num_elements() != 0 else []
-
-
-def _counted(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
-    is_flat = node.inputs[0].rank == 1
-    return by_coordinates(0, *_weights_of_counts(node))(node, layout, batch) if is_flat else None
+    weights = [2] if node.inputs[2].tensor.shape.num_elements() != 0 else []
+    return Signature((*ids[:-1], None), dict.fromkeys([0, *weights], ids))
 
 
 def _counting(s: Sample, op: Any) -> Any:
-    by_row = op(tf.cast(listed(s)[0][:, 0], tf.int32), s.size, tf.zeros([0]))
+    by_row = op(tf.cast(s.sparse()[0][:, 0], tf.int32), s.size, tf.zeros([0]))
     return by_row if op.__name__ == "Bincount" else (by_row, op(s.ids(4, 3), 4, tf.zeros([0])))
 
 
-define_pool(
+define_scatter(
     "Bincount DenseBincount",
     _counts,
     _counting,
     attributes="binary_output",
     sizing=(1,),
-    places=_counted,
+    places=lambda node, *at: by_coordinates(0, 2)(node, *at) if node.inputs[0].rank == 1 else None,
 )
 
 
@@ -190,23 +161,20 @@ def _ragged_rows(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
         return found and found._replace(inputs={**found.inputs, 3: None})
     if layout.axis or kinds != ["ROW_SPLITS"]:
         return None
-    return by_row_splits(node, 3, 1, within)
+    return placing.by_row_splits(node, 3, 1, within)
 
 
 def _padding_rows(s: Sample, op: Any) -> tf.Tensor:
-    lengths = 1 + s.ids(3)
-    values = tf.boolean_mask(s.floats(3), tf.sequence_mask(lengths, 3))
-    splits = tf.concat([[0], tf.cumsum(lengths)], 0)
+    values, splits = s.ragged()
     if op.__name__ == PADDED_ROWS:
         return tf.reduce_sum(tf.RaggedTensor.from_row_splits(values, splits).to_tensor(), 1)
     return op([s.size, 3], values, 0.0, [splits], ["ROW_SPLITS"])
 
 
-define_pool(
+define_scatter(
     f"{PADDED_ROWS} RaggedTensorToTensor",
     _from_ragged,
     _padding_rows,
-    attributes="row_partition_types",
     sizing=(0,),
     places=_ragged_rows,
     from_start=lambda node, index, axis: index > 2,

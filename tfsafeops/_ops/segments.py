@@ -1,6 +1,6 @@
 """Segment reductions and sparse products."""
 
-from typing import Any, Callable, Optional, Sequence
+from typing import Any, Optional, Sequence
 
 from tfsafeops._forms.form import Form
 from tfsafeops._forms.itemised import Bags, ItemisedRows
@@ -13,18 +13,12 @@ from tfsafeops._graph.size import Size
 from tfsafeops._ops import own_rows, placing
 from tfsafeops._ops.coordinates import Route, column_behind, listing_of
 from tfsafeops._ops.lookups import PADDED_SEGMENTS
-from tfsafeops._ops.pools import (
-    SUMMING,
-    by_coordinates,
-    define_pool,
-    item_labels,
-    listed,
-    rank_is_fixed,
-)
+from tfsafeops._ops.loops import number_in
+from tfsafeops._ops.placing import by_coordinates, is_a_rank
 from tfsafeops._ops.products import arranged
-from tfsafeops._ops.record import Placing, Rule, SharedInput, is_a
+from tfsafeops._ops.record import Placing, Rule, SharedInput, Trait, family
 from tfsafeops._ops.sample import Sample
-from tfsafeops._ops.sparse import FILLED
+from tfsafeops._ops.scatters import SUMMING, define_scatter, item_labels
 from tfsafeops._tf import tf
 
 
@@ -34,17 +28,15 @@ def _into_segments(node: Node) -> Signature:
     return Signature((None, *rest), {0: items + rest, 1: items})
 
 
-def _segment_sizes(count: int) -> Callable[[Node], Sequence[Optional[Size]]]:
-    def sizes(node: Node) -> Sequence[Optional[Size]]:
-        value = node.inputs[count].value if count < len(node.inputs) else None
-        rest = dims(node.inputs[0])[len(dims(node.inputs[1])) :]
-        return [None if value is None else value.flat[0], *rest]
-
-    return sizes
+def _segment_sizes(node: Node) -> Sequence[Optional[Size]]:
+    """The last input may say how many segments there are."""
+    has_count = node.kind.startswith("Unsorted") or node.kind.endswith("WithNumSegments")
+    count = number_in(node.inputs[-1]) if has_count else None
+    return [count, *dims(node.inputs[0])[len(dims(node.inputs[1])) :]]
 
 
 def _segmenting(s: Sample, op: Any) -> Any:
-    places, values = listed(s)
+    places, values, _ = s.sparse()
     values = values[:, None] * s.weight(2)
     if not op.__name__.startswith("Unsorted"):
         return op(values, places[:, 0])
@@ -53,23 +45,18 @@ def _segmenting(s: Sample, op: Any) -> Any:
     return op(values, places[:, 0], s.size), tf.clip_by_value(pooled, -9, 9)
 
 
-def _define_segments(types: str, **facts: Any) -> None:
-    define_pool(
-        types,
-        _into_segments,
-        _segmenting,
-        shape=_segment_sizes(2),
-        sizing=(2,),
-        places=by_coordinates(1, 0),
-        own_places=lambda node, batch: own_rows.by_offsets(node, batch, node),
-        **facts,
-    )
-
-
-_define_segments("SegmentSum UnsortedSegmentSum", background=lambda node: 0, **SUMMING)
+_define_segments = family(
+    _into_segments,
+    Trait.SCATTERS,
+    shape=_segment_sizes,
+    sizing=(2,),
+    places=by_coordinates(1, 0),
+    own_places=lambda node, batch: own_rows.by_offsets(node, batch, node),
+)
+_define_segments("SegmentSum UnsortedSegmentSum", _segmenting, Trait.SUMS, **SUMMING)
 _define_segments(
-    """SegmentMax SegmentMean SegmentMin UnsortedSegmentMax UnsortedSegmentMin
-    UnsortedSegmentProd"""
+    "SegmentMax SegmentMean SegmentMin UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd",
+    _segmenting,
 )
 
 
@@ -79,7 +66,7 @@ def _lengths(s: Sample, op: Any) -> tf.Tensor:
     return tf.to_float(tf.concat([lengths, tf.zeros([s.size - tf.size(lengths)], tf.int64)], 0))
 
 
-define_pool(
+define_scatter(
     PADDED_SEGMENTS,
     _into_segments,
     _lengths,
@@ -100,7 +87,7 @@ def _bag(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
 def _shape_of_filled_rows(node: Node) -> Optional[Node]:
     """Where no row is empty, there is a segment for each."""
     uses = Route(node, node.inputs[2], None).uses
-    is_rows = is_a(uses[-1].coordinates, FILLED) and uses[-1].column == 0
+    is_rows = uses[-1].coordinates.kind == "SparseFillEmptyRows" and uses[-1].column == 0
     is_copy = all(column_behind(*use[1:]) for use in uses[:-1])
     return uses[-1].coordinates.inputs[2] if is_rows and is_copy and len(node.inputs) == 3 else None
 
@@ -127,48 +114,43 @@ def _row_axis(node: Node) -> int:
     return int(bool(node.attr("adjoint_b")))
 
 
-def _define_bag(name: str, power: float) -> None:
-    def form(shared_input: SharedInput) -> Form:
-        ids, segments = map(tensor_of, shared_input.node.inputs[1:3])
-        rows = as_matrix(widened(shared_input.cotangent))
-        scales = tf.ones_like(segments, rows.dtype)
-        if power:
-            counts = tf.unsorted_segment_sum(scales, segments, tf.shape(rows)[0])
-            rows = scale_rows(rows, tf.maximum(counts, 1) ** -power)
-        table = _rows_by_item(
-            shared_input, ids, rows, listing_of(shared_input.node.inputs[2], None), scales
-        )
-        return arranged(table, shared_input.operand, range(shared_input.operand.rank or 0))
-
-    def signature(node: Node) -> Signature:
-        rest = tuple(range(len(dims(node.inputs[0])) - 1))
-        return Signature((None, *rest), {0: ("row", *rest), 1: ("item",), 2: ("item",)})
-
-    def example(s: Sample, op: Any) -> Any:
-        places, _ = listed(s)
-        segments = tf.cast(places[:, 0], tf.int32)
-        ids, count = tf.gather_nd(s.ids(3, 3), places), [s.size] * op.__name__.endswith("Segments")
-        distinct, found = tf.unique(ids)
-        tables = [(s.weight(3, 2), ids), (tf.gather(s.weight(3, 2), distinct), found)]
-        return [op(*pair, segments, *count) for pair in tables]
-
-    define_pool(
-        f"SparseSegment{name} SparseSegment{name}WithNumSegments",
-        signature,
-        example,
-        attributes="sparse_gradient",
-        shape=_segment_sizes(3),
-        sizing=(3,),
-        places=_bag,
-        rows_from=_shape_of_filled_rows,
-        from_start=lambda node, index, axis: index == 0,
-        rules={0: Rule(form, lambda node, index: None not in node.static_shape[1:])},
-    )
+def _bag_axes(node: Node) -> Signature:
+    rest = tuple(range(len(dims(node.inputs[0])) - 1))
+    return Signature((None, *rest), {0: ("row", *rest), 1: ("item",), 2: ("item",)})
 
 
-_define_bag("Sum", 0)
-_define_bag("Mean", 1)
-_define_bag("SqrtN", 0.5)
+def _table_of_bags(shared_input: SharedInput) -> Form:
+    node, rows = shared_input.node, as_matrix(widened(shared_input.cotangent))
+    ids, segments = map(tensor_of, node.inputs[1:3])
+    scales = tf.ones_like(segments, rows.dtype)
+    if "Sum" not in node.kind:
+        counts = tf.unsorted_segment_sum(scales, segments, tf.shape(rows)[0])
+        rows = scale_rows(rows, tf.maximum(counts, 1) ** (-1 if "Mean" in node.kind else -0.5))
+    table = _rows_by_item(shared_input, ids, rows, listing_of(node.inputs[2], None), scales)
+    return arranged(table, shared_input.operand, range(shared_input.operand.rank or 0))
+
+
+def _bagging(s: Sample, op: Any) -> Any:
+    places = s.sparse()[0]
+    ids, segments = tf.gather_nd(s.ids(3, 3), places), tf.cast(places[:, 0], tf.int32)
+    distinct, found = tf.unique(ids)
+    tables = [(s.weight(3, 2), ids), (tf.gather(s.weight(3, 2), distinct), found)]
+    return [op(*pair, segments, num_segments=s.size) for pair in tables]
+
+
+define_scatter(
+    """SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN SparseSegmentSumWithNumSegments
+    SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments""",
+    _bag_axes,
+    _bagging,
+    attributes="sparse_gradient",
+    shape=_segment_sizes,
+    sizing=(3,),
+    places=_bag,
+    rows_from=_shape_of_filled_rows,
+    from_start=lambda node, index, axis: index == 0,
+    rules={0: Rule(_table_of_bags, lambda node, index: None not in node.static_shape[1:])},
+)
 
 
 def _sparse_product(node: Node) -> Signature:
@@ -185,16 +167,14 @@ def _rows_of_a_product(node: Node, layout: Layout, batch: Size) -> Optional[Plac
 
 def _dense_factor(shared_input: SharedInput) -> Form:
     node, own = shared_input.node, int(shared_input.node.attr("adjoint_a"))
-    indices, values = shared_input.value(0), shared_input.value(1)
-    rows, scales = widened(shared_input.cotangent), widened(values)
-    table = _rows_by_item(
-        shared_input, indices[:, 1 - own], rows, listing_of(node.inputs[0], own), scales
-    )
+    ids, scales = shared_input.value(0)[:, 1 - own], widened(shared_input.value(1))
+    rows = widened(shared_input.cotangent)
+    table = _rows_by_item(shared_input, ids, rows, listing_of(node.inputs[0], own), scales)
     return arranged(table, shared_input.operand, [_row_axis(node), 1 - _row_axis(node)])
 
 
 def _multiplying(s: Sample, op: Any) -> Any:
-    (places, values), shape = listed(s), tf.cast([s.size, 3], tf.int64)
+    places, values, shape = s.sparse()
     swapped = tf.stack([places[:, 1], places[:, 0]], 1)
     return (
         op(places, values, shape, s.weight(3, 2)),
@@ -202,13 +182,13 @@ def _multiplying(s: Sample, op: Any) -> Any:
     )
 
 
-define_pool(
+define_scatter(
     "SparseTensorDenseMatMul",
     _sparse_product,
     _multiplying,
     attributes="adjoint_a adjoint_b",
     sizing=(2,),
     places=_rows_of_a_product,
-    from_start=rank_is_fixed(0),
+    from_start=is_a_rank,
     rules={3: Rule(_dense_factor)},
 )

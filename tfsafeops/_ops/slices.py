@@ -1,6 +1,6 @@
 """Ops that cut or pad some axes and leave the others alone."""
 
-from typing import Any, Callable, Hashable, List, Optional, Sequence, Tuple
+from typing import Any, Hashable, List, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -9,54 +9,147 @@ from tfsafeops._forms.form import Form
 from tfsafeops._forms.scattered import into_rows
 from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.layout import Layout, repeated
-from tfsafeops._graph.node import Node, axes, dims, entries, integers, labels, output_labels
+from tfsafeops._graph.node import Node, axes, dims, entries, labels, output_labels
 from tfsafeops._graph.shapes import times
 from tfsafeops._graph.signature import Labels, Signature, UnknownAxes, without
 from tfsafeops._graph.size import Size, likely
 from tfsafeops._ops import lookups, values
-from tfsafeops._ops.record import always, define, is_a
-from tfsafeops._ops.reshapes import is_static, without_axes
-from tfsafeops._tf import tf
+from tfsafeops._ops.record import always, define, family, is_a
+from tfsafeops._ops.reshapes import is_static
+from tfsafeops._ops.sample import of_floats
+from tfsafeops._tf import tensors, tf
 
 STRIDE_MASKS = "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask"
-FindBox = Callable[[Node, Any], List[Any]]
+Shape = Sequence[Optional[Size]]
+# What an op takes along an axis of its input: a slice, or a single index. An unknown bound is `...`
+# and an unknown index is None. A new axis has None for both.
+Cut = Tuple[Optional[int], Any]
+_ALL = slice(None, None, 1)
 
 
-def _changing(find: Callable[[Node], List[int]], index: int = 0) -> Callable[[Node], Signature]:
-    def signature(node: Node) -> Signature:
-        operand = labels(node.inputs[index])
-        return Signature(without(operand, find(node)), {index: operand})
-
-    return signature
+def _span(*bounds: Optional[Size]) -> slice:
+    return slice(*(... if each is None else each for each in bounds))
 
 
-def _into_box(find_box: FindBox, by_rows: bool = False) -> Callable:
-    """Return the `pull` of an op that cuts a box out, or else perhaps some whole rows."""
+def _cuts(node: Node, shape: Shape) -> List[Cut]:
+    """Return the index that gives `node` from a tensor of `shape`, whichever op it is."""
+    if node.kind == "Slice":
+        return list(enumerate(map(_of_slice, entries(node.inputs[1]), entries(node.inputs[2]))))
+    if node.kind.startswith("StridedSlice"):
+        return _strided_cuts(node, len(shape))
+    if node.kind == "Unpack":
+        axis, span = node.attr("axis") % len(shape), node.tensor.value_index
+        return [(each, span if each == axis else _ALL) for each in range(len(shape))]
+    setting = node.inputs[0 if node.kind == "Split" else 2]
+    split = axes(setting, len(shape)) if len(node.op.outputs) > 1 else []
+    return [(at, _of_piece(node, size) if at in split else _ALL) for at, size in enumerate(shape)]
 
-    def pull(node: Node, index: int, form: Form) -> Optional[Form]:
-        shape: Any = node.inputs[index].static_shape
-        if is_static(node, form, index):
-            try:
-                return placed.block(form, tuple(find_box(node, shape)), shape)
-            except UnknownAxes:
-                pass
-        kept = [label for label in output_labels(node) if label is not None]
-        if None in shape or not by_rows or kept != list(range(1, len(shape))):
+
+def _of_slice(start: Optional[Size], size: Optional[Size]) -> slice:
+    span = _span(start, values.total(start, size), 1)
+    return slice(span.start, None, 1) if size == -1 else span
+
+
+def _strided_cuts(node: Node, rank: int) -> List[Cut]:
+    begin, end, strides = (entries(setting) for setting in node.inputs[1:4])
+    masks = {name: node.attr(name) for name in STRIDE_MASKS.split()}
+    flags = [{name for name in masks if masks[name] >> i & 1} for i in range(len(begin))]
+    explicit = sum(not each & {"ellipsis_mask", "new_axis_mask"} for each in flags)
+    cuts: List[Cut] = []
+    remaining = iter(range(rank))
+    for own, span in zip(flags, map(_span, begin, end, strides)):
+        if "ellipsis_mask" in own:
+            cuts += [(next(remaining), _ALL) for _ in range(rank - explicit)]
+        elif "new_axis_mask" in own:
+            cuts.append((None, None))
+        elif "shrink_axis_mask" in own:
+            cuts.append((next(remaining), None if span.start is ... else span.start))
+        else:
+            start = None if "begin_mask" in own else span.start
+            stop = None if "end_mask" in own else span.stop
+            cuts.append((next(remaining), slice(start, stop, span.step)))
+    return cuts + [(axis, _ALL) for axis in remaining]
+
+
+def _of_piece(node: Node, whole: Any) -> slice:
+    count, given, piece = len(node.op.outputs), node.inputs[1], node.tensor.value_index
+    if node.kind == "Split":
+        sizes: List[Any] = [whole // count if isinstance(whole, int) else None] * count
+    elif given.kind == "Const":  # which may have too many entries for a `value`
+        sizes = tensors.constant(given.op).tolist()
+    else:
+        sizes = [None] if given.value is None else entries(given)
+    if not all(isinstance(size, int) for size in [whole, *sizes]):
+        return _span(None, None, 1)
+    sizes = [whole - sum(sizes) - 1 if size < 0 else size for size in sizes]
+    return slice(sum(sizes[:piece]), sum(sizes[: piece + 1]), 1)
+
+
+def _data(node: Node) -> int:
+    return int(node.kind == "Split")
+
+
+def cut_labels(node: Node, shape: Shape) -> Labels:
+    """Label a cut's axes with those that it keeps whole, of a tensor of `shape`."""
+    output: List[Hashable] = []
+    for axis, span in _cuts(node, shape):
+        if axis is None:
+            output.append(None)
+        elif isinstance(span, slice):
+            is_all = span.step == 1 and span.start in (None, 0) and span.stop in (None, shape[axis])
+            output.append(axis if is_all else None)
+    return tuple(output)
+
+
+def _cut(node: Node) -> Signature:
+    operand = node.inputs[_data(node)]
+    return Signature(cut_labels(node, dims(operand)), {_data(node): labels(operand)})
+
+
+def _cut_value(node: Node) -> np.ndarray:
+    whole = values.operand(node, _data(node))
+    cuts = _cuts(node, whole.shape)
+    for axis, span in cuts:
+        numbers = (
+            (span.start or 0, span.stop or 0, span.step) if isinstance(span, slice) else [span]
+        )
+        if axis is not None and not all(isinstance(each, int) for each in numbers):
+            raise UnknownAxes
+    return values.picked(whole, *(span for _, span in cuts))
+
+
+def _box(node: Node, shape: Any) -> Optional[Tuple[Tuple[int, int], ...]]:
+    """Return the bounds along each axis of the input, if they are static and skip nothing."""
+    box, sizes = [], iter(node.static_shape)
+    for axis, span in _cuts(node, shape):
+        is_run = isinstance(span, slice)
+        start, size = (span.start or 0, next(sizes)) if is_run else (span, 1)
+        if axis is None:
+            next(sizes)
+        elif isinstance(start, int) and (not is_run or span.step == 1):
+            start = slice(start, None).indices(shape[axis])[0]
+            box.append((start, start + size))
+        else:
             return None
-        # Slicing a table of row numbers in the same way shows which rows were taken.
-        numbers = tf.broadcast_to(tf.reshape(tf.range(shape[0]), [-1] + [1] * len(kept)), shape)
-        taken = copy_op(node.op, [numbers, *node.op.inputs[1:]], T=tf.int32)
-        return into_rows(form, tf.reshape(taken.outputs[0], [-1, times(shape[1:])])[:, 0], shape)
-
-    return pull
+    return tuple(box)
 
 
-def _sliced_axes(node: Node) -> List[int]:
-    operand, begin, size = dims(node.inputs[0]), entries(node.inputs[1]), entries(node.inputs[2])
-    return [i for i, whole in enumerate(operand) if begin[i] != 0 or size[i] not in (-1, whole)]
+def _cut_back(node: Node, index: int, form: Form) -> Optional[Form]:
+    """The op cuts a box out, or else perhaps some whole rows."""
+    shape: Any = node.inputs[index].static_shape
+    box = _box(node, shape) if is_static(node, form, index) else None
+    if box is not None:
+        return placed.block(form, box, shape)
+    kept = [label for label in output_labels(node) if label is not None]
+    if None in shape or not is_a(node, SLICE, STRIDED_SLICE) or kept != list(range(1, len(shape))):
+        return None
+    # Slicing a table of row numbers in the same way shows which rows were taken.
+    numbers = tf.broadcast_to(tf.reshape(tf.range(shape[0]), [-1] + [1] * len(kept)), shape)
+    taken = copy_op(node.op, [numbers, *node.op.inputs[1:]], T=tf.int32)
+    return into_rows(form, tf.reshape(taken.outputs[0], [-1, times(shape[1:])])[:, 0], shape)
 
 
-def _sliced_sizes(node: Node) -> List[Optional[Size]]:
+def _sliced_sizes(node: Node) -> Shape:
     triples = zip(dims(node.inputs[0]), entries(node.inputs[1]), entries(node.inputs[2]))
     return [size if size != -1 else whole if start == 0 else None for whole, start, size in triples]
 
@@ -68,129 +161,47 @@ def _before_slice(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
     return layout if is_all and len(layout.stated) == 2 else None
 
 
-def _slice_box(node: Node, shape: Any) -> List[Any]:
-    pairs = zip(integers(node.inputs[1]), node.static_shape)
-    return [(start, start + size) for start, size in pairs]
+def _before_split(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
+    if axes(node.inputs[0], len(dims(node))) != [layout.axis]:
+        raise UnknownAxes
+    return repeated(layout, times=len(node.op.outputs))
 
 
-def _slice_value(node: Node) -> np.ndarray:
-    pairs = zip(*map(integers, node.inputs[1:]))
-    return values.operand(node)[
-        tuple(slice(at, None if size < 0 else at + size) for at, size in pairs)
-    ]
-
-
-def _steps(node: Node, rank: Optional[int] = None) -> List[Tuple[Optional[int], Any]]:
-    """Return what each step of a strided slice does, as (input axis, slice or single index).
-
-    A new axis has no input axis. Unknown bounds are `...`, and an unknown index is None.
-    """
-    rank = len(dims(node.inputs[0])) if rank is None else rank
-    begin, end, strides = (entries(setting) for setting in node.inputs[1:4])
-    names = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-    masks = {name: node.attr(f"{name}_mask") for name in names}
-    masks["new_axis"] &= ~masks["ellipsis"]
-    explicit = sum(not (masks["new_axis"] | masks["ellipsis"]) >> i & 1 for i in range(len(begin)))
-    steps: List[Tuple[Optional[int], Any]] = []
-    remaining = iter(range(rank))
-    for i in range(len(begin)):
-        flags = {name for name, mask in masks.items() if mask >> i & 1}
-        if "ellipsis" in flags:
-            steps += [(next(remaining), slice(None, None, 1)) for _ in range(rank - explicit)]
-        elif "new_axis" in flags:
-            steps.append((None, None))
-        elif "shrink_axis" in flags:
-            steps.append((next(remaining), begin[i]))
-        else:
-            start, stop, stride = (... if v is None else v for v in (begin[i], end[i], strides[i]))
-            bounds = (None if "begin" in flags else start, None if "end" in flags else stop)
-            steps.append((next(remaining), slice(*bounds, stride)))
-    return steps + [(axis, slice(None, None, 1)) for axis in remaining]
-
-
-def _strided_slice(node: Node) -> Signature:
-    return Signature(strided_labels(node, dims(node.inputs[0])), {0: labels(node.inputs[0])})
-
-
-def strided_labels(node: Node, operand: Sequence[Optional[Size]]) -> Labels:
-    """Label a slice's axes with those that it keeps whole, of a tensor of the sizes `operand`."""
-    output: List[Hashable] = []
-    for axis, span in _steps(node, len(operand)):
-        if axis is None:
-            output.append(None)
-        elif isinstance(span, slice):
-            whole = (
-                span.step == 1 and span.start in (None, 0) and span.stop in (None, operand[axis])
-            )
-            output.append(axis if whole else None)
-    return tuple(output)
+def _span_along(node: Node, axis: int) -> Any:
+    return dict(_cuts(node, dims(node.inputs[0])))[axis]
 
 
 def _strides_from_start(node: Node, index: int, axis: int) -> bool:
-    span = dict(_steps(node))[axis]
+    span = _span_along(node, axis)
     numbers = [span.start or 0, span.step] if isinstance(span, slice) else [span]
     return all(isinstance(number, int) and number >= 0 for number in numbers)
 
 
 def _entries_cut(node: Node) -> Optional[int]:
-    spans = [span for _, span in _steps(node) if isinstance(span, slice)]
-    starts = [span.start or 0 for span in spans]
-    if any(span.step != 1 for span in spans) or not all(
-        isinstance(at, int) and at >= 0 for at in starts
-    ):
+    spans = [span for _, span in _cuts(node, dims(node.inputs[0])) if isinstance(span, slice)]
+    starts = [span.start or 0 if span.step == 1 else None for span in spans]
+    if not all(isinstance(start, int) and start >= 0 for start in starts):
         return None
     ends = [-min(span.stop, 0) for span in spans if isinstance(span.stop, int)]
-    return max(starts, default=0) + max(ends, default=0)
+    return max(filter(None, starts), default=0) + max(ends, default=0)
 
 
-def _strided_box(node: Node, shape: Any) -> List[Any]:
-    box = []
-    for axis, span in _steps(node):
-        if axis is None:
-            continue
-        if isinstance(span, slice):
-            bounds = (span.start, span.stop)
-            if span.step != 1 or not all(each is None or isinstance(each, int) for each in bounds):
-                raise UnknownAxes
-            box.append(span.indices(shape[axis])[:2])
-        elif isinstance(span, int):
-            box.append((span % shape[axis], span % shape[axis] + 1))
-        else:
-            raise UnknownAxes
-    return box
-
-
-def _strided_value(node: Node) -> np.ndarray:
-    items = values.vector(node)
-    begin, end, strides = (integers(setting) for setting in node.inputs[1:])
-    if len(begin) != 1 or node.attr("new_axis_mask") or node.attr("ellipsis_mask"):
-        raise UnknownAxes
-    if node.attr("shrink_axis_mask"):
-        return values.picked(items, begin, ())
-    start = None if node.attr("begin_mask") else begin[0]
-    return values.array(items[start : None if node.attr("end_mask") else end[0] : strides[0]])
-
-
-SLICE = define(
+_define = family(_cut, keeps_zero=all, value=_cut_value, pull=_cut_back)
+SLICE = _define(
     "Slice",
-    _changing(_sliced_axes),
     lambda s, op: (
         op(s.floats(3, 4), [0, 1, 0], [-1, 2, 4]),
         tf.ones(op(tf.shape(s.floats(2, 3)), [0], [2])),
     ),
     shape=_sliced_sizes,
-    value=_slice_value,
     regroup=_before_slice,
     sizing=(2,),
     from_start=always,
     shortens=lambda node: 0 if set(entries(node.inputs[1])) == {0} else None,
-    keeps_zero=all,
-    pull=_into_box(_slice_box, by_rows=True),
     stands_for=lookups.as_part,
 )
-STRIDED_SLICE = define(
+STRIDED_SLICE = _define(
     "StridedSlice",
-    _strided_slice,
     lambda s, op: (
         s.floats(3, 4)[:, None, 1:],
         s.floats(3, 4)[..., -1],
@@ -198,80 +209,26 @@ STRIDED_SLICE = define(
         tf.ones(tf.shape(s.floats(2, 3))[::2]),
     ),
     attributes=STRIDE_MASKS,
-    value=_strided_value,
     sizing=(2,),
     from_start=_strides_from_start,
     shortens=_entries_cut,
-    keeps_zero=all,
-    pull=_into_box(_strided_box, by_rows=True),
 )
-
-
-def _piece_box(find_axis: Callable[[Node], int]) -> FindBox:
-    def box(node: Node, shape: Any) -> List[Any]:
-        axis, pieces = find_axis(node) % len(shape), node.op.outputs[: node.tensor.value_index + 1]
-        if not all(piece.shape.is_fully_defined() for piece in pieces):
-            raise UnknownAxes
-        sizes = [piece.shape.as_list()[axis] if node.rank == len(shape) else 1 for piece in pieces]
-        span = (sum(sizes[:-1]), sum(sizes))
-        return [span if other == axis else (0, size) for other, size in enumerate(shape)]
-
-    return box
-
-
-def _splitting(data: int, axis: int) -> dict:
-    def find(node: Node) -> List[int]:
-        several = len(node.op.outputs) > 1
-        return axes(node.inputs[axis], len(dims(node.inputs[data]))) if several else []
-
-    box = _piece_box(lambda node: integers(node.inputs[axis])[0])
-    return {"axes": _changing(find, data), "pull": _into_box(box), "keeps_zero": all}
-
-
-def _piece_value(node: Node) -> np.ndarray:
-    items, sizes, piece = values.vector(node), integers(node.inputs[1]), node.tensor.value_index
-    sizes = [len(items) - sum(sizes) - 1 if size < 0 else size for size in sizes]
-    return values.array(items[sum(sizes[:piece]) :][: sizes[piece]])
-
-
-def _equal_piece_value(node: Node) -> np.ndarray:
-    pieces = np.split(values.operand(node, 1), len(node.op.outputs), integers(node.inputs[0])[0])
-    return pieces[node.tensor.value_index]
-
-
-def _before_split(node: Node, layout: Layout, batch: Size) -> Optional[Layout]:
-    if axes(node.inputs[0], len(dims(node))) != [layout.axis]:
-        raise UnknownAxes
-    return repeated(layout, times=len(node.op.outputs))
-
-
-define(
+_define(
     "Split",
-    example=lambda s, op: (
-        op(1, s.floats(4, 3), 2),
-        tf.ones(op(0, tf.shape(s.floats(2, 3, 1)), 2)[0]),
-    ),
-    value=_equal_piece_value,
+    lambda s, op: (op(1, s.floats(4, 3), 2), tf.ones(op(0, tf.shape(s.floats(2, 3, 1)), 2)[0])),
     regroup=_before_split,
-    **_splitting(data=1, axis=0),
 )
-define(
+_define(
     "SplitV",
-    example=lambda s, op: (
+    lambda s, op: (
         op(s.floats(4, 3), [1, 3], 1, 2),
         tf.ones(op(tf.shape(s.floats(2, 3)), [2, 1], 0, 2)[0]),
     ),
-    value=_piece_value,
-    **_splitting(data=0, axis=2),
 )
-UNPACK = define(
+UNPACK = _define(
     "Unpack",
-    lambda node: without_axes(node, [node.attr("axis")]),
     lambda s, op: (op(s.floats(2, 3), 2, 1), tf.ones(op(tf.shape(s.floats(2, 3)), 3)[::2])),
     attributes="axis",
-    keeps_zero=all,
-    value=lambda node: values.picked(values.vector(node), [node.tensor.value_index], ()),
-    pull=_into_box(_piece_box(lambda node: node.attr("axis"))),
 )
 
 
@@ -289,29 +246,23 @@ def first_column(node: Node) -> Optional[int]:
     *leading, width = dims(node.inputs[0])
     if not leading or node.signature.output[: len(leading)] != tuple(range(len(leading))):
         return None
-    if is_a(node, UNPACK):
-        return node.tensor.value_index
-    span = entries(node.inputs[1])[-1] if is_a(node, SLICE) else dict(_steps(node))[len(leading)]
+    span = _span_along(node, len(leading))
     start = span if not isinstance(span, slice) else span.start or 0 if span.step == 1 else None
     if isinstance(start, int) and start < 0:
         return start + width if isinstance(width, int) else None
     return start if isinstance(start, int) else None
 
 
-def padded(node: Node) -> Signature:
+def _padded(node: Node) -> Signature:
     operand = labels(node.inputs[0])
     changed = [at // 2 for at, width in enumerate(entries(node.inputs[1])) if width != 0]
     filling = dict.fromkeys(range(2, len(node.inputs)), ())
     return Signature(without(operand, changed), {0: operand, **filling})
 
 
-_MARGINS = [[0, 0], [1, 0], [0, 0]]
-define("Pad", padded, lambda s, op: op(s.floats(2, 3), _MARGINS), extents=(1,))
-define("PadV2", padded, lambda s, op: op(s.floats(2, 3), _MARGINS, 0.5), extents=(1,))
 define(
-    "MirrorPad",
-    padded,
-    lambda s, op: op(s.floats(2, 3), _MARGINS, "REFLECT"),
-    attributes="mode",
+    "MirrorPad MirrorPadGrad Pad PadV2",
+    _padded,
+    of_floats(4, 3, paddings=[[0, 0], [1, 0], [0, 0]], constant_values=0.5, mode="REFLECT"),
     extents=(1,),
 )

@@ -1,6 +1,6 @@
 """Ops that bring values into the graph, make them, read shapes, or hand a tensor on."""
 
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, List, Optional
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from tfsafeops._ops import values
 from tfsafeops._ops.broadcast_gradients import as_one_op
 from tfsafeops._ops.broadcasts import ADDING
 from tfsafeops._ops.declarations import declare_separable
-from tfsafeops._ops.record import OpRecord, Trait, behind, define, is_a, rank_changed_by
-from tfsafeops._ops.sample import Example, Sample
+from tfsafeops._ops.patterns import Simpler
+from tfsafeops._ops.record import Trait, behind, define, family, is_a, rank_changed_by
+from tfsafeops._ops.sample import Sample, of_floats
 from tfsafeops._tf import op_gradients, tensors, tf
 
 
@@ -21,62 +22,44 @@ def same_form(node: Node, index: int, form: Form) -> Form:
     return form
 
 
-def define_identity(types: str, example: Example, **facts: Any) -> OpRecord:
-    facts = {
-        "value": values.operand,
-        "shape": lambda node: dims(node.inputs[0]),
-        "ranks": rank_changed_by(0),
-        **facts,
-    }
-    traits = facts.pop("traits", Trait.COPIES) | Trait.IDENTITY | Trait.KEEPS_ORDER | Trait.LINEAR
-    return define(types, unchanged(0), example, traits=traits, keeps_zero=all, **facts)
-
-
-def _handed_on(s: Sample, op: Any) -> tf.Tensor:
-    return op(s.floats(2, 3))
-
-
 def _reading(s: Sample, op: Any) -> tf.Tensor:
-    is_resource = op.__name__ in ("ReadVariableOp", "VarHandleOp")
-    variable = s.variable(3, resource=is_resource)
+    if op.__name__ in ("Identity", "Snapshot"):
+        return op(s.floats(2, 3))
+    variable = s.variable(3, resource=op.__name__ in ("ReadVariableOp", "VarHandleOp"))
     return s.floats(3) * (op(variable.op.outputs[0]) if op.__name__ == "RefIdentity" else variable)
 
 
-def _one_of_several(tensor: tf.Tensor) -> Optional[Tuple[str, List[tf.Tensor]]]:
+def _one_of_several(tensor: tf.Tensor) -> Simpler:
     is_plain = op_gradients.gradient_override(tensor.op) is None
     return ("Identity", [tensor.op.inputs[tensor.value_index]]) if is_plain else None
 
 
+_IDENTICAL = Trait.IDENTITY | Trait.KEEPS_ORDER | Trait.LINEAR
+_SAME: Any = {"value": values.operand, "shape": values.like(0), "ranks": rank_changed_by(0)}
+define_identity = family(unchanged(0), _IDENTICAL | Trait.COPIES, keeps_zero=all, **_SAME)
+
 IDENTITY = define_identity(
-    "Identity ReadVariableOp RefIdentity Snapshot",
-    lambda s, op: (_handed_on if op.__name__ in ("Identity", "Snapshot") else _reading)(s, op),
-    traits=Trait.READS_VARIABLE | Trait.COPIES,
-    pull=same_form,
+    "Identity ReadVariableOp RefIdentity Snapshot", _reading, Trait.READS_VARIABLE, pull=same_form
 )
-define("IdentityN", None, lambda s, op: op([s.floats(2), s.floats(3)]), stands_for=_one_of_several)
-define_identity(
-    "EnsureShape", lambda s, op: op(s.floats(3), [None, 3]), attributes="shape", pull=same_form
-)
-define_identity("DeepCopy GuaranteeConst", _handed_on)
-define_identity("StopGradient", _handed_on, traits=Trait.NONE)
+define_identity("EnsureShape", lambda s, op: op(s.floats(3), [None, 3]), pull=same_form)
+define_identity("DeepCopy GuaranteeConst", of_floats(2, 3))
 define_identity("PreventGradient", lambda s, op: op(tf.to_float(s.ids(3, 2))), attributes="message")
-define_identity(
-    "Print", lambda s, op: op(s.floats(3), [0], first_n=0), attributes="message first_n summarize"
-)
+define_identity("Print", of_floats(3, data=[0], first_n=0), attributes="message first_n summarize")
+define("StopGradient", unchanged(0), of_floats(2, 3), _IDENTICAL, keeps_zero=all, **_SAME)
+define("IdentityN", None, lambda s, op: op([s.floats(2), s.floats(3)]), stands_for=_one_of_several)
 
 VARIABLE = define(
     "Variable VariableV2 VarHandleOp",
     None,
     _reading,
-    attributes="shape container shared_name debug_name allowed_devices",
-    traits=Trait.UNIQUE,
+    Trait.UNIQUE,
+    attributes="container shared_name debug_name allowed_devices",
 )
 CONSTANT = define(
     "Const",
     None,
     lambda s, op: s.floats(3) * [1.0, 2.0, 3.0] + tf.ones([s.size, 3]),
-    attributes="value",
-    traits=Trait.STATIC,
+    Trait.STATIC,
     value=lambda node: tensors.constant(node.op).astype(object),
 )
 
@@ -92,10 +75,9 @@ def _queued(s: Sample, op: Any) -> tf.Tensor:
     is_v2 = op.__name__.endswith("V2")
     make = tf.raw_ops.FIFOQueueV2 if is_v2 else tf.raw_ops.FIFOQueue
     put = tf.raw_ops.QueueEnqueueV2 if is_v2 else tf.raw_ops.QueueEnqueue
-    count = [1] if "Many" in op.__name__ or "UpTo" in op.__name__ else []
     queue = make(component_types=[tf.float32], shapes=[[]])
     with tf.control_dependencies([put(handle=queue, components=[0.5])]):
-        return s.floats(3) * tf.reshape(op(queue, *count, [tf.float32])[0], [])
+        return s.floats(3) * tf.reshape(op(queue, n=1, component_types=[tf.float32])[0], [])
 
 
 def _staged(s: Sample, op: Any) -> tf.Tensor:
@@ -121,62 +103,30 @@ def _decoded(s: Sample, op: Any) -> tf.Tensor:
     return s.floats(3) * tf.reshape(declare_separable(found), [])
 
 
-def _only_static(node: Node) -> List[Optional[Size]]:
-    raise UnknownAxes
-
-
-define(
+_fed = family(None, Trait.FED)
+_fed(
     "Placeholder PlaceholderV2",
-    None,
     lambda s, op: s.floats(3) * tf.to_float(s.flag()),
-    attributes="shape",
-    traits=Trait.FED | Trait.UNIQUE,
+    Trait.UNIQUE,
     stands_for=lambda tensor: ("VarHandleOp", []) if tensor.dtype == tf.resource else None,
 )
+_fed("IteratorGetNext IteratorGetNextSync", _iterated)
+_fed(
+    """QueueDequeue QueueDequeueMany QueueDequeueUpTo QueueDequeueV2 QueueDequeueManyV2
+    QueueDequeueUpToV2""",
+    _queued,
+    attributes="timeout_ms",
+)
+_fed("Unstage", _staged, attributes="capacity memory_limit container shared_name")
+_fed("ParseExample ParseExampleV2", _parsed)
+DECODED = _fed("DeserializeManySparse DeserializeSparse RaggedTensorFromVariant", _decoded)
 define(
     "PlaceholderWithDefault",
     unchanged(0),
     lambda s, op: op(s.floats(3), [None, 3]),
-    attributes="shape",
-    traits=Trait.FED | Trait.UNIQUE,
-    shape=_only_static,
+    Trait.FED | Trait.UNIQUE,
+    shape=lambda node: [None] * output_rank(node),  # what is fed need not have the default's sizes
     pull=same_form,
-)
-define(
-    "IteratorGetNext IteratorGetNextSync",
-    None,
-    _iterated,
-    attributes="output_shapes",
-    traits=Trait.FED,
-)
-define(
-    """QueueDequeue QueueDequeueMany QueueDequeueUpTo QueueDequeueV2 QueueDequeueManyV2
-    QueueDequeueUpToV2""",
-    None,
-    _queued,
-    attributes="timeout_ms",
-    traits=Trait.FED,
-)
-define(
-    "Unstage",
-    None,
-    _staged,
-    attributes="capacity memory_limit container shared_name",
-    traits=Trait.FED,
-)
-DECODED = define(
-    "DeserializeManySparse DeserializeSparse RaggedTensorFromVariant",
-    None,
-    _decoded,
-    attributes="input_ragged_rank output_ragged_rank",
-    traits=Trait.FED,
-)
-define(
-    "ParseExample ParseExampleV2",
-    None,
-    _parsed,
-    attributes="dense_shapes num_sparse",
-    traits=Trait.FED,
 )
 
 
@@ -184,50 +134,37 @@ def shape_only(node: Node) -> Signature:
     return Signature(LEADING, {}, ignored=frozenset(range(len(node.inputs))), any_rank=True)
 
 
-def _shape(node: Node) -> np.ndarray:
-    return values.array(dims(node.inputs[node.tensor.value_index]))
-
-
-def _define_reader(types: str, example: Example, value: Any) -> None:
-    define(
-        types,
-        shape_only,
-        example,
-        traits=Trait.READS_SHAPE | Trait.READS_VARIABLE | Trait.STATIC,
-        value=value,
-    )
-
-
-_define_reader("Shape", lambda s, op: tf.ones(op(s.floats(2, 3))), _shape)
-_define_reader("ShapeN", lambda s, op: tf.ones(op([s.floats(2), s.floats(3)])[1]), _shape)
-_define_reader(
-    "VariableShape",
-    lambda s, op: s.floats(3) * tf.ones(op(s.variable(3, resource=True).handle)),
-    _shape,
+_measuring = family(
+    shape_only,
+    Trait.READS_SHAPE | Trait.READS_VARIABLE | Trait.STATIC,
+    value=lambda node: values.array(dims(node.inputs[node.tensor.value_index])),
 )
-_define_reader(
+_measuring("Shape", lambda s, op: tf.ones(op(s.floats(2, 3))))
+_measuring("ShapeN", lambda s, op: tf.ones(op([s.floats(2), s.floats(3)])[1]))
+_measuring(
+    "VariableShape", lambda s, op: s.floats(3) * tf.ones(op(s.variable(3, resource=True).handle))
+)
+_measuring(
     "Size",
     lambda s, op: tf.reshape(tf.ones([op(s.floats(2, 3))]), [-1, 6]),
-    lambda node: values.array([product(dims(node.inputs[0]))], ()),
+    value=lambda node: values.array([product(dims(node.inputs[0]))], ()),
 )
 define(
     "Rank",  # which is the same in every batch
     shape_only,
     lambda s, op: tf.ones([s.size, op(s.floats(2, 3))]),
+    Trait.STATIC,
     value=lambda node: values.array([len(dims(node.inputs[0]))], ()),
-    traits=Trait.STATIC,
 )
-_LIKE: Dict[str, Any] = {"traits": Trait.FILLS, "shape": lambda node: dims(node.inputs[0])}
-_ONES = define("OnesLike", shape_only, _handed_on, **_LIKE)
-_ZEROS = define("ZerosLike", shape_only, _handed_on, **_LIKE)
+_LIKE = define("OnesLike ZerosLike", shape_only, of_floats(2, 3), Trait.FILLS, shape=values.like(0))
 
 
 def constant_in(node: Node) -> Any:
     """Return the number that all entries of `node` are, or None."""
-    if is_a(node, _FILL):
+    if node.kind == "Fill":
         node = behind(node.inputs[1])
-    if is_a(node, _ZEROS, _ONES):
-        return int(is_a(node, _ONES))
+    if is_a(node, _LIKE):
+        return int(node.kind == "OnesLike")
     if not is_a(node, CONSTANT):
         return None
     found = np.unique(tensors.constant(node.op))
@@ -244,19 +181,9 @@ def rank_from(node: Node, setting: int) -> int:
     return output_rank(node) if shape.value is None else shape.value.size
 
 
-def _define_shaped(
-    types: str, example: Example, setting: int = 0, spread: Optional[int] = None, **facts: Any
-) -> OpRecord:
-    """For ops that make a tensor of a given shape, perhaps from an input to `spread`."""
-
-    def axes(node: Node) -> Signature:
-        output = tuple(range(rank_from(node, setting)))
-        if spread is None:
-            return Signature(output, {})
-        return Signature(output, {spread: aligned(dims(node.inputs[spread]), output)})
-
-    facts.update(shape=lambda node: values.sizes_in(node.inputs[setting]), sizing=(setting,))
-    return define(types, axes, example, **facts)
+def _spread(node: Node, operand: int, shape: int) -> Signature:
+    output = tuple(range(rank_from(node, shape)))
+    return Signature(output, {operand: aligned(dims(node.inputs[operand]), output)})
 
 
 def _filled(node: Node) -> np.ndarray:
@@ -267,49 +194,52 @@ def _filled(node: Node) -> np.ndarray:
 
 
 def _drawing(s: Sample, op: Any) -> tf.Tensor:
-    """A stateless op takes a seed, or a key, a counter and an algorithm, before any bounds."""
-    name, key = op.__name__, tf.random.uniform([3], 0, 1000, tf.int64)
-    rest = [0, 5] if "Int" in name else [tf.float32]
-    if name.endswith("V2"):
-        rest = [*tf.split(tf.bitcast(key, tf.uint64), [1, 2]), 1, *rest]
-    elif name.startswith("Stateless"):
-        rest = [key[:2], *rest]
-    return op([s.size, 3], *rest)
+    words = tf.random.uniform([3], 0, 1000, tf.int64)
+    if op.__name__.endswith("V2"):
+        key, counter = tf.split(tf.bitcast(words, tf.uint64), [1, 2])
+        return op([s.size, 3], key, counter, 1, minval=0, maxval=5, dtype=tf.float32)
+    seed = words[:2] if op.__name__.startswith("Stateless") else 0
+    return op([s.size, 3], seed=seed, minval=0, maxval=5, dtype=tf.float32)
 
 
-_STATEFUL = _define_shaped(
-    "RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal",
-    _drawing,
-    attributes="seed seed2",
+_random = family(
+    lambda node: Signature(tuple(range(rank_from(node, 0))), {}), **values.shaped_by(0)
 )
-_STATELESS = _define_shaped(
-    """StatelessRandomNormal StatelessRandomUniform StatelessRandomUniformInt
-    StatelessTruncatedNormal StatelessRandomNormalV2 StatelessRandomUniformV2
-    StatelessRandomUniformIntV2 StatelessTruncatedNormalV2""",
-    _drawing,
-    traits=Trait.KEYED,
+RANDOM = (
+    _random(
+        "RandomStandardNormal RandomUniform RandomUniformInt TruncatedNormal",
+        _drawing,
+        attributes="seed seed2",
+    ),
+    _random(
+        """StatelessRandomNormal StatelessRandomUniform StatelessRandomUniformInt
+        StatelessTruncatedNormal StatelessRandomNormalV2 StatelessRandomUniformV2
+        StatelessRandomUniformIntV2 StatelessTruncatedNormalV2""",
+        _drawing,
+        Trait.KEYED,
+    ),
 )
-RANDOM = _STATEFUL, _STATELESS
 define(
     "RngReadAndSkip",  # which gives the state from before the skip
     Signature((None,), {0: (None,)}, ignored=frozenset({1, 2})),
     lambda s, op: tf.random.Generator.from_seed(0).uniform([s.size, 3]),
 )
-_FILL = _define_shaped(
+define(
     "Fill",
+    lambda node: _spread(node, operand=1, shape=0),
     lambda s, op: op([s.size, 3], s.weight()),
-    spread=1,
-    traits=Trait.FILLS,
+    Trait.FILLS,
     value=_filled,
+    **values.shaped_by(0),
     **ADDING,
 )
-_define_shaped(
+define(
     "BroadcastTo",
+    lambda node: _spread(node, operand=0, shape=1),
     lambda s, op: (op(s.weight(3), [s.size, 2, 3]), op(s.floats(1, 3), [s.size, 2, 3])),
-    setting=1,
-    spread=0,
+    Trait.KEEPS_ORDER,
     stands_for=as_one_op,
-    traits=Trait.KEEPS_ORDER,
+    **values.shaped_by(1),
     **ADDING,
 )
 

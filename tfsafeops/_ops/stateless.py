@@ -17,8 +17,8 @@ _OF_A_KEY = ("key", "counter", "seed")
 
 
 def draws(op: tf.Operation) -> bool:
-    is_cudnn_with_dropout = op.type.startswith("CudnnRNN") and op.outputs and _drops(op)
-    return is_random(op) or bool(is_cudnn_with_dropout)
+    is_cudnn = op.type.startswith("CudnnRNN") and "is_training" in op.node_def.attr
+    return is_random(op) or (is_cudnn and op.get_attr("dropout") > 0)
 
 
 def is_for_the_whole_batch(op: tf.Operation) -> bool:
@@ -80,10 +80,6 @@ def _reads_a_width(op: tf.Operation) -> bool:
     return begin.type == "Const" and not op.get_attr("begin_mask") and tensors.constant(begin).all()
 
 
-def _drops(op: tf.Operation) -> bool:
-    return "is_training" in op.node_def.attr and op.get_attr("dropout") > 0
-
-
 def _plain(stateless: str) -> Draw:
     def draw(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
         bounds = {name: inputs[name] for name in ("minval", "maxval") if name in inputs}
@@ -104,19 +100,14 @@ def _shuffle(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
     return tf.gather(inputs["value"], tf.argsort(tf.cast(ranks, tf.float64)))
 
 
-def _for_each(inputs: Inputs, parameter: str) -> tf.Tensor:
+def _by_parameter(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
     """The stateful op draws its `shape` for each entry of a parameter."""
-    return tf.concat([inputs["shape"], tf.shape(inputs[parameter], inputs["shape"].dtype)], 0)
-
-
-def _gamma(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
-    shape = _for_each(inputs, "alpha")
-    return tf.raw_ops.StatelessRandomGammaV2(shape=shape, seed=key[:2], alpha=inputs["alpha"])
-
-
-def _poisson(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
+    shape, parameter = inputs.values()
+    shape = tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
+    if op.type == "RandomGamma":
+        return tf.raw_ops.StatelessRandomGammaV2(shape=shape, seed=key[:2], alpha=parameter)
     return tf.raw_ops.StatelessRandomPoisson(
-        shape=_for_each(inputs, "rate"), seed=key[:2], lam=inputs["rate"], dtype=_dtype(op)
+        shape=shape, seed=key[:2], lam=parameter, dtype=_dtype(op)
     )
 
 
@@ -141,5 +132,5 @@ _DRAWS: Dict[str, Draw] = {
     "Multinomial": _multinomial,
     "RandomShuffle": _shuffle,
     "StatefulUniformFullInt": _full_integers,
-    **({"RandomGamma": _gamma, "RandomPoissonV2": _poisson} if randomness.TAKES_COUNTERS else {}),
+    **dict.fromkeys(["RandomGamma", "RandomPoissonV2"] * randomness.TAKES_COUNTERS, _by_parameter),
 }

@@ -3,11 +3,11 @@
 A value is an object array whose entries are sizes, or None where they are unknown.
 """
 
-from typing import Any, Callable, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import numpy as np
 
-from tfsafeops._graph.node import Node, entries
+from tfsafeops._graph.node import Node, dims, entries
 from tfsafeops._graph.signature import UnknownAxes
 from tfsafeops._graph.size import Size, is_whole, product
 
@@ -29,10 +29,10 @@ def operand(node: Node, index: int = 0) -> np.ndarray:
     return node.inputs[index].value
 
 
-def vector(node: Node) -> list:
+def vector(node: Node) -> np.ndarray:
     if operand(node).ndim != 1:
         raise UnknownAxes
-    return entries(node.inputs[0])
+    return operand(node)
 
 
 def sizes_in(shape: Node) -> List[Optional[Size]]:
@@ -40,28 +40,39 @@ def sizes_in(shape: Node) -> List[Optional[Size]]:
     return [None if size == -1 else size for size in entries(shape)]
 
 
-def combined(function: Callable[[Any, Any], Optional[Size]]) -> Callable[[Node], np.ndarray]:
+def like(index: int) -> Callable[[Node], Sequence[Size]]:
+    """Return the `shape` of an op whose output has that of an input."""
+    return lambda node: dims(node.inputs[index])
+
+
+def shaped_by(index: int) -> Dict[str, Any]:
+    """Return the facts of an op whose output has the shape that an input holds."""
+    return {"shape": lambda node: sizes_in(node.inputs[index]), "sizing": (index,)}
+
+
+def combined(function: Callable[..., Optional[Size]]) -> Callable[[Node], np.ndarray]:
+    """Return the `value` of an op that works entry by entry."""
+
     def rule(node: Node) -> np.ndarray:
-        left, right = np.broadcast_arrays(operand(node, 0), operand(node, 1))
-        pairs = zip(left.flat, right.flat)
-        return array((None if None in pair else function(*pair) for pair in pairs), left.shape)
+        operands = np.broadcast_arrays(*(operand(node, i) for i in range(len(node.inputs))))
+        groups = zip(*(each.flat for each in operands))
+        return array((None if None in g else function(*g) for g in groups), operands[0].shape)
 
     return rule
 
 
-def of_integers(function: Callable[[int, int], Optional[int]]) -> Callable[[Node], np.ndarray]:
-    return combined(
-        lambda a, b: function(a, b) if isinstance(a, int) and isinstance(b, int) else None
-    )
+def of_integers(function: Callable[..., Optional[int]]) -> Callable[[Node], np.ndarray]:
+    return combined(lambda *g: function(*g) if all(isinstance(n, int) for n in g) else None)
 
 
-def picked(items: list, positions: list, shape: Any) -> np.ndarray:
-    if any(not -len(items) <= position < len(items) for position in positions):
-        raise UnknownAxes
-    return array([items[position] for position in positions], shape)
+def picked(value: np.ndarray, *index: Any) -> np.ndarray:
+    try:
+        return value[(*index, ...)]  # which is an array even if one entry is left
+    except IndexError:
+        raise UnknownAxes from None
 
 
-def total(left: Size, right: Size) -> Optional[Size]:
+def total(left: Optional[Size], right: Optional[Size]) -> Optional[Size]:
     if isinstance(left, int) and isinstance(right, int):
         return left + right
     return left if right == 0 else right if left == 0 else None

@@ -5,7 +5,7 @@ from typing import Callable, Iterable, Sequence
 from tfsafeops._graph.node import Node, integers
 from tfsafeops._graph.signature import Signature, by_rows
 
-WINDOW = "strides padding explicit_paddings data_format"
+WINDOW = "explicit_paddings data_format"
 
 
 def by_images(

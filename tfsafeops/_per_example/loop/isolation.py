@@ -15,7 +15,7 @@ from tfsafeops._forms.form import total
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Body, Node, dims
 from tfsafeops._graph.size import Size, as_fraction
-from tfsafeops._ops.elementwise import BATCH_NORM
+from tfsafeops._ops.channels import BATCH_NORM
 from tfsafeops._ops.record import Trait, has, is_a, type_has
 from tfsafeops._ops.row_loop import ROW_LOOP
 from tfsafeops._tf import calls, op_gradients, tensors, tf

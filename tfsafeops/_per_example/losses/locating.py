@@ -152,7 +152,7 @@ def _may_lead(node: Node, batch: Size) -> bool:
 def _dense_among(graph: ForwardGraph, fed: List[Node]) -> List[Node]:
     """Leave out the coordinates, the values and the shapes of sparse and ragged inputs."""
     states: Dict[Node, State] = {}
-    pooled = [node for node in reversed(graph.nodes) if has(node, Trait.POOLS) and node.dims]
+    pooled = [node for node in reversed(graph.nodes) if has(node, Trait.SCATTERS) and node.dims]
     for node in pooled:
         if node not in states:
             states.update(ValueTrace(graph, Start({node: Layout(0)}, dims(node)[0])).states)
