@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 from tests.per_example.checker import unoptimised
 from tfsafeops._graph.copying import copy_op
 from tfsafeops._ops.record import Trait, first, has, record_of
+from tfsafeops._tf import op_gradients
 
 
 def can_run_alone(node):
@@ -82,6 +83,21 @@ class _Claims:
                 with contextlib.suppress(tf.errors.InvalidArgumentError):
                     self._same(self.run({index: larger}), "sizing")
 
+    def of_extents(self):
+        """A setting that only stretches the contents stretches the shape too."""
+        for index in self.lengths.extents if "LSTM" not in self.node.kind else ():  # it adds zeros
+            larger = self.given[index] + (self.given[index] > 0)
+            if larger.any():
+                after = self.run({index: larger})
+                assert after.shape != self.before.shape, f"the extents of {self.node}"
+
+    def of_ignored_inputs(self):
+        ignored = self.signature.ignored & set(range(len(self.given)))
+        if has(self.node, Trait.READS_SHAPE):
+            assert len(ignored) == len(self.given), f"{self.node} reads more than shapes"
+        for index in ignored if "Sparse" not in self.node.kind else ():  # see `of_shows`
+            self._same(self.run({index: self.given[index] + 1}), "ignored inputs")
+
     def of_shows(self):
         fixed = [each for each in self.node.inputs if not each.inputs]
         shown = [*self.lengths.shows(self.node), *fixed]
@@ -154,6 +170,22 @@ class _Claims:
         if has(node, Trait.KEEPS_ORDER) and self.before.size == self.given[0].size:
             order = self.given[0].astype(self.before.dtype).ravel()
             np.testing.assert_array_equal(self.before.ravel(), order, f"{node} changes the order")
+
+    def of_traits_that_work_by_entry(self):
+        node, given = self.node, self.given
+        if has(node, Trait.ELEMENTWISE):
+            shape = np.broadcast(0, *given).shape
+            assert shape == self.before.shape and not self.signature.across, f"{node} mixes entries"
+        if has(node, Trait.SELECTS):
+            assert len(given) == 3 and given[0].dtype == bool, f"{node} does not select"
+            for flag, chosen in ((True, given[1]), (False, given[2])):
+                found = self.run({0: np.full_like(given[0], flag)})
+                assert (found == chosen).all(), f"{node} does not select"
+        if has(node, Trait.COMPARES | Trait.LOGICAL):
+            are_flags = [each.dtype == bool for each in (self.before, given[0])]
+            assert are_flags == [True, has(node, Trait.LOGICAL)], f"the flags of {node}"
+        if has(node, Trait.COPIES):
+            assert not op_gradients.stops_gradients(node.op), f"{node} stops the gradient"
 
     def of_linear(self):
         keeps_zero, indices = self.lengths.keeps_zero, list(self.signature.inputs)

@@ -41,7 +41,7 @@ def check_record(kind, scopes):
     assert nodes or kind == "<capture>", f"the example builds no {kind}"
     assert {node.strange_attribute for node in nodes} <= {None}
     check(ys, data, sample.weights, reductions=False)
-    _check_nodes(list(filter(graph.is_top_level, nodes)), data.feed)
+    _check_nodes(list(filter(graph.is_top_level, nodes)), graph.root.dims[0], data.feed)
     has_gradient = kind.startswith("<") or op_gradients.has_gradient(nodes[0].op)
     if record.one_pass.rules and has_gradient and not record.traits & Trait.ELEMENTWISE:
         weights = [graph.find(tensors.differentiated_as(each)) for each in sample.weights]
@@ -50,7 +50,7 @@ def check_record(kind, scopes):
         assert any(map(paths.shared_operands, meetings)), "the example puts no rule to use"
 
 
-def _check_nodes(nodes, feed):
+def _check_nodes(nodes, batch, feed):
     with session(unoptimised()) as opened:
         for table in tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS):
             opened.run(table)
@@ -58,6 +58,7 @@ def _check_nodes(nodes, feed):
             if node.tensor.dtype not in (tf.resource, tf.variant) and node.signature:
                 _check_sizes(node, lambda fetches: opened.run(fetches, feed))
                 _check_axes(node, opened, feed)
+                _check_counter(node, batch, lambda fetches: opened.run(fetches, feed))
                 if can_run_alone(node):
                     check_claims(node, opened.run(list(node.op.inputs), feed))
 
@@ -78,6 +79,16 @@ def _check_sizes(node, run):
         assert node.value.shape == np.shape(actual)
         for size, entry in zip(node.value.flat, np.ravel(actual)):
             assert size is None or evaluated(size) == entry, f"the value of {node}"
+
+
+def _check_counter(node, batch, run):
+    """The term of the indices that is said to count the examples moves on by the stride."""
+    tracing = RECORDS[node.kind].tracing
+    find = tracing.own_rows or tracing.own_places
+    found = find and find(node, batch)
+    if found and isinstance(found.stride, int):
+        steps = np.diff(np.unique(run(found.counter.tensor)))
+        assert set(steps) == {found.stride}, f"the counter of {node}"
 
 
 def _check_axes(node, opened, feed):
@@ -176,10 +187,10 @@ def _one_output_only(rule):
     return Rule(lambda m: rule.form(m._replace(outputs={6: m.outputs[6]}, node=m.outputs[6].node)))
 
 
-def _interleaved(own_rows):
+def _misread(own_rows, **wrong):
     def find(node, batch):
         found = own_rows(node, batch)
-        return found and found._replace(layout=Layout(0, None, 1))
+        return found and found._replace(**wrong)
 
     return find
 
@@ -212,7 +223,16 @@ SPOILED = [
     ("Mean", lambda record: {"of_sums": RECORDS["Sum"].of_sums}),
     ("Reshape", lambda record: {"regroup": lambda node, layout, batch: Layout(0, None, 1)}),
     ("SegmentSum", lambda record: {"places": lambda *_: Placing({0: Layout(0), 1: Layout(0)})}),
-    ("GatherV2", lambda record: {"own_rows": _interleaved(record.tracing.own_rows)}),
+    (
+        "GatherV2",
+        lambda record: {"own_rows": _misread(record.tracing.own_rows, layout=Layout(0, None, 1))},
+    ),
+    (
+        "UnsortedSegmentSum",
+        lambda record: {"own_places": _misread(record.tracing.own_places, stride=1)},
+    ),
+    ("Less", lambda record: {"axes": unchanged(0)._replace(ignored=frozenset({1})), "masks": None}),
+    ("Roll", lambda record: {"extents": (1,)}),
     ("SparseToDense", lambda record: {"background": lambda node: 0}),
     ("Softmax", lambda record: {"from_start": always}),
     ("ResizeBilinear", lambda record: {"sizing": (1,), "extents": ()}),
@@ -226,6 +246,11 @@ SPOILED = [
     ("Tanh", _with(Trait.FILLS)),
     ("Tanh", _with(Trait.PICKS)),
     ("Tanh", _with(Trait.LINEAR)),
+    ("Tanh", _with(Trait.SELECTS)),
+    ("Tanh", _with(Trait.READS_SHAPE)),
+    ("Less", _with(Trait.LOGICAL)),
+    ("Softmax", _with(Trait.ELEMENTWISE)),
+    ("StopGradient", _with(Trait.COPIES)),
     ("Roll", _with(Trait.KEEPS_ORDER)),
     ("Mean", _with(Trait.SUMS)),
     ("Where", lambda record: {"traits": record.traits & ~Trait.SIZED_BY_VALUES}),
