@@ -103,7 +103,7 @@ def _shuffle(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
 def _by_parameter(op: tf.Operation, inputs: Inputs, key: tf.Tensor) -> tf.Tensor:
     """The stateful op draws its `shape` for each entry of a parameter."""
     shape, parameter = inputs.values()
-    shape = tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
+    shape = tf.concat([shape, tf.shape(parameter, out_type=shape.dtype)], 0)
     if op.type == "RandomGamma":
         return tf.raw_ops.StatelessRandomGammaV2(shape=shape, seed=key[:2], alpha=parameter)
     return tf.raw_ops.StatelessRandomPoisson(
