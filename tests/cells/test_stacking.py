@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tfsafeops as tso
 from tests.cells.zoo import FACTORIES, UNITS, UNOPTIMISED, rnn_cell, sequences, unroll, variables
 from tests.support import run, session
-from tfsafeops._cells.stacking import repeated_cells
+from tfsafeops._cells.holdings import repeated_cells
 
 
 def parameters():

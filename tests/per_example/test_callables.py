@@ -148,3 +148,24 @@ def test_in_a_graph_the_function_is_simply_called():
         tso.per_example_gradients(lambda x: x * weight, weight, args=x)
     with pytest.raises(tso.InvalidArgumentError, match="ys is no function"):
         tso.per_example_gradients(x * weight, weight, args=(x,))
+
+
+def test_forgotten_args_are_named():
+    with pytest.raises(tso.InvalidArgumentError, match=r"takes arguments.*args=\(batch,\)"):
+        tso.gradients(lambda x: x * x, [tf.constant(1.0)])
+
+
+@needs_tf2
+@pytest.mark.eager
+def test_autograph_converts_the_function_and_warnings_point_at_the_caller():
+    w, x = tf.Variable([1.0, 2.0, 3.0]), tf.constant(batch(2))
+
+    def losses(x):
+        if w[0] > 0:
+            x = 2 * x
+        return tf.reduce_sum(x * w, 1)
+
+    np.testing.assert_allclose(tso.gradients(losses, [w], args=(x,))[0], 2 * np.sum(x, 0), 1e-6)
+    with pytest.warns(tso.FallbackWarning) as caught:
+        tso.per_example_gradients(lambda x: losses(x - tf.reduce_mean(x * w, 0)), w, args=(x,))
+    assert {each.filename for each in caught if each.category is tso.FallbackWarning} == {__file__}

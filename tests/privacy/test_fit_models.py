@@ -97,6 +97,24 @@ def test_a_loss_that_captures_a_tensor_is_refused():
         fit(model, VECTORS, CLASSES, batch_size=5)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not TF1, reason="later Keras forgets the losses of earlier calls itself")
+def test_an_earlier_calls_loss_is_refused_where_its_traceback_does_not_show_it():
+    class Helper:
+        def build(self, layer, hidden):
+            layer.add_loss(tensorflow.reduce_mean(hidden**2))
+
+    class Penalised(layers.Layer):
+        def call(self, hidden):
+            Helper().build(self, hidden)
+            return hidden
+
+    model = keras.Sequential([layers.Dense(1, input_shape=[3]), Penalised()])
+    model.compile("sgd", "mse")
+    with pytest.raises(tso.UnsupportedGraphError, match="reads the model's input"):
+        fit(model, VECTORS, CLASSES, batch_size=5)
+
+
 def recurrent(kind, sequences):
     def make():
         embedding = layers.Embedding(5, 3, mask_zero=True, input_shape=[None])

@@ -25,9 +25,9 @@ def fast_rnn() -> Iterator[ContextManager[None]]:
 
 
 def _run_fused(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    from tfsafeops._layers.dynamic import in_place_of
+    from tfsafeops._layers.dynamic import dynamic_rnn
 
-    return in_place_of(stock, args, kwargs)
+    return dynamic_rnn(*args, **kwargs)
 
 
 def _copy_cell(stock: Callable[..., Any], args: tuple, kwargs: dict) -> Any:

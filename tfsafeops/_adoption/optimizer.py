@@ -5,6 +5,7 @@ import inspect
 from typing import Any, Callable, TypeVar, cast
 
 from tfsafeops._adoption import redirect
+from tfsafeops._backprop.gradients import check_switches
 from tfsafeops._backprop.sums import has_safe_gradients
 from tfsafeops._tf import callers, optimizers, tf
 from tfsafeops.errors import InvalidArgumentError, SafetyWarning
@@ -25,7 +26,7 @@ def safe_optimizer(optimizer: _Optimizer, *, colocate: bool = True) -> _Optimize
 
     With `colocate=False`, the caller's own `colocate_gradients_with_ops` decides the placement.
     """
-    redirect.check_switches(colocate=colocate)
+    check_switches(colocate=colocate)
     if isinstance(optimizer, _SafeOptimizer):
         optimizer = optimizer.__wrapped__
     if inspect.isclass(optimizer) or not any(

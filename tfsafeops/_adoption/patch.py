@@ -7,6 +7,7 @@ from typing import Any, Callable, ContextManager, Iterator
 from tfsafeops._adoption import cell_hooks, redirect
 from tfsafeops._adoption.session_config import session_config
 from tfsafeops._backprop.functional import map_fn, scan
+from tfsafeops._backprop.gradients import check_switches
 from tfsafeops._backprop.recompute_grad import recompute_grad
 from tfsafeops._tf import patching, tf
 from tfsafeops._tf.scopes import WhileInUse
@@ -36,7 +37,7 @@ def patch(
     With `fast_rnn=True`, `tf.nn.dynamic_rnn` and `bidirectional_dynamic_rnn` become this library's
     too. A graph that is built so needs this package to be trained after an import.
     """
-    redirect.check_switches(colocate=colocate, check_numerics=check_numerics, fast_rnn=fast_rnn)
+    check_switches(colocate=colocate, check_numerics=check_numerics, fast_rnn=fast_rnn)
     fusing: Any = _fast_rnn if fast_rnn else contextlib.ExitStack()
     with _hooks, fusing, redirect.on_all_threads(colocate, check_numerics):
         yield

@@ -10,7 +10,6 @@ from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._tf import gradient_hooks, patching, tf
 from tfsafeops._tf.scopes import ThreadStack, WhileInUse
-from tfsafeops.errors import InvalidArgumentError
 
 
 class _Request:
@@ -33,12 +32,6 @@ def on_all_threads(colocate: bool, check_numerics: bool) -> ContextManager[None]
 
 def is_on() -> bool:
     return bool(_all_threads or _this_thread.items)
-
-
-def check_switches(**switches: Any) -> None:
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise InvalidArgumentError(f"{name} is {value!r}. Pass True or False.")
 
 
 @contextlib.contextmanager

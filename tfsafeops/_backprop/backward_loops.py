@@ -8,7 +8,7 @@ takes it from. All this is added when a second derivative is first asked for, an
 
 import collections
 import contextlib
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
+from typing import Any, Dict, Iterator, List, Optional, Set
 
 from tfsafeops._backprop import cross_entropy
 from tfsafeops._backprop.backward_conds import Branches
@@ -17,6 +17,7 @@ from tfsafeops._graph.walk import origin, pushed_value
 from tfsafeops._tf import contexts, loops, op_gradients, rewiring, tensors, tf
 from tfsafeops._tf.contexts import Context
 from tfsafeops._tf.gradient_hooks import replaced_gradients
+from tfsafeops._tf.tensors import differentiated_in, is_symbolic
 from tfsafeops.errors import UnsupportedGraphError
 
 _LINK = "TsoStackLink"
@@ -25,8 +26,8 @@ _LINK = "TsoStackLink"
 @contextlib.contextmanager
 def differentiable_backward_loops(ys: Any, xs: Any) -> Iterator[None]:
     """Let the default graph be differentiated through any backward loops between `xs` and `ys`."""
-    ends = _tensors(ys)
-    between = _between(ends, _tensors(xs))
+    ends, starts = (list(filter(is_symbolic, differentiated_in(each))) for each in (ys, xs))
+    between = _between(ends, starts)
     losses = cross_entropy.replacements(between)
     with _linked(ends, between), replaced_gradients(losses):
         yield
@@ -61,16 +62,6 @@ def _linked(ends: List[tf.Tensor], between: Set[tf.Operation]) -> Iterator[None]
             yield
         finally:
             stacks.clear()
-
-
-def _tensors(values: Any) -> List[tf.Tensor]:
-    parts = [each.values if isinstance(each, tf.IndexedSlices) else each for each in _flat(values)]
-    known = [each for each in parts if isinstance(each, (tf.Tensor, tf.Variable))]
-    return [each for each in map(tensors.differentiated_as, known) if not tensors.is_eager(each)]
-
-
-def _flat(values: Any) -> Sequence[Any]:
-    return values if isinstance(values, (list, tuple)) else [values]
 
 
 def _between(ys: List[tf.Tensor], xs: List[tf.Tensor]) -> Set[tf.Operation]:
@@ -130,9 +121,8 @@ def _link(
         with contexts.inside(graph, around):
             if contexts.is_loop(context):
                 first = [tf.zeros([], name="token")]
-                return contexts.add_loop_variables(context, first, lambda t: [within(context, *t)])[
-                    0
-                ]
+                last = contexts.add_loop_variables(context, first, lambda t: [within(context, *t)])
+                return last[0]
             predicate, outcome = contexts.cond_branch(context)
             with contexts.inside(graph, branches.branch(around, predicate, 1 - outcome)):
                 ends = [tf.zeros([]), within(context)]

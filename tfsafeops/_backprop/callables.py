@@ -4,8 +4,9 @@ import inspect
 import weakref
 from typing import Any, Callable, Dict, Hashable, List
 
-from tfsafeops._tf import functional, tensors, tf
+from tfsafeops._tf import functional, tensors, tf, tracing
 from tfsafeops._tf.autograph import without_autograph
+from tfsafeops._tf.op_gradients import as_list
 from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError
 
@@ -24,7 +25,7 @@ def with_losses(
         return build(ys(*args) if callable(ys) else ys, xs, more)
     places = _places_in(args, xs)
     is_list = isinstance(xs, (list, tuple))
-    identities = [at or id(x) for x, at in zip(_listed(xs), places)]
+    identities = [at or id(x) for x, at in zip(as_list(xs), places)]
     owner = ys.__self__ if inspect.ismethod(ys) else ys
     key = (getattr(ys, "__func__", None), settings, is_list, *identities)
     if id(owner) not in _TRACED:
@@ -42,12 +43,7 @@ def traced_once(build: Build, ys: Any, args: Any, xs: Any) -> Any:
     if not is_traced(ys, args):
         return with_losses(build, None, ys, args, xs)
     found: List[Any] = []
-    step = _step(
-        without_autograph(lambda *given: found.append(build(*given))),
-        lambda: ys,
-        xs,
-        _places_in(args, xs),
-    )
+    step = _step(lambda *given: found.append(build(*given)), lambda: ys, xs, _places_in(args, xs))
     tf.function(step).get_concrete_function(tuple(args), None)
     return found[-1]
 
@@ -63,33 +59,47 @@ def is_traced(ys: Any, args: Any) -> bool:
             "args is given, but ys is no function to call with it. Pass the function that "
             "computes the losses, or leave args out."
         )
+    if not args and _needs_arguments(ys):
+        raise InvalidArgumentError(
+            f"ys is the function {ys.__name__}, which takes arguments. Pass them as args=(batch,)."
+        )
     return callable(ys) and tf.executing_eagerly()
+
+
+def _needs_arguments(ys: Any) -> bool:
+    """A decorator may supply them itself."""
+    if not (inspect.isfunction(ys) or inspect.ismethod(ys)) or hasattr(ys, "__wrapped__"):
+        return False
+    try:
+        inspect.signature(ys).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def _step(build: Build, find: Callable[[], Any], xs: Any, places: List[Any]) -> Callable:
     is_list = isinstance(xs, (list, tuple))
-    held = [None if at else x for x, at in zip(_listed(xs), places)]
+    held = [None if at else x for x, at in zip(as_list(xs), places)]
 
+    @without_autograph
     def step(args: Any, more: Any) -> Any:
         leaves = tf.nest.flatten(args)
         for same in places:  # one tensor in several places stays one
             for at in same:
                 leaves[at] = leaves[same[0]]
         targets = [leaves[at[0]] if at else x for x, at in zip(held, places)]
-        return build(
-            find()(*tf.nest.pack_sequence_as(args, leaves)),
-            targets if is_list else targets[0],
-            more,
-        )
+        losses = tracing.with_autograph(_call)(find(), tf.nest.pack_sequence_as(args, leaves))
+        return build(losses, targets if is_list else targets[0], more)
 
     return step
+
+
+def _call(function: Callable[..., Any], args: Any) -> Any:
+    """AutoGraph converts this and what it calls. Given a decorated `function`, it would edit it."""
+    return function(*args)
 
 
 def _places_in(args: Any, xs: Any) -> List[Any]:
     """An `x` that is one of the tensors in `args` stands for that argument, in every call."""
     leaves = [(at, leaf) for at, leaf in enumerate(tf.nest.flatten(args)) if tensors.is_eager(leaf)]
-    return [tuple(at for at, leaf in leaves if leaf is x) for x in _listed(xs)]
-
-
-def _listed(xs: Any) -> List[Any]:
-    return list(xs) if isinstance(xs, (list, tuple)) else [xs]
+    return [tuple(at for at, leaf in leaves if leaf is x) for x in as_list(xs)]

@@ -9,7 +9,15 @@ import weakref
 from typing import Any, Callable, Dict, FrozenSet, Hashable, List, Optional, Sequence, Set
 
 from tfsafeops._backprop.recomputation import is_number
-from tfsafeops._tf import eager_ops, fixed_gradients, op_gradients, recomputed, tensors, tf
+from tfsafeops._tf import (
+    eager_ops,
+    op_gradients,
+    recomputed,
+    registry,
+    tapes,
+    tensors,
+    tf,
+)
 from tfsafeops._tf.eager_ops import EagerOp, id_of
 from tfsafeops.errors import UnsupportedGraphError
 
@@ -20,24 +28,24 @@ _IN_A_FUNCTION = "Take the gradient inside a tf.function, where the function run
 
 def call_for_tapes(function: Callable[..., Any], args: tuple, kwargs: Dict[str, Any]) -> Any:
     """Call `function`, and let the tapes record it as one op."""
-    if not fixed_gradients.is_taping():
+    if not tapes.is_taping():
         return function(*args, **kwargs)
     name, surroundings = getattr(function, "__name__", repr(function)), eager_ops.surroundings()
     first = _FirstRun(name, _numbers((args, kwargs)))
     # Lists and dicts are copied, since a caller or the function may change them.
     later_args, later_kwargs = _shallow((args, kwargs))
-    with eager_ops.intercept(first.note), eager_ops.stop_recording():
+    with eager_ops.intercept(first.note), tapes.stop_recording():
         results = _distinct(function(*args, **kwargs), first)
     outputs, log = _numbers(results), first.log()
-    sources = [each for each in first.sources.values() if fixed_gradients.is_watched(each)]
+    sources = [each for each in first.sources.values() if tapes.is_watched(each)]
 
     def backward(*given: Any) -> List[Any]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             for source in sources:
-                eager_ops.watch(tape, source)
+                tapes.watch(tape, source)
             with surroundings(), eager_ops.intercept(_SecondRun(name, log).replay):
                 again = _numbers(function(*later_args, **later_kwargs))
-        with eager_ops.stop_recording():
+        with tapes.stop_recording():
             if len(again) != len(outputs) or any(map(_differ, outputs, again)):
                 raise _not_repeatable(name)
         wanted = [at for at, each in enumerate(given) if each is not None]
@@ -52,8 +60,8 @@ def call_for_tapes(function: Callable[..., Any], args: tuple, kwargs: Dict[str, 
 
     for tensor, origins in first.escaped(outputs):
         read = [each for each in sources if id_of(each) in origins]
-        eager_ops.record_operation("Escaped", [tensor], read, refuse)
-    eager_ops.record_operation("Recompute", outputs, sources, backward)
+        tapes.record_operation("Escaped", [tensor], read, refuse)
+    tapes.record_operation("Recompute", outputs, sources, backward)
     return results
 
 
@@ -138,7 +146,7 @@ class _SecondRun:
         if masks or not self._waiting.get(key):
             return masks or execute()
         entry = self._waiting[key].popleft()
-        with eager_ops.stop_recording():
+        with tapes.stop_recording():
             if entry.stand_in is None:
                 return [tf.identity(each) for each in entry.outputs]  # new to the tapes
             stand_in = tf.zeros(entry.stand_in.shape, entry.stand_in.dtype)
@@ -148,7 +156,7 @@ class _SecondRun:
 
 def _key(name: str, op: EagerOp) -> Optional[Hashable]:
     """Return what an op with a state is known by in both runs, or None for any other."""
-    definition = recomputed.op_definition(op.type)
+    definition = registry.known_definition(op.type)
     culprit = eager_ops.stateful_op_in(op) if definition is None else None
     if culprit:
         raise UnsupportedGraphError(

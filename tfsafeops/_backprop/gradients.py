@@ -1,7 +1,7 @@
 """`tf.gradients`, safe in loops, across devices and from the NaN of dead entries."""
 
-import contextlib
-from typing import Any, List, NamedTuple, Optional
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator, List, Optional
 
 from tfsafeops._backprop import callables
 from tfsafeops._backprop.arrays import safe_array_sources
@@ -12,6 +12,7 @@ from tfsafeops._backprop.recomputation import one_block_at_a_time, recomputing
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._tf import autodiff, contexts, tf
 from tfsafeops._tf.autograph import without_autograph
+from tfsafeops._tf.op_gradients import as_list
 from tfsafeops._tf.tensors import backing_variable
 from tfsafeops.errors import InvalidArgumentError
 
@@ -49,72 +50,51 @@ def gradients(
         check_numerics: If true, a run in which a gradient is not finite fails with an
             `InvalidArgumentError` that names the forward op at fault and the line that built it.
     """
-    if not isinstance(check_numerics, bool):
-        raise InvalidArgumentError(f"check_numerics is {check_numerics!r}. Pass True or False.")
+    check_switches(check_numerics=check_numerics)
     _check_choices(aggregation_method, unconnected_gradients)
-    settings = _Options(
-        name,
-        colocate_gradients_with_ops,
-        gate_gradients,
-        aggregation_method,
-        unconnected_gradients,
-        check_numerics,
-    )
     if callables.is_traced(ys, args) and stop_gradients is not None:
         raise InvalidArgumentError(
             "stop_gradients cannot name the tensors of a function that has not run yet. Use "
             "tf.stop_gradient in the function."
         )
 
-    @without_autograph
-    def build(ys: Any, xs: Any, grad_ys: Any) -> List[Any]:
-        return _gradients(ys, xs, grad_ys, stop_gradients, settings)
+    options = (gate_gradients, aggregation_method)
 
+    def build(ys: Any, xs: Any, grad_ys: Any) -> List[Any]:
+        ys, xs, stops = tf.nest.map_structure(backing_variable, (ys, xs, stop_gradients))
+        graph = _graph_of(ys, xs)
+        colocate = colocate_gradients_with_ops and not autodiff.pfor_rejects_attributes()
+        with _safe_pass(graph, name, colocate) as scope, differentiable_backward_loops(ys, xs):
+            guarded = GuardedPass(ys, xs, grad_ys, stops, check_numerics)
+            with recomputing(graph), guarded.running():
+                results = autodiff.stock_gradients(
+                    ys, xs, grad_ys, scope, colocate, *options, stops, unconnected_gradients
+                )
+                return guarded.checked(one_block_at_a_time(results))
+
+    settings = (name, colocate_gradients_with_ops, *options, unconnected_gradients, check_numerics)
     return callables.with_losses(build, settings, ys, args, xs, grad_ys)
 
 
-class _Options(NamedTuple):
-    name: Optional[str]
-    colocate: bool
-    gate: bool
-    aggregation_method: Optional[int]
-    unconnected: Any
-    check_numerics: bool
-
-
-def _gradients(ys: Any, xs: Any, grad_ys: Any, stop_gradients: Any, options: _Options) -> List[Any]:
-    name, colocate = options.name, options.colocate and not autodiff.pfor_rejects_attributes()
-    ys, xs, stop_gradients = tf.nest.map_structure(backing_variable, (ys, xs, stop_gradients))
-    graph = _graph_of(ys, xs)
-    with contextlib.ExitStack() as scopes:
-        scopes.enter_context(graph.as_default())
+@contextmanager
+def _safe_pass(graph: tf.Graph, name: Optional[str], colocate: bool) -> Iterator[Optional[str]]:
+    """Mend the ops that a backward pass creates. Yield the name to give TensorFlow for it."""
+    with graph.as_default(), safe_sums(graph), safe_array_sources(graph), ExitStack() as scopes:
         # After an error TensorFlow would go on building inside the unfinished backward loop.
         scopes.callback(contexts.reset, graph, contexts.current_context(graph))
-        scopes.enter_context(safe_sums(graph))
-        scopes.enter_context(safe_array_sources(graph))
         if colocate:
             scopes.enter_context(safe_colocation(graph))
         # TensorArrays tell backward passes apart by a unique scope that starts with "gradients".
         if name is not None and ("/" in name or not name.startswith("gradients")):
             scopes.enter_context(tf.name_scope(name))
             name = "gradients"
-        scopes.enter_context(differentiable_backward_loops(ys, xs))
-        scopes.enter_context(recomputing(graph))
-        guarded = GuardedPass(ys, xs, grad_ys, stop_gradients, options.check_numerics)
-        with guarded.running():
-            results = autodiff.stock_gradients(
-                ys,
-                xs,
-                grad_ys,
-                name,
-                colocate,
-                options.gate,
-                options.aggregation_method,
-                stop_gradients,
-                options.unconnected,
-            )
-        results = guarded.checked(one_block_at_a_time(results))
-    return results
+        yield name
+
+
+def check_switches(**switches: Any) -> None:
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise InvalidArgumentError(f"{name} is {value!r}. Pass True or False.")
 
 
 def called_eagerly(function: str, arguments: str) -> InvalidArgumentError:
@@ -135,7 +115,7 @@ def _graph_of(ys: Any, xs: Any) -> tf.Graph:
         )
     values = []
     for argument, given in (("ys", ys), ("xs", xs)):
-        for index, value in enumerate(given if isinstance(given, (list, tuple)) else [given]):
+        for index, value in enumerate(as_list(given)):
             if value is None:
                 raise InvalidArgumentError(
                     f"{argument}[{index}] is None, which has no gradient. Pass tensors or "

@@ -10,7 +10,7 @@ import functools
 from typing import Any, ContextManager, Iterator
 
 from tfsafeops._backprop.loop_variables import home_device
-from tfsafeops._tf import autodiff, tf
+from tfsafeops._tf import autodiff, tensors, tf
 from tfsafeops._tf.op_hooks import Create, NewOp, intercept
 
 
@@ -82,13 +82,8 @@ def _follow_resource_user(op: tf.Operation, anchor: tf.Operation) -> None:
 
 
 def _device_of_call(function: tf.Graph) -> str:
-    graph = autodiff.outer_graph(function)
-    while graph is not None:
-        scopes = autodiff.colocation_scopes(graph)
-        if scopes:
-            return scopes[0].device
-        graph = autodiff.outer_graph(graph)
-    return ""
+    around = map(autodiff.colocation_scopes, tensors.enclosing_graphs(function)[1:])
+    return next((scopes[0].device for scopes in around if scopes), "")
 
 
 def _leave_device_without_kernel(op: tf.Operation, device: str) -> bool:

@@ -6,7 +6,7 @@ import tensorflow
 
 from tfsafeops._backprop.fused import Gradients
 from tfsafeops._backprop.gradients import gradients
-from tfsafeops._tf import fixed_gradients, tf
+from tfsafeops._tf import tapes, tf
 
 Tensors = Sequence[tf.Tensor]
 
@@ -31,7 +31,7 @@ def pull_back(
         return tape.gradient([results[index] for index in wanted], sources, list(given))
 
     tensors = (list(arguments), [tf.convert_to_tensor(of_results[index]) for index in wanted])
-    if fixed_gradients.is_taping():
+    if tapes.is_taping():
         # A tape cannot follow tf.gradients through a loop, and forward mode stops newer tapes
         # from recording. Both can follow a call.
         signature = tf.nest.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), tensors)

@@ -6,6 +6,7 @@ differently a second time, such as a random number or a variable's value, is kep
 """
 
 import contextlib
+import functools
 from typing import Any, ContextManager, Dict, Iterator, List, Optional, Sequence, Set
 
 from tfsafeops._backprop.fused import FUSED_OPS
@@ -16,10 +17,10 @@ from tfsafeops._tf import (
     autodiff,
     calls,
     contexts,
-    fixed_gradients,
     loops,
     op_gradients,
     recomputed,
+    tapes,
     tensors,
     tf,
 )
@@ -72,7 +73,7 @@ def block_gradient(end: Optional[tf.Operation], *given: Any) -> List[Any]:
     """The gradient of the op that ends a block, whoever is differentiating."""
     if end is None:  # tf.saved_model.save stores one trace for all ops of this name
         return list(given)
-    if _passes.top is None and recomputed.is_of_stock(end):
+    if _passes.top is None and not recomputed.is_ours(end):
         return op_gradients.stock_function(end)(end, *given)
     count = recomputed.result_count(end)
     passed = [None if each is None else tf.convert_to_tensor(each) for each in given[:count]]
@@ -82,7 +83,7 @@ def block_gradient(end: Optional[tf.Operation], *given: Any) -> List[Any]:
         if wanted and not _keeps_values.top:
             passed = _Block(end, passed, _passes.top).gradients
     # A tape that records this pass could not follow one within it, and a v1 loop allows none.
-    elif wanted and sources and not fixed_gradients.is_taping() and not contexts.loop_of(end):
+    elif wanted and sources and not tapes.is_taping() and not contexts.loop_of(end):
         # Another's pass offers no place to end the interception, so the block gets one of its own.
         with recomputing(tf.get_default_graph()):
             ys, weights = zip(*((end.outputs[at], passed[at]) for at in wanted))
@@ -243,10 +244,7 @@ def _repeatable_ops(end: tf.Operation, count: int) -> Set[tf.Operation]:
 
 def _is_pure(op: tf.Operation) -> bool:
     if op.type in calls.TYPES:
-
-        def find(name: str) -> Any:
-            return tensors.definition_of(tensors.functions_named(op.graph, name)[0])
-
+        find = functools.partial(tensors.definition_named, op.graph)
         return recomputed.stateful_op_in(op.get_attr("f").name, find) is None
     is_fused = (
         op.type == "IdentityN" and op.node_def.attr["_gradient_op_type"].s.decode() in FUSED_OPS

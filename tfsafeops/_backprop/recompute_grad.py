@@ -51,8 +51,7 @@ def _marked(results: Any, start: int) -> Any:
     made = {
         part.name: part
         for part in parts
-        if isinstance(part, tf.Tensor) and not tensors.is_eager(part) and part.graph is graph
-        if is_number(part)
+        if tensors.is_symbolic(part) and part.graph is graph and is_number(part)
     }
     sources = _sources(list(made.values()), start)
     # The gradients of a v1 array must all be taken in one pass.

@@ -12,7 +12,7 @@ from typing import Any, ContextManager, MutableSet
 
 import wrapt
 
-from tfsafeops._tf import autodiff, tf
+from tfsafeops._tf import autodiff, contexts, tensors, tf
 from tfsafeops._tf.op_hooks import Create, NewOp, intercept
 
 FOLDED_MARK = "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"
@@ -34,11 +34,9 @@ def safe_sums(graph: tf.Graph, *, everywhere: bool = False) -> ContextManager[An
     return intercept(graph, _make_safe if everywhere else _make_safe_in_loops)
 
 
-def has_safe_gradients(graph: Any) -> bool:
+def has_safe_gradients(graph: tf.Graph) -> bool:
     """Whether `safe_sums` has been used in `graph`, or in a graph around it."""
-    return graph is not None and (
-        graph in _PROTECTED or has_safe_gradients(getattr(graph, "outer_graph", None))
-    )
+    return any(each in _PROTECTED for each in tensors.enclosing_graphs(graph))
 
 
 def safe_sums_in_gradients(graph: tf.Graph) -> ContextManager[Any]:
@@ -53,7 +51,7 @@ def _make_safe_in_gradients(create: Create, graph: tf.Graph, new: NewOp) -> tf.O
 
 
 def _make_safe_in_loops(create: Create, graph: tf.Graph, new: NewOp) -> tf.Operation:
-    if new.op_type in _SUMS and (graph.building_function or autodiff.building_v1_loop(graph)):
+    if graph.building_function or contexts.innermost_loop(contexts.current_context(graph)):
         return _make_safe(create, graph, new)
     return create(new)
 

@@ -7,6 +7,7 @@ from tfsafeops._cells.cloning import unbuilt_copy
 from tfsafeops._cells.holdings import holdings
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf import tf
+from tfsafeops._tf.variables import is_eager_outside
 from tfsafeops.errors import InvalidArgumentError
 
 Memo = Dict[int, Any]
@@ -20,7 +21,7 @@ def deep_copy(stock: Callable[[Memo], Any], cell: Any, memo: Memo) -> Any:
     """
     layers = [part for part in holdings(cell) if internals.is_layer(part)]
     is_used = any(layer.built for layer in layers)
-    if not (is_used and internals.variables_live_in_a_graph()):
+    if not is_used or is_eager_outside():
         trial = dict(memo)
         try:
             copied = stock(trial)

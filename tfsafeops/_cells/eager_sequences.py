@@ -12,7 +12,7 @@ import numpy as np
 
 from tfsafeops._cells.sequence_keys import Draw
 from tfsafeops._tf import tf
-from tfsafeops._tf.cells import is_on_a_tape
+from tfsafeops._tf.tapes import is_on_a_tape
 
 # Sequences that one cell takes in turn, as tied layers and directions do. Any more are known only
 # by the very tensor that their last step returned.

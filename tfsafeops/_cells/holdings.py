@@ -4,9 +4,10 @@ import collections
 import functools
 import logging
 import types
-from typing import Any, Dict, Hashable, Iterable, Iterator, List, Sequence, Set
+from typing import Any, Callable, Dict, Hashable, Iterable, List, Sequence, Set
 
 from tfsafeops._cells.lifecycle import closure_of, lifecycle
+from tfsafeops._graph.solver import reachable
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf import tf
 from tfsafeops.errors import InvalidArgumentError
@@ -42,17 +43,20 @@ def owns_weights(value: Any) -> bool:
     return not internals.is_stock(type(value)) and lifecycle(value).use.makes_variables
 
 
-def holdings(root: Any) -> Iterator[Any]:
-    """Yield `root` and everything that it refers to, short of the graph and of modules."""
-    seen = {id(root): root}
-    pending = [root]
-    while pending:
-        value = pending.pop()
-        yield value
-        for part in _parts(value):
-            if id(part) not in seen:
-                seen[id(part)] = part
-                pending.append(part)
+def holdings(root: Any) -> List[Any]:
+    """Return `root` and everything that it refers to, short of the graph and of modules."""
+    return _reached(root, _parts)
+
+
+def _reached(root: Any, parts: Callable[[Any], Iterable[Any]]) -> List[Any]:
+    found = {id(root): root}
+
+    def neighbours(key: int) -> List[int]:
+        new = {id(part): part for part in parts(found[key])}
+        found.update(new)
+        return list(new)
+
+    return [found[key] for key in reachable([id(root)], neighbours)]
 
 
 def _parts(value: Any) -> Iterable[Any]:
@@ -76,21 +80,14 @@ def _direct_parts(values: List[Any]) -> List[Any]:
     return [value for value in values if owns_weights(value) or isinstance(value, CONTAINERS)]
 
 
-def inner_cells(cell: Any) -> List[Any]:
+def _inner_cells(cell: Any) -> List[Any]:
     """Return `cell` and the cells that it wraps or stacks."""
-    found = {id(cell): cell}
-    pending = [cell]
-    while pending:
-        value = pending.pop()
-        if is_cell(value):
-            parts = list(getattr(value, "__dict__", {}).values())
-        else:
-            parts = list(_parts(value))
-        for part in parts:
-            if id(part) not in found and (is_cell(part) or isinstance(part, CONTAINERS)):
-                found[id(part)] = part
-                pending.append(part)
-    return [value for value in found.values() if is_cell(value)]
+
+    def parts(value: Any) -> List[Any]:
+        held = getattr(value, "__dict__", {}).values() if is_cell(value) else _parts(value)
+        return [each for each in held if is_cell(each) or isinstance(each, CONTAINERS)]
+
+    return list(filter(is_cell, _reached(cell, parts)))
 
 
 def repeated_cells(cells: Sequence[Any]) -> List[List[int]]:
@@ -100,7 +97,7 @@ def repeated_cells(cells: Sequence[Any]) -> List[List[int]]:
     """
     positions: Dict[Hashable, Set[int]] = collections.defaultdict(set)
     for position, cell in enumerate(cells):
-        for inner in inner_cells(cell):
+        for inner in _inner_cells(cell):
             for key in internals.weight_identities(inner):
                 positions[key].add(position)
     groups = {tuple(sorted(group)) for group in positions.values() if len(group) > 1}

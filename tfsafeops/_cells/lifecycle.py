@@ -7,8 +7,9 @@ its constructor's arguments. Its methods' bytecode tells the two apart, even wit
 import dis
 import functools
 import types
-from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Set
 
+from tfsafeops._graph.solver import reachable
 from tfsafeops._tf.cells import is_base
 
 _VARIABLE_MAKERS = frozenset(
@@ -86,29 +87,25 @@ def closure_of(function: types.FunctionType) -> Dict[int, Any]:
 
 def _phase(cls: type, entry_points: Iterable[str]) -> Phase:
     phase = Phase({}, set(), set(), set())
-    visited: Set[str] = set()
-    pending = set(entry_points)
-    while pending:
-        name = pending.pop()
-        visited.add(name)
-        for owner in cls.__mro__:
-            if not is_base(owner):
-                for code in _code_of(vars(owner).get(name)):
-                    _read(code, code.co_varnames[0] if code.co_argcount else "self", phase)
-        pending |= phase.loads - visited
+
+    def read_method(name: str) -> Set[str]:
+        for owner in (each for each in cls.__mro__ if not is_base(each)):
+            for code in _code_of(vars(owner).get(name)):
+                _read(code, code.co_varnames[0] if code.co_argcount else "self", phase)
+        return phase.loads
+
+    reachable(entry_points, read_method)
     return phase
 
 
-def _code_of(method: Any) -> Iterator[types.CodeType]:
-    """Yield a method's code, and that of the functions which its decorators close over."""
-    pending = [method.fget if isinstance(method, property) else method]
-    seen = set()
-    while pending:
-        function = pending.pop()
-        if isinstance(function, types.FunctionType) and function not in seen:
-            seen.add(function)
-            yield function.__code__
-            pending += closure_of(function).values()
+def _code_of(method: Any) -> List[types.CodeType]:
+    """Return a method's code, and that of the functions which its decorators close over."""
+
+    def functions(values: Iterable[Any]) -> List[types.FunctionType]:
+        return [each for each in values if isinstance(each, types.FunctionType)]
+
+    first = functions([method.fget if isinstance(method, property) else method])
+    return [each.__code__ for each in reachable(first, lambda f: functions(closure_of(f).values()))]
 
 
 def _read(code: types.CodeType, self_name: str, phase: Phase) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Tu
 from tfsafeops._cells.masks import keyed_mask
 from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import nesting, tf
+from tfsafeops._tf.tensors import captured_from
 from tfsafeops.errors import UnsupportedGraphError
 
 
@@ -93,4 +94,4 @@ def _holds_state(tensor: Any) -> bool:
 def _sources(tensor: tf.Tensor) -> List[Any]:
     if type_has(tensor.op.type, Trait.FILLS):
         return []
-    return list(tensor.op.inputs) or [nesting.captured(tensor)]
+    return list(tensor.op.inputs) or [captured_from(tensor)]

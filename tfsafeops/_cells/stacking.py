@@ -16,8 +16,6 @@ from tfsafeops._tf.keras import require_keras
 from tfsafeops._tf.wrappers import stock_stack
 from tfsafeops.errors import InvalidArgumentError, SafetyWarning
 
-__all__ = ["multi_rnn_cell", "repeated_cells"]
-
 _NAME_GIVEN_AWAY: MutableMapping[int, Any] = weakref.WeakValueDictionary()
 
 

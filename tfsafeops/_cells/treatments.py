@@ -3,7 +3,7 @@
 import itertools
 from typing import Any, Callable, Dict, List, NoReturn, Tuple
 
-from tfsafeops._tf import stock_cells, tf, wrappers
+from tfsafeops._tf import stock_cells, tensors, tf, wrappers
 from tfsafeops.errors import InvalidArgumentError
 
 OutputAndState = Tuple[Any, Any]
@@ -90,9 +90,8 @@ class GatedCarry(Treatment):
 
 def _operands(tensor: tf.Tensor, *op_types: str) -> List[Tuple[tf.Tensor, ...]]:
     """Return the operands of a commutative op in both orders, if `tensor` is such an op's."""
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return list(itertools.permutations(tensor.op.inputs)) if tensor.op.type in op_types else []
+    op = tensors.behind_identities(tensor).op
+    return list(itertools.permutations(op.inputs)) if op.type in op_types else []
 
 
 class _OwnGRU(Treatment):

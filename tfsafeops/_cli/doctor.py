@@ -15,7 +15,7 @@ _WHEELS = (
     *("tensorflow", "tensorflow-cpu", "tensorflow-rocm", "tensorflow-directml"),
     *("intel-tensorflow", "tf-nightly", "tf-nightly-cpu"),
 )
-_TESTED = ((1, 15), (2, 1), (2, 15), (2, 22))
+_TESTED = ((1, 15), (2, 15), (2, 16), (2, 22))
 # The first CUDA release that compiles for each generation of cards, by major compute capability.
 _FIRST_CUDA = {7: (9, 0), 8: (11, 0), 9: (11, 8), 10: (12, 8), 11: (12, 8), 12: (12, 8)}
 _CURRENT_GPU_BUILD = "on Python 3.11, pip install 'tensorflow[and-cuda]==2.22.*'"

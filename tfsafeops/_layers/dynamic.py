@@ -1,6 +1,6 @@
 """`dynamic_rnn` and `bidirectional_dynamic_rnn` on the fused recurrence."""
 
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Any, Optional, Tuple
 
 from tfsafeops._cells.masks import streams_given_back
 from tfsafeops._layers import checks
@@ -8,6 +8,7 @@ from tfsafeops._layers.base import steps_and_batch
 from tfsafeops._layers.cell_runs import CellRun, cells_in, obstacle
 from tfsafeops._tf import callers, stock_cells, tf
 from tfsafeops._tf.autograph import without_autograph
+from tfsafeops._tf.functional import stock_dynamic_rnn
 from tfsafeops.errors import FallbackWarning, InvalidArgumentError
 
 
@@ -32,29 +33,6 @@ def dynamic_rnn(
     there do `parallel_iterations` and `swap_memory` matter. `compiled` is as in `lstm_layer`.
     """
     compiled = checks.checked_compiled(compiled)
-    options = (dtype, parallel_iterations, swap_memory, time_major, scope)
-    return _run(tf.nn.dynamic_rnn, compiled, cell, inputs, sequence_length, initial_state, *options)
-
-
-def in_place_of(stock: Callable[..., Any], args: tuple, kwargs: Dict[str, Any]) -> Any:
-    """Answer a call of `stock`, the original of a patched `tf.nn.dynamic_rnn`."""
-    return _run(stock, None, *args, **kwargs)
-
-
-@without_autograph
-def _run(
-    stock: Callable[..., Any],
-    compiled: Optional[bool],
-    cell: Any,
-    inputs: Any,
-    sequence_length: Any = None,
-    initial_state: Any = None,
-    dtype: Any = None,
-    parallel_iterations: Optional[int] = None,
-    swap_memory: bool = False,
-    time_major: bool = False,
-    scope: Any = None,
-) -> Tuple[Any, Any]:
     reason = obstacle(cell)
     if reason is None and getattr(getattr(inputs, "dtype", None), "is_complex", False):
         reason = "the inputs are complex"
@@ -64,7 +42,7 @@ def _run(
             FallbackWarning,
         )
         options = (dtype, parallel_iterations, swap_memory, time_major, scope)
-        return stock(cell, inputs, sequence_length, initial_state, *options)
+        return stock_dynamic_rnn(cell, inputs, sequence_length, initial_state, *options)
 
     with tf.variable_scope(scope or "rnn"):
         inputs, time_major = _checked_inputs(inputs, dtype), bool(time_major)

@@ -9,9 +9,9 @@ from typing import Any, Dict, Iterable, NamedTuple, Optional
 
 from tfsafeops._recurrence.activations import Activation, simplest
 from tfsafeops._tf import tf
-from tfsafeops._tf.cells import variables_live_in_a_graph
 from tfsafeops._tf.keras import keras
 from tfsafeops._tf.tensors import backing_variable
+from tfsafeops._tf.variables import is_eager_outside
 
 COLLECTION = "tfsafeops_recurrences"
 # Each is one op of that name, and the same function in every Keras.
@@ -38,7 +38,7 @@ def name_of(activation: Activation) -> Optional[str]:
 
 def leave(kernel: Any, behaviour: Behaviour) -> None:
     """Note what the owner of the variable `kernel` computes."""
-    if variables_live_in_a_graph():
+    if not is_eager_outside():
         # The name comes first, where `import_meta_graph` puts its scope.
         name = backing_variable(kernel).name.partition(":")[0]
         note = f"{name} {json.dumps(behaviour._asdict())}"

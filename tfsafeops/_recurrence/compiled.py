@@ -17,9 +17,10 @@ from tfsafeops._recurrence.operands import (
     SumGradients,
 )
 from tfsafeops._recurrence.steps import Tensors
-from tfsafeops._tf import callers, devices, fixed_gradients, keras_runs, native, tf, unexported
+from tfsafeops._tf import callers, devices, keras_runs, native, tf, unexported
 from tfsafeops._tf.keras import KERAS_3, keras
 from tfsafeops._tf.scopes import ThreadStack
+from tfsafeops._tf.variables import is_eager_outside
 from tfsafeops.errors import FallbackWarning
 
 FORWARD_OP, BACKWARD_OP = "TfsafeopsRecurrenceV1", "TfsafeopsRecurrenceGradV1"
@@ -53,7 +54,7 @@ def chosen(compiled: Optional[bool], dtype: tf.DType, spec: RecurrenceSpec) -> O
 
 
 def _by_default() -> Optional[Engine]:
-    if fixed_gradients.in_eager_program():
+    if is_eager_outside():
         is_ours = tf.executing_eagerly() or _in_graphs.top or keras_runs.in_own_function()
         return COMPILED if is_ours else None
     can_hide = unexported.CAN_HIDE and not tf.get_default_graph().building_function

@@ -8,7 +8,7 @@ import tensorflow
 from tfsafeops._recurrence.extras import Extras
 from tfsafeops._recurrence.operands import AXES, Operands
 from tfsafeops._recurrence.steps import Tensors
-from tfsafeops._tf import devices, fixed_gradients, tf
+from tfsafeops._tf import devices, fixed_gradients, tapes, tf
 
 _TRACES_KEPT = 256
 
@@ -51,7 +51,7 @@ _VARYING = [axes.count("t") + axes.count("b") for axes in _flat(AXES)]  # they c
 
 def _argument(tensor: tf.Tensor, varying_axes: int) -> _Argument:
     shape = (*[None] * varying_axes, *tensor.shape.as_list()[varying_axes:])
-    return _Argument(shape, tensor.dtype, fixed_gradients.is_watched(tensor))
+    return _Argument(shape, tensor.dtype, tapes.is_watched(tensor))
 
 
 @functools.lru_cache(_TRACES_KEPT)

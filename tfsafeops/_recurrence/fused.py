@@ -29,7 +29,7 @@ from tfsafeops._recurrence.operands import (
 )
 from tfsafeops._recurrence.stacked import STACKED
 from tfsafeops._recurrence.stand_in import StandIn, offered
-from tfsafeops._tf import fixed_gradients, tf
+from tfsafeops._tf import contexts, fixed_gradients, tapes, tf
 from tfsafeops._tf.fixed_gradients import cut
 
 # cuDNN gives the results and their plain gradient. The loops run only for per-example factors.
@@ -39,7 +39,7 @@ CUDNN = STACKED._replace(name="Cudnn")
 def fused(operands: Operands, spec: RecurrenceSpec, engine: Engine, stand_in: bool) -> Results:
     """With `stand_in`, the kernel takes the engine's place in Keras' runs."""
     op_format = OpFormat(engine, spec.cell, spec.time_major, bool(operands.extras.given))
-    differentiable = fixed_gradients.may_be_differentiated()
+    differentiable = not tf.executing_eagerly() or tapes.is_taping()
     record = None
     if engine is CUDNN:
         sequence, state = cudnn.run(_for_the_loops(op_format, operands), spec)
@@ -57,7 +57,7 @@ def fused(operands: Operands, spec: RecurrenceSpec, engine: Engine, stand_in: bo
         keep_beside(results, sizes, record)
     inputs = with_gaps_filled(op_format.flat(results, operands), operands.kernel.dtype)
     masks = (operands.input_masks, operands.recurrent_masks)
-    of_masks = any(each is not None and fixed_gradients.is_watched(each) for each in masks)
+    of_masks = any(each is not None and tapes.is_watched(each) for each in masks)
 
     def on_tape(gradients: Gradients) -> Gradients:
         if engine is CUDNN:
@@ -116,7 +116,9 @@ def _start_recording(op_format: OpFormat, op: tf.Operation, sizes: tf.Tensor, no
         op_format.restore_shapes(Results(None, operands.state), operands, sizes)
         results, record = _run(op_format, operands, spec, record=True)
         keep_beside(results, sizes, record)
-    fixed_gradients.replace_inputs(op, [results.sequence, *results.state])
+    for index, result in enumerate([results.sequence, *results.state]):
+        if result is not None:  # autodiff reaches neither the old tensor nor the new one
+            contexts.replace_input(op, index, result)
     return record
 
 

@@ -18,7 +18,8 @@ from tfsafeops._recurrence.operands import (
 )
 from tfsafeops._recurrence.stacked import STACKED
 from tfsafeops._recurrence.steps import Tensors
-from tfsafeops._tf import VERSION, devices, fixed_gradients, keras_runs, tf, xla
+from tfsafeops._tf import VERSION, devices, fixed_gradients, keras_runs, tapes, tf, xla
+from tfsafeops._tf.variables import is_eager_outside
 from tfsafeops.errors import InvalidArgumentError
 
 
@@ -104,11 +105,11 @@ def _choose_engine(
         # XLA can size the faster engine's list only here.
         is_sized = xla.is_outermost() and operands.inputs.shape.is_fully_defined()
         return BLOCKED if is_sized and not on_gpu and not operands.extras.given else STACKED
-    in_eager_program = fixed_gradients.in_eager_program()
+    in_eager_program = is_eager_outside()
     if on_gpu:
         return CUDNN if in_eager_program and allow_cudnn and cudnn.fits(operands, spec) else STACKED
     engine = with_kernel or BLOCKED
-    return engine.deferred() if in_eager_program and not fixed_gradients.is_taping() else engine
+    return engine.deferred() if in_eager_program and not tapes.is_taping() else engine
 
 
 def _reversed(sequence: tf.Tensor, time: int) -> tf.Tensor:

@@ -8,7 +8,6 @@ from tfsafeops._tf import VERSION, internal, private, tf
 
 # Read once, since `patch` replaces the module's attribute.
 _GRADIENTS_HELPER = internal("ops.gradients_util:_GradientsHelper")
-_containing_loop = internal("ops.control_flow_util:GetContainingWhileContext")
 _RESOURCE = tf.resource.as_datatype_enum
 _LAST_VALUE_TYPE = 100  # a reference's code is its value's plus this
 
@@ -22,10 +21,6 @@ def stock_gradients(*args: Any, **kwargs: Any) -> List[Any]:
 def graph_of(values: Sequence[Any]) -> tf.Graph:
     """Return the graph in which TensorFlow would build an op on `values`."""
     return internal("framework.ops:_get_graph_from_inputs")(values)
-
-
-def building_v1_loop(graph: tf.Graph) -> bool:
-    return _containing_loop(private(graph, "_get_control_flow_context")()) is not None
 
 
 def pfor_rejects_attributes() -> bool:
@@ -49,10 +44,6 @@ def has_device_scope(graph: tf.Graph) -> bool:
 
 def apply_device_scopes(op: tf.Operation) -> None:
     private(op.graph, "_apply_device_functions")(op)
-
-
-def outer_graph(graph: tf.Graph) -> Optional[tf.Graph]:
-    return getattr(graph, "outer_graph", None) if graph.building_function else None
 
 
 def is_function_call(op: tf.Operation) -> bool:

@@ -116,6 +116,5 @@ def _owner(call: tf.Operation) -> Optional[Any]:
 
 def _may_be_swapped(call: tf.Operation) -> bool:
     """Whether an earlier gradient of `call` counts on Grappler's swapping both of them."""
-    function = tensors.functions_named(call.graph, call.get_attr("f").name)[0]
-    attributes = tensors.definition_of(function).attr
+    attributes = tensors.definition_named(call.graph, call.get_attr("f").name).attr
     return _SWAPPABLE in attributes and calls.is_differentiated(call) and devices.has_gpu()

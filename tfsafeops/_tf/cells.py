@@ -7,11 +7,6 @@ from tfsafeops._tf.keras import keras
 
 _Template = internal("ops.template:Template")
 _VARIABLE_TYPES = internal("ops.variables:Variable"), internal("ops.variables:PartitionedVariable")
-_should_record = internal(
-    "eager.record:should_record_backprop",
-    "eager.tape:should_record_backprop",
-    "eager.tape:should_record",
-)
 
 _FRAMEWORKS = ("tensorflow", "tensorflow_core", "tf_keras", "keras")
 _BASE_NAMES = ("Layer", "BaseRandomLayer", "Network", "Model", "Module", "Trackable")
@@ -87,19 +82,9 @@ def is_variable(value: Any) -> bool:
     return isinstance(value, _VARIABLE_TYPES)
 
 
-def variables_live_in_a_graph() -> bool:
-    """Whether new variables get their values from a session, as in TensorFlow 1."""
-    return not internal("framework.ops:executing_eagerly_outside_functions")()
-
-
 def ignores_variable_scopes(layer: Any) -> bool:
     """Whether `layer` is one of Keras', whose weights `reuse=True` does not find again."""
     return is_layer(layer) and getattr(layer, "_keras_style", True)
-
-
-def is_on_a_tape(tensor: tf.Tensor) -> bool:
-    """Whether a `GradientTape` that is open now has recorded the eager `tensor`."""
-    return bool(_should_record([tensor]))
 
 
 def unwrapped(container: Any) -> Any:

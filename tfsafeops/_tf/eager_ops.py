@@ -8,12 +8,10 @@ from typing import Any, Callable, ContextManager, Iterator, List, NamedTuple, Op
 
 from tfsafeops._tf import internal, patching, recomputed, tf
 from tfsafeops._tf.scopes import ThreadStack, WhileInUse, shadowed
+from tfsafeops._tf.tapes import runtime
 
-runtime = internal("eager.execute:pywrap_tfe", "eager.execute:pywrap_tensorflow")
 _functions = internal("eager.polymorphic_function.eager_function_run", "eager.def_function")
 _context = internal("eager.context:context")
-_tapes = internal("eager.record", "eager.tape")
-stop_recording, record_operation = _tapes.stop_recording, _tapes.record_operation
 next_id = internal("framework.ops:uid")  # tensors are numbered by the same counter
 
 # Where each Keras keeps, for a thread, the `training` and the precision of the layer being called.
@@ -95,11 +93,6 @@ def stateful_op_in(call: EagerOp) -> Optional[str]:
     if hasattr(_context(), "get_function_def"):
         return recomputed.stateful_op_in(call.type, _context().get_function_def)
     return "a variable" if any(each.dtype == tf.resource for each in call.inputs) else None
-
-
-def watch(tape: tf.GradientTape, tensor: tf.Tensor) -> None:
-    """Unlike `tape.watch`, take a variable's handle without a warning."""
-    runtime.TFE_Py_TapeWatch(tape._tape._tape, tensor)
 
 
 def surroundings() -> Callable[[], contextlib.ExitStack]:

@@ -4,21 +4,15 @@
 """
 
 import contextlib
-import functools
 from typing import Any, Callable, Iterator, List, Optional, Sequence
 
-from tfsafeops._tf import VERSION, internal, tf
+from tfsafeops._tf import VERSION, internal, tapes, tf
 
 Tensors = Sequence[tf.Tensor]
 Gradients = Sequence[Optional[tf.Tensor]]
 
 _INTEGERS = {2: tf.uint16, 4: tf.uint32, 8: tf.uint64}  # a GPU would hold int32 in host memory
 _NOTE = "_tfsafeops_note"
-
-
-@functools.lru_cache(maxsize=None)
-def _tapes() -> Any:
-    return internal("eager.record", "eager.tape")
 
 
 def cut(tensor: tf.Tensor) -> tf.Tensor:
@@ -59,13 +53,11 @@ def attach(
 
     Tapes ignore that name, and call `on_tape(output_gradients)` in its place. The op keeps `note`.
     """
-    with _tapes().stop_recording(), tf.get_default_graph().gradient_override_map(
-        {"IdentityN": name}
-    ):
+    with tapes.stop_recording(), tf.get_default_graph().gradient_override_map({"IdentityN": name}):
         outputs = tf.identity_n(list(tensors))
     if note and not tf.executing_eagerly():
         outputs[0].op._set_attr(_NOTE, tf.AttrValue(s=note.encode()))
-    _tapes().record_operation(name, outputs, list(tensors), lambda *each: list(on_tape(each)))
+    tapes.record_operation(name, outputs, list(tensors), lambda *each: list(on_tape(each)))
     return outputs
 
 
@@ -81,41 +73,9 @@ def building_before(op: tf.Operation) -> Iterator[None]:
         yield
 
 
-def replace_inputs(op: tf.Operation, firsts: Sequence[Optional[tf.Tensor]]) -> None:
-    """Give `op` other tensors for its first inputs. Autodiff must reach neither old nor new."""
-    for index, tensor in enumerate(firsts):
-        if tensor is not None:
-            op._update_input(index, tensor)
-
-
-def is_watched(tensor: tf.Tensor) -> bool:
-    """Whether a tape that is recording could ask for `tensor`'s gradient."""
-    tapes = _tapes()
-    if VERSION < (2, 1):
-        return tapes.should_record([tensor])
-    if tapes.should_record_backprop([tensor]):
-        return True
-    return is_taping() and bool(internal("eager.forwardprop_util:pack_tangents")([tensor]).tangents)
-
-
-def is_taping() -> bool:
-    """Whether a tape or a forward-mode accumulator is recording."""
-    return bool(_tapes().could_possibly_record())
-
-
 def call_unchecked(function: Any, arguments: Tensors) -> List[tf.Tensor]:
     """Call a concrete function without matching its signature, which takes a millisecond."""
     return function._call_flat(list(arguments), function.captured_inputs)
-
-
-def in_eager_program() -> bool:
-    """Whether execution is eager outside all functions."""
-    return internal("framework.ops:executing_eagerly_outside_functions")()
-
-
-def may_be_differentiated() -> bool:
-    """Whether a gradient could be asked of what is computed now."""
-    return not tf.executing_eagerly() or is_taping()
 
 
 def tracing_for_saved_model() -> bool:

@@ -1,18 +1,19 @@
-"""TensorFlow's `map_fn` and `scan`, and the internals that a gradient in their bodies meets."""
+"""TensorFlow's functions that loop, and the internals that a gradient in their bodies meets."""
 
 import contextlib
 import inspect
 from typing import Any, Callable, Iterator, List, Optional, Tuple
 
-from tfsafeops._tf import internal, tf
+from tfsafeops._tf import internal, tensors, tf
+from tfsafeops._tf.tracing import with_autograph
 
 # Read once, since `patch` replaces the modules' attributes.
 _MAP_FN = internal("ops.map_fn:map_fn")
 stock_scan = internal("ops.functional_ops:scan")
+stock_dynamic_rnn = internal("ops.rnn:dynamic_rnn")
 
 _MAP_FN_IS_RECENT = "fn_output_signature" in inspect.signature(_MAP_FN).parameters
 _FuncGraph = internal("framework.func_graph:FuncGraph")
-_EagerTensor = internal("framework.ops:EagerTensor")
 make_decorator = internal("util.tf_decorator:make_decorator")  # Keras reads its signature
 Variable = internal("ops.variables:Variable")
 
@@ -27,10 +28,7 @@ def stock_map_fn(fn: Callable[..., Any], elems: Any, signature: Any, **options: 
 
 def as_map_fn_calls_it(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Apply AutoGraph to `fn` where `tf.map_fn` would."""
-    if not _MAP_FN_IS_RECENT:
-        return fn
-    status = internal("autograph.core.ag_ctx:control_status_ctx")()
-    return internal("autograph.impl.api:tf_convert")(fn, status)
+    return with_autograph(fn) if _MAP_FN_IS_RECENT else fn
 
 
 def relaxed_function(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +40,7 @@ def relaxed_function(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def index_read(value: Any) -> Optional[tf.Tensor]:
     """Return the index at which `value` was read from a `TensorArray`, if it was."""
-    if not isinstance(value, tf.Tensor) or isinstance(value, _EagerTensor):
+    if not tensors.is_symbolic(value):
         return None
     is_read = value.op.type in ("TensorArrayReadV3", "TensorListGetItem")
     return value.op.inputs[1] if is_read else None
@@ -56,17 +54,13 @@ def variables_linked_to(body: tf.Graph) -> Iterator[None]:
     starts from the body's alone. It follows `graph.captures` between graphs, so for the time
     being each outer graph says that it captured the body's placeholder.
     """
-    graphs = []
-    graph = body
-    while isinstance(graph, _FuncGraph):
-        graphs.append(graph)
-        graph = graph.outer_graph
+    graphs = [each for each in tensors.enclosing_graphs(body) if isinstance(each, _FuncGraph)]
 
     def linked_captures(graph: tf.Graph) -> List[Tuple[tf.Tensor, tf.Tensor]]:
         in_body = {
             id(outside): inside
             for outside, inside in _FuncGraph.captures.fget(body)
-            if isinstance(outside, _EagerTensor) and outside.dtype == tf.resource
+            if tensors.is_eager(outside) and outside.dtype == tf.resource
         }
         return [
             (in_body.get(id(outside), outside), inside)

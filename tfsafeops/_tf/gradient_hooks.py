@@ -17,9 +17,9 @@ from typing import (
 import wrapt
 
 from tfsafeops._tf import gathers, internal, patching, private, tf
-from tfsafeops._tf.eager_ops import runtime
 from tfsafeops._tf.op_gradients import GradientFunction, as_list, can_carry, gradient_function
 from tfsafeops._tf.scopes import ThreadStack, WhileInUse, all_of, shadowed
+from tfsafeops._tf.tapes import runtime
 
 _CALL_BACKWARD = "_rewrite_forward_and_call_backward"
 _tape_gradient = internal("eager.backprop:_gradient_function")

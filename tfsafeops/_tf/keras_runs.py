@@ -6,7 +6,7 @@ import sys
 import traceback
 from typing import Any, Callable, List, Pattern, Sequence, Tuple
 
-from tfsafeops._tf import internal, tf, unexported
+from tfsafeops._tf import internal, tensors, tf, unexported
 
 _KERAS = re.compile(r"(tensorflow(_core)?\.python\.|tf_)?keras\.")
 _TRAINING = re.compile(
@@ -15,6 +15,7 @@ _TRAINING = re.compile(
 _FUNCTIONS = re.compile(
     r"(train|test|predict|distributed)_function|run_step|(one|multi)_step_on_(data|iterator)\w*"
 )
+_CONTROL_FLOW = "control_flow_v2_func_graphs"
 
 Connections = List[Tuple[tf.Tensor, tf.Tensor]]  # placeholders, and what to read in their place
 
@@ -29,11 +30,9 @@ def in_own_function() -> bool:
 
     A user's function inside it does not count: its trace is kept, and could be exported later.
     """
-    graph, names = tf.get_default_graph(), []
-    while graph.building_function:
-        if not type(graph).__module__.endswith("control_flow_v2_func_graphs"):
-            names.append(graph.name)
-        graph = graph.outer_graph
+    graphs = tensors.enclosing_graphs(tf.get_default_graph())
+    functions = (each for each in graphs if each.building_function)
+    names = [each.name for each in functions if not type(each).__module__.endswith(_CONTROL_FLOW)]
     strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
     return (
         bool(names)

@@ -1,18 +1,12 @@
 """The loops and conds around the op that is being built, in either version of control flow."""
 
-from typing import Any, ContextManager, List, NamedTuple, Optional
+from typing import ContextManager, List, NamedTuple
 
 from tfsafeops._tf import contexts, internal, tf
-from tfsafeops._tf.tensors import captures
+from tfsafeops._tf.tensors import captured_from
 
-_LoopBody = internal(
-    "ops.control_flow_v2_func_graphs:WhileBodyFuncGraph",
-    "ops.control_flow_util_v2:WhileBodyFuncGraph",
-)
-_Branch = internal(
-    "ops.control_flow_v2_func_graphs:CondBranchFuncGraph",
-    "ops.control_flow_util_v2:CondBranchFuncGraph",
-)
+_LoopBody = internal("ops.control_flow_v2_func_graphs:WhileBodyFuncGraph")
+_Branch = internal("ops.control_flow_v2_func_graphs:CondBranchFuncGraph")
 _Defun = internal("framework.function:_FuncGraph")
 
 
@@ -51,7 +45,7 @@ class ControlScope(NamedTuple):
         if tensor.graph is not self.graph:
             return False
         if self.context is None:
-            return tensor.op.type == "Placeholder" and captured(tensor) is None
+            return tensor.op.type == "Placeholder" and captured_from(tensor) is None
         return tensor.op.type == "Merge" and any(
             source.op.type == "Enter" and source.op in self._enters() for source in tensor.op.inputs
         )
@@ -66,12 +60,3 @@ def current_place() -> ControlScope:
 
 def _current_place_in(graph: tf.Graph) -> ControlScope:
     return ControlScope(graph, contexts.current_context(graph))
-
-
-def captured(tensor: tf.Tensor) -> Optional[Any]:
-    """Return the outer graph's tensor for which `tensor` stands in a function."""
-    if tensor.op.type == "Placeholder":
-        for outer, inner in captures(tensor.graph):
-            if inner is tensor:
-                return outer
-    return None

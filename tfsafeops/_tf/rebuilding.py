@@ -55,9 +55,9 @@ def _loop(
     moving = [
         index
         for index, (given, result) in enumerate(zip(body.inputs, body.outputs))
-        if index > _LIMIT and _behind(result) is not given
+        if index > _LIMIT and tensors.behind_identities(result) is not given
     ]
-    goes_on, limit = _behind(test.outputs[0]), None
+    goes_on, limit = tensors.behind_identities(test.outputs[0]), None
     if goes_on.op.type == "LogicalAnd" and _reads(goes_on.op.inputs[0], test.inputs[_COUNTER]):
         goes_on, limit = goes_on.op.inputs[1], inputs[_LIMIT]
 
@@ -81,9 +81,3 @@ def _loop(
 
 def _reads(tensor: tf.Tensor, source: tf.Tensor) -> bool:
     return any(each is source for each in tensor.op.inputs)
-
-
-def _behind(tensor: tf.Tensor) -> tf.Tensor:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor

@@ -1,8 +1,46 @@
-"""What the installed build knows about ops and devices, for graphs that it does not run."""
+"""What the installed build knows about ops, their gradients and devices."""
 
-from typing import Any
+import inspect
+from typing import Any, Dict, NamedTuple, Tuple
 
 from tfsafeops._tf import autodiff, internal, tf
+
+gradients = internal("framework.ops:_gradient_registry")
+_definitions = internal("framework.op_def_registry")
+
+
+class CustomGradient(NamedTuple):
+    """Where the function of a `tf.custom_gradient` is written, and how many results it serves."""
+
+    module: str = ""
+    path: Tuple[str, ...] = ()  # the names of the functions around it, and its own
+    results: int = 0
+
+    @property
+    def author(self) -> Tuple[str, ...]:
+        return (self.module, *self.path[:1])
+
+
+def custom_gradient(op: tf.Operation) -> CustomGradient:
+    """Return an empty description if `op` has none, or if it was built by another process."""
+    name = op.node_def.attr["_gradient_op_type"].s.decode() if op.type == "IdentityN" else ""
+    if not name.startswith("CustomGradient-"):
+        return CustomGradient()
+    try:
+        held = _closure(_closure(gradients.lookup(name)).get("tape_grad_fn"))
+    except LookupError:
+        return CustomGradient()
+    module, path = (getattr(held.get("grad_fn"), k, "") for k in ("__module__", "__qualname__"))
+    return CustomGradient(str(module), tuple(path.split(".")), held.get("flat_result_len", 0))
+
+
+def _closure(function: Any) -> Dict[str, Any]:
+    return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
+
+
+def known_definition(op_type: str) -> Any:
+    """Return the definition of a type of op, or None for the name of a function."""
+    return (getattr(_definitions, "get", None) or _definitions.get_registered_ops().get)(op_type)
 
 
 def lists_kernels(device_type: str) -> bool:
@@ -15,6 +53,7 @@ def lists_kernels(device_type: str) -> bool:
 
 
 def op_definition(op_type: str) -> Any:
+    """Ask the runtime, which also knows the ops that Python has not been told of."""
     graph = tf.Graph()
     return (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op_type)
 

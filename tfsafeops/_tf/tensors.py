@@ -25,6 +25,10 @@ def is_eager(value: Any) -> bool:
     return isinstance(value, _EagerTensor)
 
 
+def is_symbolic(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and not is_eager(value)
+
+
 def ancestors(tensor: tf.Tensor) -> Set[tf.Operation]:
     """Return the op of `tensor`, and all whose values it reads."""
     if not hasattr(tensor, "op"):  # an eager tensor
@@ -37,6 +41,12 @@ def ancestors(tensor: tf.Tensor) -> Set[tf.Operation]:
                 found.add(source.op)
                 pending.append(source.op)
     return found
+
+
+def behind_identities(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
 
 
 def enclosing_graphs(graph: tf.Graph) -> List[tf.Graph]:
@@ -56,7 +66,7 @@ def captures(graph: tf.Graph) -> List[Tuple[tf.Tensor, tf.Tensor]]:
 
 def captured_from(tensor: Any) -> Any:
     """Return the outer tensor that `tensor` is a function's placeholder for, or None."""
-    if not isinstance(tensor, tf.Tensor) or is_eager(tensor) or tensor.op.type != "Placeholder":
+    if not is_symbolic(tensor) or tensor.op.type != "Placeholder":
         return None
     return next((outer for outer, inner in captures(tensor.graph) if inner is tensor), None)
 
@@ -102,9 +112,22 @@ def differentiated_as(x: Any) -> tf.Tensor:
     return x.handle if hasattr(x, "handle") else x.op.outputs[0]
 
 
+def differentiated_in(given: Any) -> List[tf.Tensor]:
+    """Return what autodiff starts or stops at. TensorFlow has its own errors for anything else."""
+    found = []
+    for each in tf.nest.flatten(given):
+        is_variable = isinstance(each, tf.Variable) or hasattr(each, "handle")
+        found += [differentiated_as(each)] if is_variable else tf.nest.flatten(each, True)
+    return [each for each in found if isinstance(each, tf.Tensor)]
+
+
 def function_body(op: tf.Operation, attribute: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
     """Return a private copy of a function that `op` calls, with `inputs` and `outputs`."""
-    definition = definition_of(functions_named(op.graph, op.get_attr(attribute).name)[0])
+    return body_named(op, op.get_attr(attribute).name, arguments)
+
+
+def body_named(op: tf.Operation, name: str, arguments: Sequence[tf.Tensor]) -> tf.Graph:
+    definition = definition_named(op.graph, name)
     shapes = [argument.shape for argument in arguments]
     with op.graph.as_default():
         return as_copy_for(op, _function_def_to_graph(definition, input_shapes=shapes))
@@ -137,7 +160,8 @@ def functions_named(graph: tf.Graph, name: str) -> List[Any]:
     return [found for found in functions if found is not None]
 
 
-def definition_of(function: Any) -> Any:
+def definition_named(graph: tf.Graph, name: str) -> Any:
+    function = functions_named(graph, name)[0]
     return getattr(function, "cached_definition", None) or function.definition
 
 

@@ -6,6 +6,7 @@ from typing import Any, Callable, Iterable, Optional, Sequence, Set
 from tfsafeops._tf import internal, tensors, tf
 
 _ResourceVariable = internal("ops.resource_variable_ops:ResourceVariable")
+_eager_outside_functions = internal("framework.ops:executing_eagerly_outside_functions")
 _UNLISTED = "_tfsafeops_unlisted"
 _AS_A_METRIC = {
     "aggregation": tf.VariableAggregation.SUM,
@@ -14,9 +15,8 @@ _AS_A_METRIC = {
 
 
 def is_eager_outside() -> bool:
-    """Whether the program is eager, though this call may be traced."""
-    with tf.init_scope():
-        return tf.executing_eagerly()
+    """Whether the program is eager, though this call may be traced. If not, it has sessions."""
+    return _eager_outside_functions()
 
 
 def unlisted_zeros(

@@ -6,8 +6,8 @@ from typing import Any, Tuple
 
 from tfsafeops._tf import VERSION, tf
 from tfsafeops._tf.autograph import without_autograph
-from tfsafeops._tf.cells import variables_live_in_a_graph
 from tfsafeops._tf.keras import KERAS_3, RNNCell, keras
+from tfsafeops._tf.variables import is_eager_outside
 from tfsafeops._tf.wrappers import zero_state_as_sized
 
 
@@ -46,7 +46,7 @@ class _Keras2Wrapper(_Wrapper, RNNCell):
     @property
     def name(self) -> str:
         """Keras builds a cell in a scope of this name. In a graph that would use the name up."""
-        return super().name if variables_live_in_a_graph() else self.cell.name
+        return self.cell.name if is_eager_outside() else super().name
 
     @without_autograph
     def __call__(self, inputs: Any, state: Any, scope: Any = None, **options: Any) -> Any:
@@ -63,7 +63,7 @@ class _Keras2Wrapper(_Wrapper, RNNCell):
 
     def build(self, input_shape: Any) -> None:
         # In a graph, checkpoints hold the names that the variables get in the first step.
-        waits = _call_context().in_call and variables_live_in_a_graph()
+        waits = _call_context().in_call and not is_eager_outside()
         # A stack that counts as built would look for its variables, and not make them.
         builds_in_call = type(self.cell).build is RNNCell.build
         if not (waits or builds_in_call or self.cell.built):

@@ -1,6 +1,5 @@
 """Stock gradients that are NaN where the loss is finite."""
 
-import re
 from typing import Iterator, List, Optional, Tuple
 
 from tfsafeops._backprop.dead import exact, rules
@@ -9,18 +8,18 @@ from tfsafeops._backprop.dead.hazards import Hazards, Reach
 from tfsafeops._backprop.dead.supervision import SCOPE
 from tfsafeops._graph.solver import reachable
 from tfsafeops._tf import bodies, op_gradients, tf
+from tfsafeops._tf.nodes import BACKWARD_NAME
 
 FIX = (
     "Take the gradients with tso.gradients or tso.safe_optimizer, or run the program with "
     "`tfsafeops run`."
 )
-_BACKWARD = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 
 
 def find(graph_def: tf.GraphDef, live: Optional[tf.Graph]) -> Iterator[Tuple[tf.Operation, str]]:
     functions = [node for function in graph_def.library.function for node in function.node_def]
     nodes = [*graph_def.node, *functions]
-    if not any(_BACKWARD.search(node.name) for node in nodes):
+    if not any(BACKWARD_NAME.search(node.name) for node in nodes):
         return
     if live is None:
         try:
@@ -28,12 +27,12 @@ def find(graph_def: tf.GraphDef, live: Optional[tf.Graph]) -> Iterator[Tuple[tf.
                 tf.import_graph_def(graph_def, name="")
         except (ValueError, tf.errors.OpError):  # such as an op that this build does not have
             return
-    yield from _in_graph(live, any(_BACKWARD.search(node.name) for node in functions))
+    yield from _in_graph(live, any(BACKWARD_NAME.search(node.name) for node in functions))
 
 
 def _in_graph(graph: tf.Graph, goes_into_functions: bool) -> Iterator[Tuple[tf.Operation, str]]:
     ops = graph.get_operations()
-    named = [op for op in ops if _BACKWARD.search(op.name)]
+    named = [op for op in ops if BACKWARD_NAME.search(op.name)]
     if not named:  # such as in Keras' training function, around its step
         for op in ops if goes_into_functions else ():
             for body in bodies.functions_of(op).graphs if op.type in bodies.TYPES else ():

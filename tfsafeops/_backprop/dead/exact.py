@@ -2,7 +2,7 @@
 
 from typing import Any, Callable, Dict, List
 
-from tfsafeops._backprop.dead import masks
+from tfsafeops._backprop.dead import masks, rules
 from tfsafeops._backprop.dead.flow import FlowOp
 from tfsafeops._backprop.dead.ranges import Ranges, constant
 from tfsafeops._tf import tf
@@ -72,5 +72,5 @@ def replacements(sources: List[FlowOp], ranges: Ranges) -> Dict[FlowOp, Exact]:
 def _has_zero_exponent(source: FlowOp, ranges: Ranges) -> bool:
     base, exponent = source.inputs.values()
     is_fixed = constant(exponent) is not None or ranges.bounds(exponent) == (0, 0)
-    is_counted = exponent.source.op.type in ("Range", "Cast") and not exponent.moves
+    is_counted = exponent.source.op.type in rules.COUNTERS and not exponent.moves
     return (is_fixed or is_counted) and ranges.may_be_zero(exponent) and ranges.may_be_zero(base)

@@ -4,7 +4,7 @@ from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 from tfsafeops._backprop.dead import rules
 from tfsafeops._backprop.dead.rules import DeadRule, Family
-from tfsafeops._graph.walk import pushed_value
+from tfsafeops._graph.walk import is_back_edge, pushed_value
 from tfsafeops._tf import bodies, contexts, op_gradients, tensors, tf
 
 _LINK = rules.rule_of("Merge")
@@ -58,7 +58,7 @@ class FlowScope:
 
     def repeats(self, op: tf.Operation) -> bool:
         """Whether `op`, which is one of this scope's, runs in a loop."""
-        if contexts.innermost_loop(contexts.context_of(op)) is not None:
+        if contexts.loop_of(op) is not None:
             return True
         call = self.call
         return call is not None and (call.op.type in bodies.LOOPS or call.scope.repeats(call.op))
@@ -139,7 +139,7 @@ class Flow:
             else:
                 for index, value in enumerate(inputs):
                     source.read(index, value)
-                if source.op.type in rules.BACK_EDGES:
+                if is_back_edge(source.op):
                     source.closes_loop.add(0)
                 elif source.op.type == "Switch":  # an unused Exit is given zeros, which are dead
                     for op in source.op.outputs[0].consumers():
@@ -191,7 +191,7 @@ class Flow:
             ends.append([self._value(scope, tensor) for tensor in graph.outputs])
             for index, (tensor, argument) in enumerate(zip(graph.inputs, arguments)):
                 inner = self._value(scope, tensor)
-                if is_loop and not _is_invariant(graph, index):
+                if is_loop and tensors.behind_identities(graph.outputs[index]) is not tensor:
                     self._link(call, inner, [argument, ends[0][index]]).closes_loop.add(1)
                 else:
                     self._link(call, inner, [argument])
@@ -203,21 +203,14 @@ class Flow:
 
 
 def _functions_of(op: tf.Operation) -> Optional[bodies.Functions]:
-    if op_gradients.is_left_to_the_runtime(op):
-        body = op_gradients.called_function(op)
+    body = op_gradients.body_left_to_the_runtime(op)
+    if body is not None:
         families = (rules.rule_of(each.type).family for each in body.get_operations())
         return None if Family.CARRIER in families else bodies.Functions([body], True)
     if op.type not in bodies.TYPES or not op_gradients.has_gradient(op):
         return None
     functions = bodies.functions_of(op)
     return functions if functions.can_open or functions.owner is not None else None
-
-
-def _is_invariant(body: tf.Graph, index: int) -> bool:
-    tensor = body.outputs[index]
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor is body.inputs[index]
 
 
 def _rule_of(op: tf.Operation) -> DeadRule:

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any, Dict, List, Sequence, Set
 
-from tfsafeops._backprop.dead import masks, ranges
+from tfsafeops._backprop.dead import masks, ranges, rules
 from tfsafeops._backprop.dead.flow import FlowOp, FlowValue
 from tfsafeops._backprop.dead.hazards import Hazards
 from tfsafeops._backprop.dead.liveness import Live, Liveness, keeps_shape
@@ -170,7 +170,7 @@ class Guards:
                 mask |= is_regular
             inputs[index] = kept(mask, operand, _HARMLESS)
             harmless_operands(source.op.graph)[source.op, index] = None
-        if source.op.type in ("Pow", "SqrtGrad", "RsqrtGrad"):  # their gradients read the result
+        if source.op.type in rules.SLOPE_FROM_RESULT:
             outputs[0] = kept(live.mask | tf.is_finite(outputs[0]), outputs[0], _HARMLESS)
         return ShownOp(op, inputs, outputs)
 

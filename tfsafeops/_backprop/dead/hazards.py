@@ -108,7 +108,7 @@ class Hazards:
         if chooser.moves or (selects is Selects.BY_FACTOR and not self.ranges.may_be_zero(chooser)):
             return Reach.NONE
         makers = ranges.nearby_sources(chooser)
-        if any(each.op.type in rules.RANDOM for each in makers):  # dropout
+        if any(each.op.type in rules.UNIFORM_DRAWS for each in makers):  # dropout
             return Reach.NONE if for_data else Reach.LAYER
         if selects is Selects.BY_CONDITION or source.op.type == "MulNoNan":
             return Reach.ALL
@@ -195,8 +195,8 @@ class Hazards:
                 return Cause.DATA
             return Cause.NONE if np.isfinite(ranges.constant(value)).all() else Cause.OPS
         is_input = source.rule.family is Family.OPAQUE and not ranges.operands_of(source)
-        is_made = source.op.type in rules.VARIABLES or "Random" in source.op.type
-        is_input = is_input or source.op.type == "PlaceholderWithDefault"
+        is_made = source.op.type in rules.VARIABLES or rules.is_draw(source.op.type)
+        is_input = is_input or source.op.type in rules.PLACEHOLDERS
         is_handle = all(each.tensor.dtype == tf.resource for each in source.outputs)
         return Cause.DATA if is_input and not (is_made or is_handle) else Cause.NONE
 
@@ -246,7 +246,7 @@ class Hazards:
     def _stops_floods(self, source: FlowOp) -> bool:
         """Whether the op's gradient multiplies by what can be a zero that does not move."""
         rule = source.rule
-        is_product = len(rule.zero_if) > 1 or source.op.type in ("RealDiv", "Div", "Prod")
+        is_product = len(rule.zero_if) > 1 or source.op.type in rules.SLOPE_FROM_A_FACTOR
         is_relu = rule.selects is Selects.BY_VALUE and bool(rule.zero_if)
         vanishes = rule.vanishes and source.inputs[0] in self.causes
         return _moves(source) and (is_product or is_relu or vanishes)
@@ -327,7 +327,7 @@ def _is_computed(indices: FlowValue) -> bool:
     """Whether indices depend on the data, and not on constants and sizes alone."""
 
     def parts(value: FlowValue) -> List[FlowValue]:
-        is_plain = value.source.op.type in ("Pack", "StridedSlice", "Sub", "Identity", *rules.SUMS)
+        is_plain = value.source.op.type in rules.INDEX_ARITHMETIC
         return list(value.source.inputs.values()) if is_plain else []
 
     origins = leaves([indices], parts)
@@ -345,4 +345,4 @@ def _causes_among(reaches: Dict[Cause, Reach]) -> Cause:
 def _shows_through(source: FlowOp, value: FlowValue) -> bool:
     """Whether an input that is not finite can make the op's result so. A clip's limit does not."""
     is_limit = source.rule.selects is Selects.BY_VALUE and ranges.constant(value) is not None
-    return not is_limit and source.op.type not in ("ZerosLike", "OnesLike")
+    return not is_limit and source.op.type not in rules.READ_ONLY_A_SHAPE

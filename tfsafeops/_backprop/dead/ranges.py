@@ -54,7 +54,8 @@ class Ranges:
         if array is not None:
             return not array.all()
         low, high = self.bounds(value)
-        return low <= 0 <= high and not any(map(_is_noise, nearby_sources(value, 2)))
+        noise = (rules.is_draw(each.op.type, "Normal") for each in nearby_sources(value, 2))
+        return low <= 0 <= high and not any(noise)
 
     def singularity(self, source: FlowOp) -> Optional[Singularity]:
         """Return what of the op's singularity its operand may reach, or None."""
@@ -81,12 +82,12 @@ class Ranges:
     def _has_epsilon(self, value: FlowValue) -> bool:
         """Whether a divisor is `variance + 1e-5` or the like, which its author has made safe."""
         source = value.source
-        terms = source.inputs.values() if source.op.type in ("Add", "AddV2") else ()
+        terms = source.inputs.values() if source.op.type in rules.ADDITIONS else ()
         return any(low > 0 and high <= _EPSILON for low, high in map(self.bounds, terms))
 
     def is_norm(self, source: FlowOp) -> bool:
         """Whether the op takes the root of a sum of powers, and so has a finite slope near zero."""
-        if source.op.type not in ("Sqrt", "Pow") or not source.inputs[0].moves:
+        if source.op.type not in rules.ROOTS or not source.inputs[0].moves:
             return False
         low, high = self.bounds(source.inputs[1]) if source.op.type == "Pow" else (0.5, 0.5)
         return high < 1 and low * self._degree(source.inputs[0], _DEPTH // 2) > 1 - 1e-6
@@ -107,14 +108,14 @@ class Ranges:
             if len(terms) > 1 and all(each.moves for each in terms):
                 return 2 * any(self._degree(each, depth - 1) == 2 for each in terms)
         fixed = [self.bounds(each) for each in operands_of(source) if not each.moves]
-        if op.type in ("Mul", "RealDiv"):
+        if op.type in rules.SCALINGS:
             is_scaled = len(moving) == 1 and (op.type == "Mul" or source.inputs[0].moves)
             # Of a factor that is fed nothing is known, and it is taken for a weight.
             keeps_degree = is_scaled and (fixed[0] == ANY or fixed[0][0] >= 0)
         else:
             is_moved = source.rule.family in (Family.LINEAR, Family.CARRIER)
             is_chosen = source.rule.selects in (Selects.BY_CONDITION, Selects.BY_VALUE)
-            is_kept = is_moved or is_chosen or op.type in (*rules.SUMS, "Identity", "Cast")
+            is_kept = is_moved or is_chosen or op.type in rules.KEEP_A_DEGREE
             keeps_degree = is_kept and all(low >= 0 for low, _ in fixed)
         return min(self._degree(each, depth - 1) for each in moving) if keeps_degree else 0
 
@@ -125,7 +126,7 @@ def _is_clamped_at_zero(source: FlowOp, ranges: Ranges) -> bool:
 
 
 def _added_terms(value: FlowValue) -> List[FlowValue]:
-    is_sum = value.source.op.type in ("Add", "AddV2", "AddN", "Sub")
+    is_sum = value.source.op.type in rules.SIGNED_SUMS
     return list(value.source.inputs.values()) if is_sum else []
 
 
@@ -162,12 +163,8 @@ def constant(value: FlowValue) -> Optional[np.ndarray]:
     return value.array
 
 
-def _is_noise(source: FlowOp) -> bool:
-    return "Normal" in source.op.type and "Random" in source.op.type
-
-
 def _hands_on(source: FlowOp) -> bool:
-    if source.op.type in ("Identity", "Switch", "Enter"):
+    if source.op.type in rules.HAND_ON:
         return 0 in source.inputs
     return source.rule is rules.rule_of("Merge") and list(source.inputs) == [0]
 
@@ -176,7 +173,7 @@ def nearby_sources(value: FlowValue, depth: int = 6) -> List[FlowOp]:
     """Return the last few ops that a mask or a condition is made by."""
     found, level = {value: None}, [value]
     for _ in range(depth):
-        ends = (v for v in level if not v.moves and v.source.op.type not in ("IsNan", "IsFinite"))
+        ends = (v for v in level if not v.moves and v.source.op.type not in rules.FINITENESS_TESTS)
         level = list({each: None for v in ends for each in v.source.inputs.values()})
         found.update(dict.fromkeys(level))
     return [each.source for each in found]

@@ -315,9 +315,29 @@ _define(
 # A custom gradient that TensorFlow itself puts on an activation.
 ACTIVATION = DeadRule(Family.ENTRYWISE, has_slope=True, back=_same)
 
-BACK_EDGES = ("NextIteration", "RefNextIteration")
-RANDOM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
-SIZES = ("Shape", "ShapeN", "Size")
-VARIABLES = ("VariableV2", "Variable", "VarHandleOp", "ReadVariableOp", "ResourceGather")
-SUMS = ("Add", "AddV2", "AddN", "Sum", "Mean")
+# The groups of op types that the analyses ask about, beside the rules.
+ADDITIONS = ("Add", "AddV2", "AddN")
+SUMS = (*ADDITIONS, "Sum", "Mean")
+SIGNED_SUMS = (*ADDITIONS, "Sub")
 SQUARES = ("Square", "SquaredDifference", "L2Loss")
+ROOTS = ("Sqrt", "Pow")
+SCALINGS = ("Mul", "RealDiv")
+KEEP_A_DEGREE = (*SUMS, "Identity", "Cast")
+WRONG_AT_ZERO = (*ROOTS, "EuclideanNorm", "Cumprod")  # `exact` may replace their gradients
+SLOPE_FROM_RESULT = ("Pow", "SqrtGrad", "RsqrtGrad")
+SLOPE_FROM_A_FACTOR = ("RealDiv", "Div", "Prod")  # beside those that are `zero_if` any input is
+FILL_WITH_ZEROS = ("Pad", "ScatterNd")
+READ_ONLY_A_SHAPE = ("ZerosLike", "OnesLike")
+HAND_ON = ("Identity", "Switch", "Enter")
+FINITENESS_TESTS = ("IsNan", "IsFinite")
+COUNTERS = ("Range", "Cast")
+SIZES = ("Shape", "ShapeN", "Size")
+INDEX_ARITHMETIC = (*SUMS, "Pack", "StridedSlice", "Sub", "Identity")
+UNIFORM_DRAWS = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
+VARIABLES = ("VariableV2", "Variable", "VarHandleOp", "ReadVariableOp", "ResourceGather")
+PLACEHOLDERS = ("Placeholder", "PlaceholderWithDefault")
+FIXED_WEIGHTS = ("Const", "OneHot")
+
+
+def is_draw(op_type: str, distribution: str = "") -> bool:
+    return "Random" in op_type and distribution in op_type

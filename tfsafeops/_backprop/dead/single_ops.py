@@ -2,7 +2,7 @@
 
 from typing import Any, Callable, List, Mapping, Optional, Sequence
 
-from tfsafeops._backprop.dead import exact, masks
+from tfsafeops._backprop.dead import exact, masks, rules
 from tfsafeops._backprop.dead.flow import Flow
 from tfsafeops._backprop.dead.hazards import Hazards
 from tfsafeops._backprop.dead.liveness import Liveness
@@ -31,7 +31,7 @@ class DeadEntries:
 
 def input_gradient(op: tf.Operation, index: int, cotangents: Mapping[int, tf.Tensor]) -> Any:
     """Do as `op_gradients.input_gradient` does, for an op that is differentiated on its own."""
-    if op.type in ("Sqrt", "Pow", "EuclideanNorm", "Cumprod"):
+    if op.type in rules.WRONG_AT_ZERO:
         leaves = [out for each in tensors.ancestors(op.inputs[index]) for out in _leaves(each)]
         flow = Flow(op.outputs, leaves)
         source = flow.results[0].source

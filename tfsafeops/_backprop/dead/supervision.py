@@ -5,7 +5,7 @@ import contextlib
 import functools
 from typing import Any, Container, Dict, Iterator, List, Optional, Sequence, Set
 
-from tfsafeops._backprop.dead import exact, guards, liveness
+from tfsafeops._backprop.dead import exact, guards, liveness, rules
 from tfsafeops._backprop.dead.flow import Flow, FlowOp, FlowScope, FlowValue
 from tfsafeops._backprop.dead.hazards import Cause, Hazards, Reach, is_branch_switch
 from tfsafeops._backprop.dead.liveness import Liveness
@@ -14,8 +14,9 @@ from tfsafeops._backprop.dead.rules import Selects
 from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import inputs_first
-from tfsafeops._tf import autodiff, bodies, gathers, gradient_hooks, recomputed, tensors, tf
+from tfsafeops._tf import autodiff, bodies, gathers, gradient_hooks, recomputed, tf
 from tfsafeops._tf.op_gradients import GradientFunction, as_list
+from tfsafeops._tf.tensors import differentiated_in, is_symbolic
 
 SCOPE = "dead_entries"  # in the names of the ops of a guarded gradient
 
@@ -26,8 +27,9 @@ class GuardedPass(gradient_hooks.Supervisor):
     def __init__(
         self, ys: Any, xs: Any, seeds: Any = None, stops: Any = None, check_numerics: bool = False
     ) -> None:
-        results, stopped = (list(filter(_is_symbolic, _tensors_of(each))) for each in (ys, stops))
-        flow = self._flow = Flow(results, _tensors_of(xs), stopped)
+        results = list(filter(is_symbolic, differentiated_in(ys)))
+        stopped = filter(is_symbolic, differentiated_in(stops))
+        flow = self._flow = Flow(results, differentiated_in(xs), stopped)
         seeds = as_list(seeds) if len(as_list(seeds)) == len(results) else ()
         seeded = {
             value: seed
@@ -129,8 +131,8 @@ class GuardedPass(gradient_hooks.Supervisor):
 
     def _candidates(self, op_type: str, inputs: Any, outputs: Any) -> List[FlowOp]:
         """Return the ops that a tape's entry may stand for."""
-        ops = [each.op for each in outputs if _is_symbolic(each)][:1]
-        kept = [each for each in inputs if _is_symbolic(each)][:1]
+        ops = [each.op for each in outputs if is_symbolic(each)][:1]
+        kept = [each for each in inputs if is_symbolic(each)][:1]
         if not ops and not kept:  # then its gradient reads none of them, and needs no guard
             return list(self._by_type[op_type]) if self._liveness.signed else []
         ops = ops or [op for op in kept[0].consumers() if _matches(op, op_type, inputs)]
@@ -240,15 +242,6 @@ class GuardedPass(gradient_hooks.Supervisor):
         return found
 
 
-def _tensors_of(given: Any) -> List[tf.Tensor]:
-    """Return what autodiff starts or stops at. TensorFlow has its own errors for anything else."""
-    found = []
-    for each in tf.nest.flatten(given):
-        is_variable = isinstance(each, tf.Variable) or hasattr(each, "handle")
-        found += [tensors.differentiated_as(each)] if is_variable else tf.nest.flatten(each, True)
-    return [each for each in found if isinstance(each, tf.Tensor)]
-
-
 def _by_copy(scope: FlowScope, call: tf.Operation, *cotangents: Any) -> List[Any]:
     """Run a v1 function again, as TensorFlow's own gradient of it does, but where it is seen."""
     body: Any = scope.graph
@@ -267,20 +260,16 @@ def _exactly(replacement: exact.Exact, stock: GradientFunction, op: Any, *given:
     return replacement(op, stock, given[0])
 
 
-def _is_symbolic(tensor: Any) -> bool:
-    return isinstance(tensor, tf.Tensor) and not tensors.is_eager(tensor)
-
-
 def _matches(op: tf.Operation, op_type: str, inputs: Sequence[Any]) -> bool:
     return op.type == op_type and all(a is None or a is b for a, b in zip(inputs, op.inputs))
 
 
 def _is_mask(seed: Any) -> bool:
     """Whether `grad_ys` is a weight, and no gradient whose zeros may be there by chance."""
-    if not _is_symbolic(seed) or not seed.dtype.is_floating:
+    if not is_symbolic(seed) or not seed.dtype.is_floating:
         return False
-    if seed.op.type in ("Placeholder", "PlaceholderWithDefault"):
+    if seed.op.type in rules.PLACEHOLDERS:
         return not seed.graph.building_function
     if seed.op.type == "Cast":
         return not seed.op.inputs[0].dtype.is_floating
-    return seed.op.type in ("Const", "OneHot")
+    return seed.op.type in rules.FIXED_WEIGHTS

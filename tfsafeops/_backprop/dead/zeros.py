@@ -76,9 +76,9 @@ def _of_factor(op: tf.Operation, index: int, zeros: Zeros) -> Zeros:
 def _of_linear(source: FlowOp, zeros: List[Zeros], output: int) -> Zeros:
     """Run the op on ones in the place of all else."""
     op = source.op
-    if op.type in ("Add", "AddV2", "AddN"):
+    if op.type in rules.ADDITIONS:
         return None if any(z is None for z in zeros) else functools.reduce(tf.logical_and, zeros)
-    if all(each is None for each in zeros) and op.type not in ("Pad", "ScatterNd"):
+    if all(each is None for each in zeros) and op.type not in rules.FILL_WITH_ZEROS:
         return None
     inputs = [
         tensor
