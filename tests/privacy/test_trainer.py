@@ -231,6 +231,7 @@ def test_bad_arguments():
             {},
             "neither samples",
         ),
+        ((loss, {x: X}), {}, "is not in data"),
         ((3.0, data), {}, "loss is a float"),
         ((loss, data, "sgd"), {}, "plain optimizer"),
         ((loss, data), {"ledger": "ledger.json"}, "tso.Ledger"),
@@ -240,7 +241,8 @@ def test_bad_arguments():
     ]:
         with pytest.raises(tso.InvalidArgumentError, match=text):
             trainer(*arguments, **options)
-    made = trainer(loss, data)
+    with pytest.warns(tso.SafetyWarning, match="delta is 0.1"):
+        made = trainer(loss, data, delta=0.1)
     with pytest.raises(tso.InvalidArgumentError, match="run.session."):
         made.run()
     with session() as opened:
@@ -339,6 +341,21 @@ class TestEagerly:
         assert len(calls) == 1
         model.scale = 0.0
         assert_close(self.step(model, loss)[0], [W, B])
+
+    @pytest.mark.slow
+    def test_a_function_that_xla_compiles_sees_few_batch_sizes(self):
+        model, sizes = Linear(), []
+        compiled = tf.function(model.losses, jit_compile=True)
+
+        def loss(x, y):
+            tf.numpy_function(sizes.append, [tf.size(y)], [])
+            return compiled(x, y)
+
+        for count in 11, 9:
+            start = [each.numpy() for each in model.weights]
+            found, _ = self.step(model, loss, (X[:count], Y[:count]), batch_size=count)
+            assert_close(found, oracle.after_a_step(1.5, count, X[:count], Y[:count], *start))
+        assert sizes == [8, 3, 8, 1]
 
     def test_no_example_is_padded_for_another(self):
         model = Linear()

@@ -126,20 +126,6 @@ class _Wrapped(TrainingData):
         return self.inner.checksum()
 
 
-class Mapped(_Wrapped):
-    """Applies a function to each part. It must treat each example alone."""
-
-    def __init__(self, inner: TrainingData, function: Callable[[tuple], tuple]) -> None:
-        self.inner, self._function, self.is_slow = inner, function, inner.is_slow
-
-    def example(self, position: int) -> tuple:
-        return self._function(self.inner.example(position))
-
-    def parts(self, positions: np.ndarray, at_once: int) -> Iterator[List[tuple]]:
-        for parts in self.inner.parts(positions, at_once):
-            yield list(map(self._function, parts))
-
-
 class Preprocessed(_Wrapped):
     """Applies any function to each example alone, so that it can neither mix nor pad them."""
 
@@ -148,6 +134,18 @@ class Preprocessed(_Wrapped):
 
     def example(self, position: int) -> tuple:
         return self._function(self.inner.example(position))
+
+
+class Mapped(Preprocessed):
+    """Applies a function to whole parts. It must treat each example alone."""
+
+    def __init__(self, inner: TrainingData, function: Callable[[tuple], tuple]) -> None:
+        super().__init__(inner, function)
+        self.is_slow = inner.is_slow
+
+    def parts(self, positions: np.ndarray, at_once: int) -> Iterator[List[tuple]]:
+        for parts in self.inner.parts(positions, at_once):
+            yield list(map(self._function, parts))
 
 
 class _Dataset(_Wrapped):
@@ -218,10 +216,6 @@ def read_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
         while pending.result() is not end:
             item, pending = pending.result(), pool.submit(advance)
             yield item
-
-
-def rows_of(part: tuple) -> int:
-    return len(leaves(part)[0])
 
 
 def form_of(part: tuple) -> tuple:

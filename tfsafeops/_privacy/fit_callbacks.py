@@ -5,6 +5,8 @@ training loss, the weights would tell of the examples without noise.
 """
 
 import contextlib
+import functools
+import operator
 import os
 import string
 from typing import Any, Callable, Collection, Dict, Iterator, List, NoReturn, Optional, Set
@@ -148,13 +150,10 @@ class _Watch:
 
         guards.push(check)
         for method in _CHANGES:
-            refuse = self._refusing(f"calls model.{method}")
+            refuse = functools.partial(self._refuse, f"calls model.{method}")
             guards.enter_context(scopes.shadowed(model, method, refuse))
 
-    def _refusing(self, action: str) -> Callable[..., Any]:
-        return lambda *_, **__: self._refuse(action)
-
-    def _refuse(self, action: str) -> NoReturn:
+    def _refuse(self, action: str, *_: Any, **__: Any) -> NoReturn:
         raise InvalidArgumentError(
             f"The callback {self._name} reads '{self.has_read}' and {action}. That figure "
             f"{_UNPROTECTED} a choice that follows from it. {_MONITOR} If it only shows the "
@@ -167,25 +166,18 @@ class _Figure(float):
 
     watch: _Watch
 
-    def _tested(self) -> float:
+    def _compare(self, test: Callable[[float, Any], bool], other: Any) -> bool:
         self.watch.check_test()
-        return float(self)
+        return test(float(self), other)
 
-    def __lt__(self, other: Any) -> bool:
-        return self._tested() < other
-
-    def __le__(self, other: Any) -> bool:
-        return self._tested() <= other
-
-    def __gt__(self, other: Any) -> bool:
-        return self._tested() > other
-
-    def __ge__(self, other: Any) -> bool:
-        return self._tested() >= other
+    __lt__: Any = functools.partialmethod(_compare, operator.lt)
+    __le__: Any = functools.partialmethod(_compare, operator.le)
+    __gt__: Any = functools.partialmethod(_compare, operator.gt)
+    __ge__: Any = functools.partialmethod(_compare, operator.ge)
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *given: Any, **options: Any) -> Any:
         if function.__name__ in _TESTS:
-            self._tested()
+            self.watch.check_test()
         plain = [float(each) if isinstance(each, _Figure) else each for each in given]
         return getattr(function, method)(*plain, **options)
 

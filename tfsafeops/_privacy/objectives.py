@@ -7,6 +7,7 @@ from typing import Any, ContextManager, Dict, List, NamedTuple, Optional, Sequen
 import numpy as np
 
 from tfsafeops._per_example.clipping import ClippingRule
+from tfsafeops._privacy.calls import listed
 from tfsafeops._privacy.data import TrainingData, training_data
 from tfsafeops._privacy.examples import OneArray, as_tuple, leaves
 from tfsafeops._privacy.snapshots import Same, snapshot
@@ -118,18 +119,13 @@ class _UsersLoss(Objective):
         self._var_list = var_list
 
     def variables(self) -> List[Any]:
-        if self._var_list is not None:
-            given = tf.nest.flatten(
-                self._var_list() if callable(self._var_list) else self._var_list
-            )
-            return [part for each in given for part in _partitions(each)]
-        if self.graph is None:
+        if self._var_list is None and self.graph is None:
             raise InvalidArgumentError(
                 "In eager mode, pass the variables to train as var_list, such as "
                 "model.trainable_variables."
             )
-        keys = tf.GraphKeys.TRAINABLE_VARIABLES, tf.GraphKeys.TRAINABLE_RESOURCE_VARIABLES
-        return [each for key in keys for each in self.graph.get_collection(key)]
+        with self.building():
+            return [part for each in listed(self._var_list) for part in _partitions(each)]
 
 
 class _TensorLoss(_UsersLoss):

@@ -6,7 +6,7 @@ example then changes all the masks, and moves the sum by far more than the bound
 
 import functools
 import itertools
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, Dict, List, Optional, Sequence, Union
 
 from tfsafeops._analysis import effects
 from tfsafeops._backprop.fused import FUSED_OPS
@@ -15,6 +15,7 @@ from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import inputs_first
 from tfsafeops._ops import stateless
 from tfsafeops._privacy import keys, negatives
+from tfsafeops._recurrence.op_format import ops_beside
 from tfsafeops._tf import (
     bodies,
     callers,
@@ -213,14 +214,7 @@ def _sources(op: tf.Operation) -> List[tf.Operation]:
 
 def _companions(op: tf.Operation) -> List[tf.Operation]:
     """A fused recurrence's gradient reads an op beside it, so a copy needs that too."""
-    if op_gradients.gradient_override(op) not in FUSED_OPS or len(op.inputs) < 2:
-        return []
-    h = op.inputs[1]
-    return [
-        each
-        for each in h.consumers()
-        if each.type == op.type and each.inputs[0] is h and each is not op
-    ]
+    return ops_beside(op) if op_gradients.gradient_override(op) in FUSED_OPS else []
 
 
 def _is_or_holds_random(op: tf.Operation) -> bool:
@@ -236,11 +230,9 @@ def _secret_ops(graph: tf.Graph) -> Dict[tf.Operation, None]:
 
 def _rewire(old: tf.Tensor, new: tf.Tensor, innermost: tf.Graph) -> None:
     """Have all that reads `old` read `new`, also in the functions that are still being traced."""
-    places: List[Tuple[tf.Operation, int]] = [
-        (op, index) for op in old.consumers() for index, t in enumerate(op.inputs) if t is old
-    ]
-    for op, index in places:
-        contexts.replace_input(op, index, new)
+    for op in old.consumers():
+        for index in [index for index, each in enumerate(op.inputs) if each is old]:
+            contexts.replace_input(op, index, new)
     for graph in tensors.enclosing_graphs(innermost):
         for outer, inner in tensors.captures(graph):
             if outer is old:

@@ -11,7 +11,8 @@ from tfsafeops._privacy.mechanism import Mechanism
 from tfsafeops._privacy.objectives import Context, Objective
 from tfsafeops._privacy.replicas import Replicas
 from tfsafeops._privacy.step import Program, Run, Step, rows_in
-from tfsafeops._privacy.step_ops import Addition, Controls, cause_of, check_free_of_size, ops_behind
+from tfsafeops._privacy.step_ops import Addition, Controls, cause_of, ops_behind
+from tfsafeops._privacy.traces import check_free_of_size
 from tfsafeops._tf import tensors, tf, tracing
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops._tf.sessions import SessionCall

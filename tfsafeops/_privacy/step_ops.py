@@ -2,8 +2,6 @@
 
 from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence, Set
 
-import numpy as np
-
 from tfsafeops._analysis import effects, findings
 from tfsafeops._analysis.findings import Kind
 from tfsafeops._backprop.gradients import gradients
@@ -221,17 +219,6 @@ def cause_of(proof: LossProof, rows: Optional[int]) -> str:
     if proof.findings:
         return findings.described(proof.findings)
     return "the loss takes batches of one example only." if rows == 1 else ""
-
-
-def check_free_of_size(loss: tf.Tensor, rows: int) -> None:
-    """Raise if the loss may have used a batch size that we chose as a number, as in a division."""
-    for op in tensors.ancestors(loss):
-        is_number = op.type == "Const" and op.outputs[0].shape.ndims == 0
-        is_cast = is_number and any(each.type == "Cast" for each in op.outputs[0].consumers())
-        if is_number and (op.outputs[0].dtype.is_floating or is_cast):
-            value = tensors.constant(op)
-            if value.dtype.kind in "fiu" and np.isclose(value, [rows, 1 / rows], 1e-3, 0).any():
-                raise ValueError(f"'{op.name}' may be the size of the batch.")
 
 
 def ops_behind(ops: List[tf.Operation], fed: Sequence[tf.Tensor] = ()) -> Dict[tf.Operation, Any]:

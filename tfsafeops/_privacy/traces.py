@@ -9,7 +9,7 @@ from tfsafeops._graph.node import Node
 from tfsafeops._ops.record import is_a
 from tfsafeops._ops.sources import CONSTANT
 from tfsafeops._privacy.leaks import batch_of
-from tfsafeops._tf import tensors
+from tfsafeops._tf import tensors, tf
 from tfsafeops.errors import ExamplesMixError
 
 _REMEDY = (
@@ -54,6 +54,19 @@ class Traces:
         earlier += [] if now in earlier else [now]
 
 
+def check_free_of_size(loss: tf.Tensor, rows: int) -> None:
+    """Raise if the loss may have used a batch size that we chose as a number, as in a division."""
+    numbers = (op.outputs[0] for op in tensors.ancestors(loss) if op.type == "Const")
+    for number in (each for each in numbers if each.shape.ndims == 0):
+        is_cast = number.dtype.is_integer and any(op.type == "Cast" for op in number.consumers())
+        if (number.dtype.is_floating or is_cast) and _is_the_count(number.op, rows):
+            raise ValueError(f"'{number.op.name}' may be the size of the batch.")
+
+
+def _is_the_count(constant: tf.Operation, count: int) -> bool:
+    return bool(np.isclose(float(tensors.constant(constant)), [count, 1 / count], 1e-3, 0).any())
+
+
 def _differ(one: Any, other: Any) -> bool:
     return None not in (one, other) and one != other
 
@@ -68,11 +81,8 @@ def _sizes(forward: ForwardGraph) -> _TracedSizes:
         return [each if isinstance(each, int) else None for each in dims[:axis] + dims[axis + 1 :]]
 
     def counts(node: Node) -> bool:
-        if not (
-            count and is_a(node, CONSTANT) and node.dims == () and node.tensor.dtype.is_floating
-        ):
-            return False
-        return bool(np.isclose(float(tensors.constant(node.op)), [count, 1 / count], 1e-3, 0).any())
+        is_number = is_a(node, CONSTANT) and node.dims == () and node.tensor.dtype.is_floating
+        return bool(count and is_number and _is_the_count(node.op, count))
 
     return _TracedSizes(
         count,

@@ -102,8 +102,7 @@ class OpFormat(NamedTuple):
 
     def beside(self, op: tf.Operation) -> Tuple[tf.Tensor, Optional[ForwardRecord]]:
         """Return the sizes and the record that `keep_beside` left for the fused `op`."""
-        h = op.inputs[1]
-        kept = [each for each in h.consumers() if each.type == "IdentityN" and each.inputs[0] is h]
+        kept = ops_beside(op)
         if not kept:
             raise UnsupportedGraphError(
                 f"The layer '{op.name}' cannot be differentiated: this graph was pruned for "
@@ -118,6 +117,12 @@ class OpFormat(NamedTuple):
 def keep_beside(results: Results, sizes: tf.Tensor, record: Optional[ForwardRecord]) -> None:
     kept = [] if record is None else tf.nest.flatten(record)
     tf.identity_n([results.state[0], sizes, *kept], name="record")
+
+
+def ops_beside(op: tf.Operation) -> List[tf.Operation]:
+    """Return the ops that `keep_beside` built for the fused `op`. No edge leads from it to them."""
+    kept = [(each, h) for h in op.inputs[1:2] for each in h.consumers() if each is not op]
+    return [each for each, h in kept if each.type == "IdentityN" and each.inputs[0] is h]
 
 
 def note_of(spec: RecurrenceSpec) -> str:
