@@ -19,6 +19,15 @@ from tfsafeops._tf import tf
 _DISTINCT = "distinct"
 
 
+def inputs_named(node: Node, *endings: str) -> List[int]:
+    """Return the positions of the inputs whose names in the op's definition end in that way."""
+    names = []
+    for each in node.op.op_def.input_arg:
+        count = len(node.attr(each.type_list_attr)) if each.type_list_attr else 1
+        names += [each.name] * (node.attr(each.number_attr) if each.number_attr else count)
+    return [index for index, name in enumerate(names) if name.endswith(endings)]
+
+
 def places_of(node: Node, layout: Layout, batch: Size) -> Layout:
     """Return the layout of the axis of `node` alone, with its inner factor stated."""
     inner = layout.factors(dims(node)[layout.axis], batch)[1]

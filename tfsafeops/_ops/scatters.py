@@ -1,7 +1,7 @@
 """Ops that make a dense tensor of coordinates and values."""
 
 import functools
-from typing import Any, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 from tfsafeops._graph.layout import Layout
 from tfsafeops._graph.node import Node, axes, dims, entries, labels, output_rank
@@ -10,7 +10,7 @@ from tfsafeops._graph.size import Size
 from tfsafeops._ops import placing
 from tfsafeops._ops.lookups import PADDED_ROWS
 from tfsafeops._ops.placing import by_coordinates, is_a_rank
-from tfsafeops._ops.record import Placing, Trait, define, first
+from tfsafeops._ops.record import Placing, Trait, define, family, first
 from tfsafeops._ops.sample import Sample
 from tfsafeops._ops.sources import constant_in
 from tfsafeops._ops.values import like, shaped_by
@@ -24,27 +24,26 @@ def item_labels(count: int) -> Labels:
     return tuple(("item", axis) for axis in range(count))
 
 
-def _by_tuples(types: str, index: int, updates: int, base: Optional[int], **facts: Any) -> None:
-    """The arguments are the positions of the op's inputs."""
+def _operands(node: Node) -> List[int]:
+    """Return the positions of the updates, their indices, and the tensor to update, if any."""
+    roles = [("updates", "values"), ("indices",), ("tensor", "b")]
+    return [index for names in roles for index in placing.inputs_named(node, *names)]
 
-    def signature(node: Node) -> Signature:
-        *leading, depth = dims(node.inputs[index])
-        if not isinstance(depth, int):
-            raise UnknownAxes
-        items, rest = item_labels(len(leading)), tuple(range(depth, output_rank(node)))
-        inputs = {updates: items + rest, index: (*items, None)}  # in the order of `keeps_zero`
-        whole = {} if base is None else {base: (*[None] * depth, *rest)}
-        return Signature((*[None] * depth, *rest), {**inputs, **whole})
 
-    def places(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
-        found = by_coordinates(index, updates, has_columns=True)(node, layout, batch)
-        if found is None or base is None:
-            return found
-        return found._replace(inputs={**found.inputs, base: layout})
+def _by_tuples(node: Node) -> Signature:
+    operands = _operands(node)  # in the order of `keeps_zero`
+    *leading, depth = dims(node.inputs[operands[1]])
+    if not isinstance(depth, int):
+        raise UnknownAxes
+    items, rest = item_labels(len(leading)), tuple(range(depth, output_rank(node)))
+    output = (*[None] * depth, *rest)
+    return Signature(output, dict(zip(operands, [items + rest, (*items, None), output])))
 
-    define_scatter(
-        types, signature, _scattering, attributes="bad_indices_policy", places=places, **facts
-    )
+
+def _sent_by_tuples(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
+    updates, index, *base = _operands(node)
+    found = by_coordinates(index, updates, has_columns=True)(node, layout, batch)
+    return found and found._replace(inputs={**found.inputs, **dict.fromkeys(base, layout)})
 
 
 def _scattering(s: Sample, op: Any) -> Any:
@@ -58,23 +57,12 @@ def _scattering(s: Sample, op: Any) -> Any:
     return op(places, values, shape), copied
 
 
-_by_tuples(
-    "ScatterNd",
-    index=0,
-    updates=1,
-    base=None,
-    traits=Trait.SCATTERS | Trait.SUMS,
-    **shaped_by(2),
-    **SUMMING,
+_define = family(
+    _by_tuples, Trait.SCATTERS, attributes="bad_indices_policy", places=_sent_by_tuples
 )
-_by_tuples("SparseTensorDenseAdd", index=0, updates=1, base=3, shape=like(3), sizing=(2,))
-_by_tuples(
-    "TensorScatterAdd TensorScatterSub TensorScatterUpdate",
-    index=1,
-    updates=2,
-    base=0,
-    shape=like(0),
-)
+_define("ScatterNd", _scattering, Trait.SUMS, **shaped_by(2), **SUMMING)
+_define("SparseTensorDenseAdd", _scattering, shape=like(3), sizing=(2,))
+_define("TensorScatterAdd TensorScatterSub TensorScatterUpdate", _scattering, shape=like(0))
 
 
 def _to_dense(node: Node) -> Signature:

@@ -10,6 +10,7 @@ from tfsafeops._graph.signature import Signature, UnknownAxes
 from tfsafeops._graph.size import Size
 from tfsafeops._ops import placing, values
 from tfsafeops._ops.coordinates import Route, list_key
+from tfsafeops._ops.placing import inputs_named
 from tfsafeops._ops.record import (
     Claim,
     CoordinateUse,
@@ -24,17 +25,8 @@ from tfsafeops._ops.sample import Sample
 from tfsafeops._tf import tf
 
 
-def _inputs_named(node: Node, *endings: str) -> List[int]:
-    """Return the positions of the inputs whose names in the op's definition end in that way."""
-    names = []
-    for each in node.op.op_def.input_arg:
-        count = len(node.attr(each.type_list_attr)) if each.type_list_attr else 1
-        names += [each.name] * (node.attr(each.number_attr) if each.number_attr else count)
-    return [index for index, name in enumerate(names) if name.endswith(endings)]
-
-
 def _listing(node: Node) -> Signature:
-    shapes = frozenset(_inputs_named(node, "shape", "shapes", "start", "size"))
+    shapes = frozenset(inputs_named(node, "shape", "shapes", "start", "size"))
     read = {i: (None,) * len(dims(each)) for i, each in enumerate(node.inputs) if i not in shapes}
     return Signature((None,), dict(read), ignored=shapes, any_rank=True)
 
@@ -50,8 +42,8 @@ def _listed(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
         within, claims = own, []
     else:
         return None
-    sparse = zip(_inputs_named(node, "indices"), _inputs_named(node, "values"))
-    dense = dict.fromkeys(_inputs_named(node, "input", "dense_inputs", "true_classes"), within)
+    sparse = zip(inputs_named(node, "indices"), inputs_named(node, "values"))
+    dense = dict.fromkeys(inputs_named(node, "input", "dense_inputs", "true_classes"), within)
     found = placing.each_scattered(node, sparse, 0, within, batch)
     return found and Placing(
         {**dense, **found.inputs},
@@ -112,7 +104,7 @@ define_listing = family(
     _listing,
     Trait.LISTS | Trait.SIZED_BY_VALUES,
     places=_listed,
-    from_start=lambda node, index, axis: axis == 1 and index in _inputs_named(node, "indices"),
+    from_start=lambda node, index, axis: axis == 1 and index in inputs_named(node, "indices"),
 )
 define_listing("SparseReorder", lambda s, op: s.row_sums(*op(*s.sparse())))
 define_listing("SparseAdd", lambda s, op: s.row_sums(*op(*s.sparse(), *s.sparse(), 0.0)))
