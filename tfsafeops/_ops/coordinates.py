@@ -39,7 +39,7 @@ class _SparseReshape(NamedTuple):
     keeps_rank: bool
 
 
-class Route:
+class IndexPath:
     """How the entries that `reader` takes from a column of `indices` come to name their places.
 
     Each step maps positions to places, which are the positions of the next step.

@@ -10,7 +10,14 @@ from tfsafeops._graph.node import Node, dims
 from tfsafeops._graph.size import Size, likely, product
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops import ragged
-from tfsafeops._ops.coordinates import Column, Route, chosen, key_of, listing_of, listing_of_part
+from tfsafeops._ops.coordinates import (
+    Column,
+    IndexPath,
+    chosen,
+    key_of,
+    listing_of,
+    listing_of_part,
+)
 from tfsafeops._ops.record import Claim, CoordinateUse, Placing, Trait, behind, has, is_a
 from tfsafeops._ops.regrouping import regrouped
 from tfsafeops._ops.sources import VARIABLE
@@ -39,11 +46,11 @@ def scattered(
 ) -> Optional[Placing]:
     """For an op that sends each entry of its `data` to the place that input `index` names."""
     indices, data = node.inputs[index], list(data)
-    route = Route(node, indices, column)
+    path = IndexPath(node, indices, column)
     sizes = dims(indices) if column is None else dims(indices)[:-1]
     found: Optional[Layout]
-    found, is_exact = route.lift(within, batch)
-    is_bare = len(route.steps) == 1 and route.lists and not has(route.lists[0], Trait.LISTS)
+    found, is_exact = path.lift(within, batch)
+    is_bare = len(path.steps) == 1 and path.lists and not has(path.lists[0], Trait.LISTS)
     padded = is_bare and data and not within.items and _padded(node.inputs[data[0]], sizes, batch)
     if padded:
         found, is_exact = padded, False
@@ -54,8 +61,8 @@ def scattered(
     claims = []
     if not is_exact:
         claims.append(Claim(Items(listing_of(indices, column), within), _flat(found, sizes, batch)))
-    lists = [] if padded else route.lists
-    return Placing(dict.fromkeys([index, *data], found), route.uses, lists, claims)
+    lists = [] if padded else path.lists
+    return Placing(dict.fromkeys([index, *data], found), path.uses, lists, claims)
 
 
 def by_coordinates(
@@ -122,26 +129,26 @@ def picked(
     if layout.items is None and is_a(behind(table, Trait.KEEPS_ORDER), VARIABLE):
         return None
     own = _flat(layout, sizes, batch)
-    routes = [Route(node, indices, column) for column in columns]
-    lowered = [route.lower(own) for route in routes]
+    paths = [IndexPath(node, indices, column) for column in columns]
+    lowered = [path.lower(own) for path in paths]
     found = next((each._replace(axis=axis) for axis, each in enumerate(lowered) if each), None)
-    flags = _mask_of(routes)
+    flags = _mask_of(paths)
     if found is None and (layout.items or (flags and _marks_one_each(flags))):
         found = _likely_layout(table, len(columns), layout.items, batch, flags is not None)
     if found is None or not found.may_fit(dims(table)[found.axis], batch):
         return None
-    route, within = routes[found.axis], places_of(table, found, batch)
-    lifted, is_exact = route.lift(within, batch)
+    path, within = paths[found.axis], places_of(table, found, batch)
+    lifted, is_exact = path.lift(within, batch)
     claims = []
     if not (is_exact and unified(lifted, own)):
         claims.append(Claim(Items(listing_of(indices, columns[found.axis]), within), own))
-    return Placing({data: found, index: layout}, route.uses, [], claims)
+    return Placing({data: found, index: layout}, path.uses, [], claims)
 
 
-def _mask_of(routes: List[Route]) -> Optional[Node]:
+def _mask_of(paths: List[IndexPath]) -> Optional[Node]:
     """Return the flags, if a gather takes the entries of its table at which these are true."""
-    last = routes[0].uses[-1].coordinates
-    return last.inputs[0] if last.kind == "Where" and last.inputs[0].rank == len(routes) else None
+    last = paths[0].uses[-1].coordinates
+    return last.inputs[0] if last.kind == "Where" and last.inputs[0].rank == len(paths) else None
 
 
 def _marks_one_each(flags: Node) -> bool:

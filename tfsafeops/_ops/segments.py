@@ -11,7 +11,7 @@ from tfsafeops._graph.shapes import as_matrix, scale_or_drop_rows, scale_rows, w
 from tfsafeops._graph.signature import Signature
 from tfsafeops._graph.size import Size
 from tfsafeops._ops import own_rows, placing
-from tfsafeops._ops.coordinates import Route, column_behind, listing_of
+from tfsafeops._ops.coordinates import IndexPath, column_behind, listing_of
 from tfsafeops._ops.lookups import PADDED_SEGMENTS
 from tfsafeops._ops.loops import number_in
 from tfsafeops._ops.placing import by_coordinates, is_a_rank
@@ -86,7 +86,7 @@ def _bag(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
 
 def _shape_of_filled_rows(node: Node) -> Optional[Node]:
     """Where no row is empty, there is a segment for each."""
-    uses = Route(node, node.inputs[2], None).uses
+    uses = IndexPath(node, node.inputs[2], None).uses
     is_rows = uses[-1].coordinates.kind == "SparseFillEmptyRows" and uses[-1].column == 0
     is_copy = all(column_behind(*use[1:]) for use in uses[:-1])
     return uses[-1].coordinates.inputs[2] if is_rows and is_copy and len(node.inputs) == 3 else None

@@ -9,7 +9,7 @@ from tfsafeops._graph.node import Node, dims, entries, integers, labels
 from tfsafeops._graph.signature import Signature, UnknownAxes
 from tfsafeops._graph.size import Size
 from tfsafeops._ops import placing, values
-from tfsafeops._ops.coordinates import Route, list_key
+from tfsafeops._ops.coordinates import IndexPath, list_key
 from tfsafeops._ops.placing import inputs_named
 from tfsafeops._ops.record import (
     Claim,
@@ -158,7 +158,7 @@ def _scaled_by_row(node: Node, layout: Layout, batch: Size) -> Optional[Placing]
     """The dense operand is shared, unless it has the sparse one's rank and several rows."""
     sizes = dims(node.inputs[3])
     if len(sizes) != dims(node.inputs[2])[0] or sizes[0] == 1:
-        return Placing({}, Route(node, node.inputs[0], 0).uses)
+        return Placing({}, IndexPath(node, node.inputs[0], 0).uses)
     return placing.picked(node, [0], layout, batch, index=0, data=3)
 
 
@@ -181,12 +181,12 @@ define(
 def _in_order_of_rows(node: Node, layout: Layout, batch: Size) -> Optional[Placing]:
     """The op sorts the items, so a run confirms that none changes hands."""
     indices, own = node.inputs[0], placing.places_of(node, layout, batch)
-    route = Route(node, indices, 0)
-    within = route.lower(own)
+    path = IndexPath(node, indices, 0)
+    within = path.lower(own)
     if within is None or dims(indices)[1] in (0, 1):
         return None
     rows = Listing(node, dims(node)[0], lambda: tf.sort(indices.tensor[:, 0]))
-    return Placing({0: layout, 1: layout}, route.uses, claims=[Claim(Items(rows, within), own)])
+    return Placing({0: layout, 1: layout}, path.uses, claims=[Claim(Items(rows, within), own)])
 
 
 def _normalising(s: Sample, op: Any) -> tf.Tensor:

@@ -23,7 +23,7 @@ def fold_examples(
     graph = tf.get_default_graph()
     with tf.name_scope("example_loop"), safe_sums(graph):
         template = Template(ys, xs, backward) if needs_template(graph, ys, xs) else None
-        with tf.control_dependencies([template.recording.finished()] if template else []):
+        with tf.control_dependencies([template.saved.finished()] if template else []):
             count = tf.identity(tf.size(ys), name="count")
 
         examples = tf.range(count)  # in the loop, XLA would not know its length
@@ -33,7 +33,7 @@ def fold_examples(
             if template is None:
                 return more
             # On an Identity, since Grappler loses the control inputs of some ops that it rewrites.
-            with tf.control_dependencies([template.recording.clear_up(index > 0, more)]):
+            with tf.control_dependencies([template.saved.clear_up(index > 0, more)]):
                 return tf.identity(more)
 
         def body(index: tf.Tensor, *state: Any) -> List[Any]:

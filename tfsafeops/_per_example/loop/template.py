@@ -8,7 +8,7 @@ from typing import Any, Callable, List, Sequence
 
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._graph.copying import copy_into_loop
-from tfsafeops._graph.recording import Recording
+from tfsafeops._graph.loop_values import SavedLoopValues
 from tfsafeops._graph.walk import inputs_first
 from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import contexts, loops, tf
@@ -27,15 +27,15 @@ class Template:
 
     def __init__(self, ys: tf.Tensor, xs: Sequence[tf.Tensor], backward: Backward) -> None:
         graph = ys.graph
-        # Outside any cond, so that counters and records can be added to the loops before it.
+        # Outside any cond, so that counters and arrays can be added to the loops before it.
         self._frame = contexts.loop_of(ys)
         with contexts.inside(graph, self._frame), tf.name_scope("template"):
             self._cotangent = tf.placeholder_with_default(tf.zeros_like(ys), ys.shape)
             self._start, known = loops.serial(self._cotangent.op), len(graph.get_operations())
             self._gradients = self._differentiate(ys, xs, backward)
-            self.recording = Recording(graph.get_operations()[known:], self._start, self._frame)
+            self.saved = SavedLoopValues(graph.get_operations()[known:], self._start, self._frame)
         self._ops = self._backward_ops()
-        self.recording.track_gradient_arrays(self._ops)
+        self.saved.track_gradient_arrays(self._ops)
 
     def copy(self, cotangent: tf.Tensor) -> List[Any]:
         """Return the gradients for `cotangent`, which is a tensor of the v1 loop being built."""
@@ -43,7 +43,7 @@ class Template:
             self._ops,
             self._results(),
             {self._cotangent.name: cotangent},
-            self.recording.reads,
+            self.saved.reads,
             self._frame,
         )
         if any(op.type in V1_CONTROL_FLOW for op in self._ops):
@@ -77,7 +77,7 @@ class Template:
 
     def _backward_ops(self) -> List[tf.Operation]:
         """Return the ops that each example runs, inputs first."""
-        reads = self.recording.reads
+        reads = self.saved.reads
 
         def sources(op: tf.Operation) -> List[tf.Operation]:
             return backward([*(tensor.op for tensor in op.inputs), *op.control_inputs])
@@ -91,7 +91,7 @@ class Template:
         if loops.serial(op) <= self._start:
             return False
         # A gradient function may create variables and placeholders.
-        if type_has(op.type, Trait.UNIQUE) or op in self.recording.arrays:
+        if type_has(op.type, Trait.UNIQUE) or op in self.saved.arrays:
             return False
         loop = contexts.loop_of(op)
         if loop is self._frame:

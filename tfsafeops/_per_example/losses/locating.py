@@ -12,7 +12,7 @@ from tfsafeops._graph.layout import Layout, unified
 from tfsafeops._graph.node import Node, dims
 from tfsafeops._graph.size import Size, likely, of_symbol, symbols
 from tfsafeops._graph.solver import reachable
-from tfsafeops._ops.coordinates import Route
+from tfsafeops._ops.coordinates import IndexPath
 from tfsafeops._ops.placing import places_of
 from tfsafeops._ops.record import Trait, behind, has, is_a
 from tfsafeops._ops.reshapes import CONCAT, RESHAPE
@@ -102,7 +102,7 @@ class ExampleLocator:
         if where is None or not isinstance(flags, Layout) or flags.items:
             return None
         within = places_of(where.inputs[0], flags, self.batch)
-        return Route(where, where, flags.axis).lift(within, self.batch)[0]
+        return IndexPath(where, where, flags.axis).lift(within, self.batch)[0]
 
     def _expected(self, node: Node) -> Optional[Layout]:
         return self.layouts.get(node) or self.inputs.get(node)

@@ -45,7 +45,7 @@ class _Timeline(NamedTuple):
     backward: tf.Tensor
 
 
-class Recording:
+class SavedLoopValues:
     """The forward loops' values, for the backward pass that consists of `new_ops`."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Recording:
                 self._replace(pop, value)
 
     def track_gradient_arrays(self, backward_ops: Sequence[tf.Operation]) -> None:
-        """Find the forward arrays whose gradients `backward_ops` use, and finish the recording."""
+        """Find the forward arrays whose gradients `backward_ops` use, and finish the saving."""
         own = set(backward_ops)
         found = {}
         for op in (op for op in backward_ops if op.type == "TensorArrayGradV3"):
@@ -83,7 +83,7 @@ class Recording:
             pair.wait_only_for(writes)
 
     def finished(self) -> tf.Operation:
-        """Return an op that runs when all is recorded."""
+        """Return an op that runs when all is saved."""
         pairs = (timeline.pair for timeline in self._timelines.values())
         return _after([pair.count.op for pair in pairs if pair.outer_backward is None])
 
@@ -96,7 +96,7 @@ class Recording:
             ]
             cleared += [_destroy_logged(log, key, started) for log, key in self._logged_arrays]
             example_loop = contexts.current_context(self._graph)
-            # In a loop further in than the recording, a later iteration needs it again.
+            # In a loop further in than the arrays, a later iteration needs them again.
             if contexts.innermost_loop(contexts.outer(example_loop)) is self._frame:
                 with tf.control_dependencies([_after(cleared)]):
                     cleared += [_destroy(_when(more, False, handle)) for handle in self._handles]
@@ -113,7 +113,7 @@ class Recording:
     def _carry(
         self, timeline: _Timeline, value: tf.Tensor, guard: Optional[tf.Tensor] = None
     ) -> tf.Tensor:
-        """Record a forward loop's `value`, and return it in the backward loop.
+        """Save a forward loop's `value`, and return it in the backward loop.
 
         `guard` is the output of a Switch, which is dead in the iterations where `value` was.
         """
@@ -146,11 +146,11 @@ class Recording:
         with self._in_forward(outer.pair):
             start = clock.size()
             self._writes[outer.pair].append(clock.write(start + pair.count, start))
-        recorded_start = self._carry(outer, start)
+        saved_start = self._carry(outer, start)
         with self._in(pair.forward):
             forward = pair.forward_index + start
         with self._in(pair.backward):
-            backward = pair.backward_index + recorded_start
+            backward = pair.backward_index + saved_start
         return _Timeline(pair, forward, backward)
 
     def _track(self, handle: tf.Tensor, key: bytes) -> None:
@@ -174,7 +174,7 @@ class Recording:
         # Accelerators have arrays of floats only.
         with self._in(self._frame), loops.only_on(device if dtype.is_floating else ""):
             handle, flow = tf.raw_ops.TensorArrayV3(
-                size=0, dtype=dtype, dynamic_size=True, clear_after_read=False, name="record"
+                size=0, dtype=dtype, dynamic_size=True, clear_after_read=False, name="saved"
             )
         self.arrays.add(handle.op)
         self._handles.append(handle)
