@@ -195,7 +195,8 @@ def test_nan_in_the_padding_reaches_nothing():
 )
 def test_per_example_gradients_and_clipping_take_one_pass(make):
     cell, x = make(), fed(X)
-    losses = losses_of(tso.dynamic_rnn(cell, x, fed(LENGTHS, 0), dtype=tf.float32))
+    lengths = np.minimum(LENGTHS, X.shape[1])  # clipping refuses one beyond the padded length
+    losses = losses_of(tso.dynamic_rnn(cell, x, fed(lengths, 0), dtype=tf.float32))
     weights, pick = tf.trainable_variables(), tf.placeholder(tf.int32, [])
     stock = losses_of(tf.nn.dynamic_rnn(cell, x, LENGTHS, dtype=tf.float32))
     of_one = tso.gradients(stock[pick], weights)

@@ -8,6 +8,7 @@ import enum
 from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from tfsafeops._tf import tf
+from tfsafeops._tf.fixed_gradients import Gradients
 
 
 class Role(enum.Enum):
@@ -32,7 +33,6 @@ class WeightFactors(NamedTuple):
 
 
 Axes = Sequence[Union[int, Role]]
-Gradients = Sequence[Optional[tf.Tensor]]
 
 
 class FusedOp(NamedTuple):

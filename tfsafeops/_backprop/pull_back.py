@@ -1,14 +1,12 @@
 """Autodiff within a hand-written gradient, whatever is differentiating that."""
 
-from typing import Callable, Sequence
+from typing import Callable
 
 import tensorflow
 
-from tfsafeops._backprop.fused import Gradients
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._tf import tapes, tf
-
-Tensors = Sequence[tf.Tensor]
+from tfsafeops._tf.fixed_gradients import Gradients, Tensors
 
 
 def pull_back(

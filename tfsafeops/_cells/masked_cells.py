@@ -6,18 +6,18 @@ from typing import Any, Callable, Dict, List, Tuple
 from tfsafeops._cells import treatments
 from tfsafeops._cells.eager_sequences import EagerSequences
 from tfsafeops._cells.sequence_keys import Draw, GraphSequences
-from tfsafeops._cells.treatments import OutputAndState, Treatment
+from tfsafeops._cells.treatments import OutputAndState, Step, Treatment
 from tfsafeops._tf import cells as internals
 from tfsafeops._tf import nesting, tf, wrappers
 from tfsafeops._tf.keras import keras
 
 # By the name of the stock class that computes the step, so that tf.contrib need not be loaded.
-_TENSORFLOW_CELLS: Dict[str, Callable[[Any], Treatment]] = {
-    **dict.fromkeys(["BasicRNNCell", "IndRNNCell"], treatments.WholeState),
+_TENSORFLOW_CELLS: Dict[str, Treatment] = {
+    **dict.fromkeys(["BasicRNNCell", "IndRNNCell"], treatments.whole_state),
     **dict.fromkeys(
-        ["GRUCell", "CudnnCompatibleGRUCell", "IndyGRUCell", "UGRNNCell"], treatments.GatedCarry
+        ["GRUCell", "CudnnCompatibleGRUCell", "IndyGRUCell", "UGRNNCell"], treatments.gated_carry
     ),
-    "GRUBlockCell": treatments.BlockGRU,
+    "GRUBlockCell": treatments.block_gru,
     **dict.fromkeys(
         [
             "BasicLSTMCell",
@@ -32,13 +32,13 @@ _TENSORFLOW_CELLS: Dict[str, Callable[[Any], Treatment]] = {
             "NASCell",
             "WeightNormLSTMCell",
         ],
-        treatments.TensorFlowLSTM,
+        treatments.lstm,
     ),
 }
-_KERAS_CELLS: Dict[str, Callable[[Any], Treatment]] = {
-    "SimpleRNNCell": treatments.WholeState,
-    "GRUCell": treatments.KerasGRU,
-    "LSTMCell": treatments.KerasLSTM,
+_KERAS_CELLS: Dict[str, Treatment] = {
+    "SimpleRNNCell": treatments.whole_state,
+    "GRUCell": treatments.keras_gru,
+    "LSTMCell": treatments.lstm,
 }
 
 
@@ -60,7 +60,7 @@ def masked(cell: Any, start: Callable[[], Draw], flags: Flags) -> Any:
             return container
         known = _TENSORFLOW_CELLS if hasattr(cell, "zero_state") else _KERAS_CELLS
         if owner.__name__ in known:
-            return _MaskedCell(cell, known[owner.__name__](cell), start, flags)
+            return _MaskedCell(cell, known[owner.__name__], start, flags)
     treatments.refuse(cell, "which part of its state is carried memory is unknown")
 
 
@@ -89,6 +89,7 @@ class _MaskedCell:
         self._in_graphs = GraphSequences(start)
         self._eagerly = EagerSequences(start)
         self._latest: Any = None
+        self._traces: Dict[tf.DType, Any] = {}
         self.state_size = cell.state_size
         self.output_size = cell.output_size
 
@@ -114,9 +115,9 @@ class _MaskedCell:
             return tensor * mask
 
         inputs, spoil = _without_nan(tf.convert_to_tensor(inputs))
-        output, new_state = spoil(
-            self._treatment.step(drop(inputs, of_inputs=True), state, drop, scope, training)
-        )
+        inputs = drop(inputs, of_inputs=True)
+        step = Step(self._cell, inputs, state, drop, scope, training, self._traces)
+        output, new_state = spoil(self._treatment(step))
         sequences.record(draw, state, new_state)
         return output, new_state
 

@@ -1,91 +1,74 @@
 """Steps of stock cells in which the gates read a masked state, and the memory stays whole."""
 
+import functools
 import itertools
-from typing import Any, Callable, Dict, List, NoReturn, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, NoReturn, Tuple
 
 from tfsafeops._tf import stock_cells, tensors, tf, wrappers
 from tfsafeops.errors import InvalidArgumentError
 
 OutputAndState = Tuple[Any, Any]
-Drop = Callable[[tf.Tensor], tf.Tensor]
 
 
-class Treatment:
-    def __init__(self, cell: Any) -> None:
-        self.cell = cell
+class Step(NamedTuple):
+    """A step that `cell` is to take, with `drop` on what its gates read of `state`."""
 
-    def step(
-        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
-    ) -> OutputAndState:
-        raise NotImplementedError
+    cell: Any
+    inputs: tf.Tensor
+    state: Any
+    drop: Callable[[tf.Tensor], tf.Tensor]
+    scope: Any
+    training: Any
+    traces: Dict[tf.DType, Any]  # kept from one eager step to the next
 
+    def from_state(self, state: Any) -> OutputAndState:
+        """Take the cell's own step."""
+        return wrappers.step(self.cell, self.inputs, state, self.scope, self.training)
 
-class WholeState(Treatment):
-    def step(
-        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
-    ) -> OutputAndState:
-        return wrappers.step(self.cell, inputs, tf.nest.map_structure(drop, state), scope, training)
-
-
-class TensorFlowLSTM(Treatment):
-    hidden_position = 1
-
-    def step(
-        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
-    ) -> OutputAndState:
-        cell = self.cell
-        if tf.is_tensor(state):  # state_is_tuple=False joins c and h
-            c, h = tf.split(state, [cell.state_size - cell.output_size, cell.output_size], 1)
-            return wrappers.step(cell, inputs, tf.concat([c, drop(h)], 1), scope, training)
-        parts = tf.nest.flatten(state)
-        parts[self.hidden_position] = drop(parts[self.hidden_position])
-        return wrappers.step(cell, inputs, tf.nest.pack_sequence_as(state, parts), scope, training)
+    def ending_in(self, h: tf.Tensor) -> OutputAndState:
+        return h, tf.nest.pack_sequence_as(self.state, [h])
 
 
-class KerasLSTM(TensorFlowLSTM):
-    hidden_position = 0
+Treatment = Callable[[Step], OutputAndState]
 
 
-class GatedCarry(Treatment):
+def whole_state(step: Step) -> OutputAndState:
+    return step.from_state(tf.nest.map_structure(step.drop, step.state))
+
+
+def lstm(step: Step) -> OutputAndState:
+    cell, state = step.cell, step.state
+    if tf.is_tensor(state):  # state_is_tuple=False joins c and h
+        c, h = tf.split(state, [cell.state_size - cell.output_size, cell.output_size], 1)
+        return step.from_state(tf.concat([c, step.drop(h)], 1))
+    parts, hidden = tf.nest.flatten(state), int(hasattr(cell, "zero_state"))  # Keras has h first
+    parts[hidden] = step.drop(parts[hidden])
+    return step.from_state(tf.nest.pack_sequence_as(state, parts))
+
+
+def gated_carry(step: Step) -> OutputAndState:
     """For a cell that ends in `gate * h + rest`. Redoes that sum with the unmasked `h`."""
+    cell, [h] = step.cell, tf.nest.flatten(step.state)
+    dropped = step.drop(h)
+    if not tf.executing_eagerly():
+        return step.ending_in(_redone(cell, step.from_state(dropped)[0], h, dropped))
+    if not cell.built:
+        step.from_state(h)
+    if h.dtype not in step.traces:  # eager tensors do not show their ops
+        step.traces[h.dtype] = tf.function(
+            lambda inputs, h, dropped: _redone(cell, cell.call(inputs, dropped)[0], h, dropped),
+            [tf.TensorSpec([None, each.shape[1]], h.dtype) for each in (step.inputs, h, h)],
+            autograph=False,
+        )
+    return step.ending_in(step.traces[h.dtype](step.inputs, h, dropped))
 
-    def __init__(self, cell: Any) -> None:
-        super().__init__(cell)
-        self._traced: Dict[tf.DType, Any] = {}
 
-    def step(
-        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
-    ) -> OutputAndState:
-        def advance(inputs: tf.Tensor, h: tf.Tensor) -> OutputAndState:
-            return wrappers.step(self.cell, inputs, h, scope, training)
-
-        [h] = tf.nest.flatten(state)
-        if tf.executing_eagerly():  # where tensors do not show their ops
-            if not self.cell.built:
-                advance(inputs, h)
-            new_h = self._traced_step(inputs, h)(inputs, h, drop(h))
-        else:
-            new_h = self._redone(advance, inputs, h, drop(h))
-        return new_h, tf.nest.pack_sequence_as(state, [new_h])
-
-    def _traced_step(self, inputs: tf.Tensor, h: tf.Tensor) -> Any:
-        if h.dtype not in self._traced:
-            self._traced[h.dtype] = tf.function(
-                lambda *tensors: self._redone(self.cell.call, *tensors),
-                [tf.TensorSpec([None, each.shape[1]], h.dtype) for each in (inputs, h, h)],
-                autograph=False,
-            )
-        return self._traced[h.dtype]
-
-    def _redone(
-        self, advance: Callable[..., OutputAndState], inputs: Any, h: Any, dropped: Any
-    ) -> tf.Tensor:
-        output, _ = advance(inputs, dropped)
-        for carry, rest in _operands(output, "Add", "AddV2"):
-            for gate, carried in _operands(carry, "Mul"):
-                if carried is dropped:
-                    return gate * h + rest
-        refuse(self.cell, "it does not carry its state as gate * state")
+def _redone(cell: Any, output: tf.Tensor, h: tf.Tensor, dropped: tf.Tensor) -> tf.Tensor:
+    for carry, rest in _operands(output, "Add", "AddV2"):
+        for gate, carried in _operands(carry, "Mul"):
+            if carried is dropped:
+                return gate * h + rest
+    refuse(cell, "it does not carry its state as gate * state")
 
 
 def _operands(tensor: tf.Tensor, *op_types: str) -> List[Tuple[tf.Tensor, ...]]:
@@ -94,45 +77,38 @@ def _operands(tensor: tf.Tensor, *op_types: str) -> List[Tuple[tf.Tensor, ...]]:
     return list(itertools.permutations(op.inputs)) if op.type in op_types else []
 
 
-class _OwnGRU(Treatment):
-    """Forms the new state itself. The cell takes a step of its own only to make its weights."""
-
-    def step(
-        self, inputs: tf.Tensor, state: Any, drop: Drop, scope: Any, training: Any
-    ) -> OutputAndState:
-        [h] = tf.nest.flatten(state)
-        dropped = drop(h)
-        if not self.cell.built:
-            wrappers.step(self.cell, inputs, state, scope, training)
-        with tf.name_scope(self.cell.name):
-            update, candidate = self.update_and_candidate(inputs, dropped, training)
-            new_h = update * h + (1 - update) * candidate
-        return new_h, tf.nest.pack_sequence_as(state, [new_h])
-
-    def update_and_candidate(self, inputs: Any, dropped: Any, training: Any) -> Tuple[Any, Any]:
-        raise NotImplementedError
+def _own_gru(gates: Callable[[Step, tf.Tensor], Tuple[Any, Any]], step: Step) -> OutputAndState:
+    """Form the new state from the update gate and the candidate that `gates` gives."""
+    [h] = tf.nest.flatten(step.state)
+    dropped = step.drop(h)
+    if not step.cell.built:
+        step.from_state(step.state)  # only to make its weights
+    with tf.name_scope(step.cell.name):
+        update, candidate = gates(step, dropped)
+        return step.ending_in(update * h + (1 - update) * candidate)
 
 
-class BlockGRU(_OwnGRU):
-    """Uses plain ops, since the fused op's gradient ignores every output but the new state."""
+def _gates_of_a_block(step: Step, dropped: tf.Tensor) -> Tuple[Any, Any]:
+    """Use plain ops, since the fused op's gradient ignores every output but the new state."""
 
-    def update_and_candidate(self, inputs: Any, dropped: Any, training: Any) -> Tuple[Any, Any]:
-        def affine(recurrent: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
-            return tf.nn.bias_add(tf.matmul(tf.concat([inputs, recurrent], 1), kernel), bias)
+    def affine(recurrent: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
+        return tf.nn.bias_add(tf.matmul(tf.concat([step.inputs, recurrent], 1), kernel), bias)
 
-        weights = stock_cells.gru_of(self.cell)
-        reset, update = tf.split(tf.sigmoid(affine(dropped, *weights[:2])), 2, 1)
-        return update, tf.tanh(affine(reset * dropped, *weights[2:4]))
+    weights = stock_cells.gru_of(step.cell)
+    reset, update = tf.split(tf.sigmoid(affine(dropped, *weights[:2])), 2, 1)
+    return update, tf.tanh(affine(reset * dropped, *weights[2:4]))
 
 
-class KerasGRU(_OwnGRU):
-    """Takes the update gate and the candidate from the cell's own calls of its activations."""
+def _gates_of_keras(step: Step, dropped: tf.Tensor) -> Tuple[Any, Any]:
+    """Take them from the cell's own calls of its activations."""
+    watched = _WatchedActivations(step.cell)
+    type(step.cell).call(watched, step.inputs, [dropped], training=step.training)
+    (update, _), [candidate] = watched.gates, watched.candidates
+    return update, candidate
 
-    def update_and_candidate(self, inputs: Any, dropped: Any, training: Any) -> Tuple[Any, Any]:
-        watched = _WatchedActivations(self.cell)
-        type(self.cell).call(watched, inputs, [dropped], training=training)
-        (update, _), [candidate] = watched.gates, watched.candidates
-        return update, candidate
+
+block_gru = functools.partial(_own_gru, _gates_of_a_block)
+keras_gru = functools.partial(_own_gru, _gates_of_keras)
 
 
 class _WatchedActivations:

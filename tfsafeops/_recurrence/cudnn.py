@@ -4,7 +4,6 @@ from typing import Any, List, Optional, Tuple
 
 import numpy as np
 
-from tfsafeops._backprop.fused import Gradients
 from tfsafeops._recurrence.activations import tanh
 from tfsafeops._recurrence.equations import LSTM_CELL, RESET_AFTER_GRU_CELL, Equations
 from tfsafeops._recurrence.operands import (
@@ -19,6 +18,7 @@ from tfsafeops._recurrence.operands import (
 )
 from tfsafeops._recurrence.steps import Tensors, choose_rows
 from tfsafeops._tf import fixed_gradients, tf
+from tfsafeops._tf.fixed_gradients import Gradients
 
 _GRADIENT_NAME = "TfsafeopsCudnnCallV1"
 _MODES = {LSTM_CELL: "lstm", RESET_AFTER_GRU_CELL: "gru"}

@@ -4,7 +4,7 @@ import functools
 import itertools
 from typing import Any, Callable, List, Optional, Tuple
 
-from tfsafeops._backprop.fused import FUSED_OPS, Axes, FusedOp, Gradients, Role
+from tfsafeops._backprop.fused import FUSED_OPS, Axes, FusedOp, Role
 from tfsafeops._recurrence import cudnn, second_order
 from tfsafeops._recurrence.blocked import BLOCKED
 from tfsafeops._recurrence.compiled import COMPILED, UNEXPORTED
@@ -30,7 +30,7 @@ from tfsafeops._recurrence.operands import (
 from tfsafeops._recurrence.stacked import STACKED
 from tfsafeops._recurrence.stand_in import StandIn, offered
 from tfsafeops._tf import contexts, fixed_gradients, tapes, tf
-from tfsafeops._tf.fixed_gradients import cut
+from tfsafeops._tf.fixed_gradients import Gradients, cut
 
 # cuDNN gives the results and their plain gradient. The loops run only for per-example factors.
 CUDNN = STACKED._replace(name="Cudnn")
@@ -111,7 +111,7 @@ def _start_recording(op_format: OpFormat, op: tf.Operation, sizes: tf.Tensor, no
     """Have `op` take the same results from a loop that keeps a record. Return the record."""
     old, operands = op_format.nested(with_gaps(op.inputs))
     spec = op_format.spec(note, old.sequence is not None)
-    with fixed_gradients.building_before(op):
+    with contexts.inside(op.graph, None), op.graph.device(op.device):
         operands = map_given(tf.identity, operands)
         op_format.restore_shapes(Results(None, operands.state), operands, sizes)
         results, record = _run(op_format, operands, spec, record=True)

@@ -3,7 +3,7 @@
 import functools
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from tfsafeops._backprop.fused import Gradients, WeightFactors
+from tfsafeops._backprop.fused import WeightFactors
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._recurrence import second_order
 from tfsafeops._recurrence.extras import Extras
@@ -24,7 +24,7 @@ from tfsafeops._recurrence.operands import (
 )
 from tfsafeops._recurrence.steps import Tensors
 from tfsafeops._tf import tf
-from tfsafeops._tf.fixed_gradients import cut
+from tfsafeops._tf.fixed_gradients import Gradients, cut
 
 Backward = Tuple[Gradients, Dict[int, List[WeightFactors]]]
 

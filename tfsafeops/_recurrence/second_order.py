@@ -8,7 +8,6 @@ gradient finds the same values again by loops that autodiff can follow, to any o
 import functools
 from typing import Any, NamedTuple, NoReturn
 
-from tfsafeops._backprop.fused import Gradients
 from tfsafeops._backprop.pull_back import pull_back
 from tfsafeops._recurrence import stacked
 from tfsafeops._recurrence.op_format import OpFormat, with_gaps, with_gaps_filled
@@ -22,6 +21,7 @@ from tfsafeops._recurrence.operands import (
 )
 from tfsafeops._recurrence.steps import Tensors
 from tfsafeops._tf import fixed_gradients, tf
+from tfsafeops._tf.fixed_gradients import Gradients
 from tfsafeops.errors import UnsupportedGraphError
 
 

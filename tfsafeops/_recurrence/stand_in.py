@@ -7,10 +7,10 @@ connected to those placeholders for that run alone.
 
 from typing import Any, Callable, Dict, List, Optional, Sequence, Set, Tuple
 
-from tfsafeops._backprop.fused import Gradients
 from tfsafeops._graph.solver import reachable
 from tfsafeops._recurrence.operands import ForwardRecord, Results, map_given
 from tfsafeops._tf import keras_runs, tf
+from tfsafeops._tf.fixed_gradients import Gradients
 
 _ALL = "_tfsafeops_stand_ins"
 

@@ -3,8 +3,7 @@
 `tf.custom_gradient` names a gradient anew in each process, so an exported graph loses it.
 """
 
-import contextlib
-from typing import Any, Callable, Iterator, List, Optional, Sequence
+from typing import Any, Callable, List, Optional, Sequence
 
 from tfsafeops._tf import VERSION, internal, tapes, tf
 
@@ -63,14 +62,6 @@ def attach(
 
 def note_of(op: tf.Operation) -> str:
     return op.node_def.attr[_NOTE].s.decode()
-
-
-@contextlib.contextmanager
-def building_before(op: tf.Operation) -> Iterator[None]:
-    """From within the gradient of a function's `op`, build ops that `op` itself may read."""
-    graph = op.graph
-    with graph.as_default(), graph.control_dependencies(None), graph.device(op.device):
-        yield
 
 
 def call_unchecked(function: Any, arguments: Tensors) -> List[tf.Tensor]:

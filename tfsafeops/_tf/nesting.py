@@ -1,6 +1,6 @@
 """The loops and conds around the op that is being built, in either version of control flow."""
 
-from typing import ContextManager, List, NamedTuple
+from typing import ContextManager, NamedTuple
 
 from tfsafeops._tf import contexts, internal, tf
 from tfsafeops._tf.tensors import captured_from
@@ -46,12 +46,8 @@ class ControlScope(NamedTuple):
             return False
         if self.context is None:
             return tensor.op.type == "Placeholder" and captured_from(tensor) is None
-        return tensor.op.type == "Merge" and any(
-            source.op.type == "Enter" and source.op in self._enters() for source in tensor.op.inputs
-        )
-
-    def _enters(self) -> List[tf.Operation]:
-        return [enter.op for enter in self.context.loop_enters]
+        sources = {each.op for each in tensor.op.inputs} if tensor.op.type == "Merge" else set()
+        return any(enter.op in sources for enter in self.context.loop_enters)
 
 
 def current_place() -> ControlScope:
