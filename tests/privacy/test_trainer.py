@@ -214,6 +214,18 @@ def test_a_time_major_loss_is_refused_and_its_way_out_trains(reduce):
     assert_close(model.after(made)[0], oracle.after_a_step(1.5, 12, X, 0 * Y))
 
 
+@pytest.mark.slow
+def test_inputs_without_shapes_in_a_monitored_session():
+    model, (x, y) = Linear(), (tf.placeholder(tf.float32) for _ in "xy")
+    losses = tf.map_fn(lambda each: model.mean(each[0][None], each[1]), (x, y), tf.float32)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tso.FallbackWarning)
+        made = trainer(tf.reduce_mean(losses), {x: X, y: Y})
+    with tf.train.MonitoredTrainingSession() as opened:
+        list(made.run(opened))
+        assert_close(opened.run(model.weights), oracle.after_a_step(1.5, 12))
+
+
 def test_bad_arguments():
     model = Linear()
     loss, data = model.fed()

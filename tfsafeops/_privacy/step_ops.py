@@ -108,7 +108,7 @@ class StepOps:
                 "The loss is time-major: it joins the entries along axis 0 of its inputs, and "
                 "keeps those along axis 1 apart. The trainer would take each step for an example. "
                 "Pass the data with the examples on axis 0, and give it to the model through a "
-                "tf.transpose."
+                "tf.transpose. If they are on axis 0 already, pass a vector of their losses."
             )
         return proof
 

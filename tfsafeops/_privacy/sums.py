@@ -122,6 +122,8 @@ def is_time_major(loss: tf.Tensor, inputs: Sequence[tf.Tensor], proof: LossProof
         if proof.plan is None or proof.scalar is not None:
             graph = analyse(loss, {}, inputs)
             leader = max(graph.inputs or (), key=lambda node: node.rank or 0)
+            if (leader.rank or 0) < 2:
+                return False
             analysis = taken_apart(graph, (), leader, 1)
         else:
             analysis = proof.plan.analysis
