@@ -114,21 +114,21 @@ def prove(
 
 def is_time_major(loss: tf.Tensor, inputs: Sequence[tf.Tensor], proof: LossProof) -> bool:
     """Say whether the loss joins the inputs' rows, and provably keeps their axis 1 apart."""
+    if proof.plan is not None and proof.scalar is None:  # the losses say which axis they follow
+        return bool(proof.findings) and _follows_axis_1(proof.plan.analysis)
     is_joined = any(each.kind in _JOINS_THE_ROWS for each in proof.findings)
     # A loop over a fixed number of examples looks like one over steps, which would be fed whole.
     if not is_joined or any(each.shape[:2].is_fully_defined() for each in inputs):
         return False
+    graph = analyse(loss, {}, inputs)
+    arrays = [node for node in graph.inputs or () if (node.rank or 0) > 1]
     try:
-        if proof.plan is None or proof.scalar is not None:
-            graph = analyse(loss, {}, inputs)
-            leader = max(graph.inputs or (), key=lambda node: node.rank or 0)
-            if (leader.rank or 0) < 2:
-                return False
-            analysis = taken_apart(graph, (), leader, 1)
-        else:
-            analysis = proof.plan.analysis
+        return bool(arrays) and _follows_axis_1(taken_apart(graph, (), arrays[0], 1))
     except (InvalidArgumentError, UnsupportedGraphError):
         return False
+
+
+def _follows_axis_1(analysis: Analysis) -> bool:
     states = analysis.separation.states
     arrays = [node for node in analysis.graph.inputs or () if node.rank != 1]
     return bool(arrays) and all(states.get(node) == Layout(1) for node in arrays)
