@@ -91,6 +91,11 @@ LOOP_COND = define_identity("LoopCond", _scanning)
 NEXT_ITERATION = define_identity(
     "NextIteration RefNextIteration", _scanning, value=None, blocks=_loop_state
 )
+# The gradients of these belong to the frame and the arrays of their forward pass.
+V1_CONTROL_FLOW = frozenset(
+    [*ENTER.types, *SWITCH.types, "Merge"]
+    + [f"TensorArray{verb}V3" for verb in ("Grad", "Write", "Scatter", "Split")]
+)
 
 
 def _array(

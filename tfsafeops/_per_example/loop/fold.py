@@ -5,7 +5,8 @@ from typing import Any, Callable, List, Optional, Sequence
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._graph.walk import inputs_first
-from tfsafeops._per_example.loop.template import V1_CONTROL_FLOW, Backward, Template
+from tfsafeops._ops.control_flow import V1_CONTROL_FLOW
+from tfsafeops._per_example.loop.template import Backward, Template
 from tfsafeops._tf import loops, tf, xla
 from tfsafeops.errors import UnsupportedGraphError
 

@@ -10,16 +10,12 @@ from tfsafeops._backprop.sums import safe_sums
 from tfsafeops._graph.copying import copy_into_loop
 from tfsafeops._graph.loop_values import SavedLoopValues
 from tfsafeops._graph.walk import inputs_first
+from tfsafeops._ops.control_flow import ENTER, V1_CONTROL_FLOW
 from tfsafeops._ops.record import Trait, type_has
 from tfsafeops._tf import contexts, loops, tf
 from tfsafeops.errors import UnsupportedGraphError
 
 Backward = Callable[[tf.Tensor, List[tf.Tensor], tf.Tensor], List[Any]]  # like `gradients`
-
-V1_CONTROL_FLOW = frozenset(
-    {"Enter", "RefEnter", "Switch", "RefSwitch", "Merge", "TensorArrayGradV3"}
-    | {f"TensorArray{verb}V3" for verb in ("Write", "Scatter", "Split")}
-)
 
 
 class Template:
@@ -95,5 +91,5 @@ class Template:
             return False
         loop = contexts.loop_of(op)
         if loop is self._frame:
-            return op.type not in ("Enter", "RefEnter")
+            return op.type not in ENTER.types
         return loop is not None and loops.serial(loop.pivot.op) > self._start
