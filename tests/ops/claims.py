@@ -1,6 +1,7 @@
 """Holds each fact of a record against the op itself, run on inputs that are changed or grown."""
 
 import contextlib
+import re
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -14,7 +15,7 @@ from tfsafeops._tf import op_gradients
 def can_run_alone(node):
     dtypes = {each.dtype for each in (*node.op.inputs, *node.op.outputs)}
     is_plain = all(each == each.base_dtype and each.is_numpy_compatible for each in dtypes)
-    is_control = has(node, Trait.ARRAY | Trait.JOIN) or "Enter" in node.kind or "Next" in node.kind
+    is_control = has(node, Trait.ARRAY) or re.search("Enter|Exit|Merge|Next", node.kind)
     is_own = node.kind == node.op.type and node.is_its_op and bool(node.inputs)
     return is_plain and is_own and not (is_control or node.kind.endswith(("Switch", "LoopCond")))
 
@@ -186,6 +187,18 @@ class _Claims:
             assert are_flags == [True, has(node, Trait.LOGICAL)], f"the flags of {node}"
         if has(node, Trait.COPIES):
             assert not op_gradients.stops_gradients(node.op), f"{node} stops the gradient"
+
+    def of_traits_that_change_the_rows(self):
+        node, given = self.node, self.given
+        if has(node, Trait.REDUCES):
+            is_kept = [label in self.signature.output for label in self.signature.inputs[0]]
+            assert not all(is_kept) and self.before.size <= given[0].size, f"{node} reduces nothing"
+        if has(node, Trait.SCATTERS):
+            assert any(each.dtype.kind == "i" for each in given), f"{node} has no places to send to"
+        if has(node, Trait.LISTS):
+            places, items = node.op.outputs[:2] if len(node.op.outputs) > 1 else [node.tensor] * 2
+            assert places.dtype.is_integer and places is not items, f"{node} lists no items"
+        assert not has(node, Trait.JOIN), f"{node} runs without control flow"
 
     def of_linear(self):
         keeps_zero, indices = self.lengths.keeps_zero, list(self.signature.inputs)

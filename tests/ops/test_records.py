@@ -59,6 +59,7 @@ def _check_nodes(nodes, batch, feed):
                 _check_sizes(node, lambda fetches: opened.run(fetches, feed))
                 _check_axes(node, opened, feed)
                 _check_counter(node, batch, lambda fetches: opened.run(fetches, feed))
+                _check_reading(node, lambda fetches: opened.run(fetches, feed))
                 if can_run_alone(node):
                     check_claims(node, opened.run(list(node.op.inputs), feed))
 
@@ -89,6 +90,13 @@ def _check_counter(node, batch, run):
     if found and isinstance(found.stride, int):
         steps = np.diff(np.unique(run(found.counter.tensor)))
         assert set(steps) == {found.stride}, f"the counter of {node}"
+
+
+def _check_reading(node, run):
+    if RECORDS[node.kind].traits & Trait.READS_VARIABLE and node.op.op_def.is_stateful:
+        before = run(tf.global_variables())
+        run(node.tensor)
+        np.testing.assert_equal(run(tf.global_variables()), before, f"{node} writes")
 
 
 def _check_axes(node, opened, feed):
@@ -248,6 +256,10 @@ SPOILED = [
     ("Tanh", _with(Trait.LINEAR)),
     ("Tanh", _with(Trait.SELECTS)),
     ("Tanh", _with(Trait.READS_SHAPE)),
+    ("Tanh", _with(Trait.REDUCES)),
+    ("Tanh", _with(Trait.SCATTERS)),
+    ("Tanh", _with(Trait.LISTS)),
+    ("Tanh", _with(Trait.JOIN)),
     ("Less", _with(Trait.LOGICAL)),
     ("Softmax", _with(Trait.ELEMENTWISE)),
     ("StopGradient", _with(Trait.COPIES)),
