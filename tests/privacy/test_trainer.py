@@ -215,6 +215,21 @@ def test_a_time_major_loss_is_refused_and_its_way_out_trains(reduce):
 
 
 @pytest.mark.slow
+def test_losses_of_tokens_are_refused_only_if_time_major():
+    model, x = Linear(), tf.placeholder(tf.float32, [None, None, 3])
+
+    def made(steps):
+        losses = model.losses(tf.reshape(steps, [-1, 3]), 0.0)
+        return trainer(losses, {x: X[:, None]})
+
+    with pytest.raises(tso.InvalidArgumentError, match="time-major"):
+        made(tf.scan(tf.add, x))
+    with pytest.warns(tso.FallbackWarning):
+        found, _ = model.after(made(x))
+    assert_close(found, oracle.after_a_step(1.5, 12, X, 0 * Y))
+
+
+@pytest.mark.slow
 def test_inputs_without_shapes_in_a_monitored_session():
     model, (x, y) = Linear(), (tf.placeholder(tf.float32) for _ in "xy")
     losses = tf.map_fn(lambda each: model.mean(each[0][None], each[1]), (x, y), tf.float32)

@@ -114,24 +114,30 @@ def prove(
 
 def is_time_major(loss: tf.Tensor, inputs: Sequence[tf.Tensor], proof: LossProof) -> bool:
     """Say whether the loss joins the inputs' rows, and provably keeps their axis 1 apart."""
-    if proof.plan is not None and proof.scalar is None:  # the losses say which axis they follow
-        return bool(proof.findings) and _follows_axis_1(proof.plan.analysis)
-    is_joined = any(each.kind in _JOINS_THE_ROWS for each in proof.findings)
+    is_vector = proof.scalar is None
+    if is_vector and proof.findings and proof.plan and _follows(proof.plan.analysis, 1):
+        return True
+    is_joined = any(is_vector or each.kind in _JOINS_THE_ROWS for each in proof.findings)
     # A loop over a fixed number of examples looks like one over steps, which would be fed whole.
     if not is_joined or any(each.shape[:2].is_fully_defined() for each in inputs):
         return False
-    graph = analyse(loss, {}, inputs)
-    arrays = [node for node in graph.inputs or () if (node.rank or 0) > 1]
-    try:
-        return bool(arrays) and _follows_axis_1(taken_apart(graph, (), arrays[0], 1))
-    except (InvalidArgumentError, UnsupportedGraphError):
-        return False
+    total = tf.reduce_sum(loss) if is_vector else loss  # a vector may have a loss for each token
+
+    def splits(axis: int) -> bool:
+        graph = analyse(total, {}, inputs)
+        arrays = [node for node in graph.inputs or () if (node.rank or 0) > 1]
+        try:
+            return bool(arrays) and _follows(taken_apart(graph, (), arrays[0], axis), axis)
+        except (InvalidArgumentError, UnsupportedGraphError):
+            return False
+
+    return splits(1) and not (is_vector and splits(0))
 
 
-def _follows_axis_1(analysis: Analysis) -> bool:
+def _follows(analysis: Analysis, axis: int) -> bool:
     states = analysis.separation.states
     arrays = [node for node in analysis.graph.inputs or () if node.rank != 1]
-    return bool(arrays) and all(states.get(node) == Layout(1) for node in arrays)
+    return bool(arrays) and all(states.get(node) == Layout(axis) for node in arrays)
 
 
 def _check_loss(loss: Any) -> None:
