@@ -6,6 +6,7 @@ import numpy as np
 
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.node import Node
+from tfsafeops._ops.elementwise import CAST
 from tfsafeops._ops.record import is_a
 from tfsafeops._ops.sources import CONSTANT
 from tfsafeops._privacy.leaks import batch_of
@@ -56,9 +57,11 @@ class Traces:
 
 def check_free_of_size(loss: tf.Tensor, rows: int) -> None:
     """Raise if the loss may have used a batch size that we chose as a number, as in a division."""
-    numbers = (op.outputs[0] for op in tensors.ancestors(loss) if op.type == "Const")
+    numbers = (op.outputs[0] for op in tensors.ancestors(loss) if op.type in CONSTANT.types)
     for number in (each for each in numbers if each.shape.ndims == 0):
-        is_cast = number.dtype.is_integer and any(op.type == "Cast" for op in number.consumers())
+        is_cast = number.dtype.is_integer and any(
+            op.type in CAST.types for op in number.consumers()
+        )
         if (number.dtype.is_floating or is_cast) and _is_the_count(number.op, rows):
             raise ValueError(f"'{number.op.name}' may be the size of the batch.")
 
