@@ -152,7 +152,10 @@ def _copied(value: Any) -> Any:
 
 
 def _is_of_a_call(loss: tf.Tensor) -> bool:
-    """A layer lists the losses of all its earlier calls together with those from its `build`."""
+    """A layer lists the losses of all its earlier calls together with those from its `build`.
+
+    This keeps a term from counting twice. One that reads a fed input is refused in any case.
+    """
     stages = [
         frame[2]
         for frame in loss.op.traceback
