@@ -1,5 +1,6 @@
 """The ops of losses: cross entropies, connectionist temporal classification, and sampling."""
 
+import functools
 from typing import Any, Optional
 
 from tfsafeops._graph.layout import Layout
@@ -100,11 +101,15 @@ def _hitting(s: Sample, op: Any) -> tf.Tensor:
 
 
 # A sampler that learns from the labels has no record.
-define(
-    """AllCandidateSampler FixedUnigramCandidateSampler LogUniformCandidateSampler
-    UniformCandidateSampler""",
-    _sampler,
-    _sampling,
+_define_sampler = functools.partial(
+    define,
+    axes=_sampler,
+    example=_sampling,
     attributes="seed seed2 vocab_file distortion num_reserved_ids num_shards shard unigrams",
 )
+UNIFORM_SAMPLER = _define_sampler("UniformCandidateSampler")
+LOG_UNIFORM_SAMPLER = _define_sampler("LogUniformCandidateSampler")
+UNIGRAM_SAMPLER = _define_sampler("FixedUnigramCandidateSampler")
+_define_sampler("AllCandidateSampler")
+LEARNING_SAMPLERS = ("LearnedUnigramCandidateSampler", "ThreadUnsafeUnigramCandidateSampler")
 define_listing("ComputeAccidentalHits", _hitting, attributes="seed seed2")

@@ -80,7 +80,7 @@ def _of_equal_sizes(node: Node) -> np.ndarray:
 
 _define = family(_reduced, Trait.REDUCES, attributes="keep_dims", ranks=_rank_before)
 _SPREADING: Any = {"keeps_zero": all, "pull": _spread_back}
-_define(
+SUM = _define(
     "Sum",
     _two_ways,
     Trait.LINEAR | Trait.SUMS,
@@ -99,13 +99,13 @@ MAX = _define("Max", _two_ways, value=_of_equal_sizes, **_SPREADING)
 MIN = _define("Min", _two_ways, **_SPREADING)
 QUANTIFIER = _define("All Any", lambda s, op: op(s.floats(2, 3) > 0, 1), stands_for=as_unbroadcast)
 _define("ArgMax ArgMin", of_floats(2, 3, dimension=2))
-_define("EuclideanNorm", _two_ways)
+NORM = _define("EuclideanNorm", _two_ways)
 PRODUCT = _define(
     "Prod",
     lambda s, op: (_two_ways(s, op), tf.ones([s.size, op(tf.shape(s.floats(2, 3))[1:], 0)])),
     value=_product_of_sizes,
 )
-define(
+L2_LOSS = define(
     "L2Loss",
     lambda node: Signature((), {0: labels(node.inputs[0])}),
     lambda s, op: s.floats(2) * op(s.weight(3)),

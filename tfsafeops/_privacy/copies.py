@@ -16,6 +16,7 @@ from tfsafeops._graph.size import is_whole, likely, product
 from tfsafeops._graph.solver import reachable, solve
 from tfsafeops._ops.elementwise import DIV, MUL, REAL_DIV
 from tfsafeops._ops.record import UNKNOWN, Trait, behind, has, is_a, record_of
+from tfsafeops._ops.reductions import L2_LOSS, NORM, PRODUCT, SUM
 from tfsafeops._ops.sources import constant_in, is_zero
 from tfsafeops._tf import tf
 from tfsafeops.errors import UnsupportedGraphError
@@ -25,7 +26,7 @@ Places = FrozenSet[Any]
 _REDUCED, _PICKED = "reduced", "picked"
 # With n copies, a tensor is n ** power times what it is with one. None: no power gives it.
 Power = Optional[float]
-_POWERS_OF_REDUCTIONS = {"L2Loss": 1, "EuclideanNorm": 0.5, "Prod": None}
+_POWERS_OF_REDUCTIONS = {L2_LOSS.types: 1, NORM.types: 0.5, PRODUCT.types: None}
 _MOVES = Trait.IDENTITY | Trait.JOIN | Trait.SELECTS | Trait.KEEPS_ORDER
 _MOST_VISITS = 12
 _UNREACHED: Any = frozenset()
@@ -101,7 +102,7 @@ class _CopyPlaces:
                 for place in self.found[operand]
             ]
             usual = int(has(node, Trait.SUMS)) if has(node, Trait.SUMS | Trait.REDUCES) else None
-            power = _POWERS_OF_REDUCTIONS.get(node.kind, usual)
+            power = _POWERS_OF_REDUCTIONS.get(record_of(node).types, usual)
             if any(is_reduced) and power != 0 and node not in in_model:
                 if power is None or not all(is_reduced):
                     raise _unknown(node, self.rows)
@@ -200,7 +201,7 @@ def _counts(graph: ForwardGraph, places: _CopyPlaces, sums: Iterable[Node]) -> D
         literal = constant_in(source) if is_by_a_sum and source.tensor.dtype.is_floating else None
         if source.is_known and source.value.size == 1:
             counted = source.value.item()
-        elif source.kind == "Sum" and source.inputs[0].dims and is_uniform(source.inputs[0]):
+        elif is_a(source, SUM) and source.inputs[0].dims and is_uniform(source.inputs[0]):
             counted = product(source.inputs[0].dims)
         elif literal is not None and 0 < literal < 0.5:  # half of a squared error is no mean
             inverse = round(1 / float(literal))

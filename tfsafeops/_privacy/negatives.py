@@ -3,10 +3,11 @@
 from typing import List, Tuple
 
 from tfsafeops._graph.copying import copy_op
+from tfsafeops._ops.losses import LOG_UNIFORM_SAMPLER, UNIFORM_SAMPLER, UNIGRAM_SAMPLER
 from tfsafeops._privacy.keys import stream
 from tfsafeops._tf import randomness, tf
 
-SAMPLERS = ("UniformCandidateSampler", "LogUniformCandidateSampler", "FixedUnigramCandidateSampler")
+SAMPLERS = (*UNIFORM_SAMPLER.types, *LOG_UNIFORM_SAMPLER.types, *UNIGRAM_SAMPLER.types)
 
 
 def with_key(op: tf.Operation, labels: tf.Tensor, key: tf.Tensor) -> List[tf.Tensor]:
@@ -50,9 +51,9 @@ def with_key(op: tf.Operation, labels: tf.Tensor, key: tf.Tensor) -> List[tf.Ten
 def _chances(op: tf.Operation) -> tf.Tensor:
     size = op.get_attr("range_max")
     classes = tf.range(size, dtype=tf.int64)
-    if op.type == "UniformCandidateSampler":
+    if op.type in UNIFORM_SAMPLER.types:
         return tf.fill([size], tf.constant(1 / size, tf.float64))
-    if op.type == "LogUniformCandidateSampler":
+    if op.type in LOG_UNIFORM_SAMPLER.types:
         weights = tf.math.log1p(1 / tf.cast(classes + 1, tf.float64))
         return weights / tf.reduce_sum(weights)
     # The op reads its own table. A class's expected count in a single draw is its chance.

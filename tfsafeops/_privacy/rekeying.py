@@ -14,6 +14,7 @@ from tfsafeops._graph.copying import Copier, copy_op
 from tfsafeops._graph.solver import reachable
 from tfsafeops._graph.walk import inputs_first
 from tfsafeops._ops import stateless
+from tfsafeops._ops.losses import LEARNING_SAMPLERS
 from tfsafeops._privacy import keys, negatives
 from tfsafeops._recurrence.op_format import ops_beside
 from tfsafeops._tf import (
@@ -124,7 +125,7 @@ class _Rekeying:
             found: Optional[Outputs] = rebuilding.rebuilt(op, inputs, replay)
         elif op.type in negatives.SAMPLERS:
             found = negatives.with_key(op, inputs[0], key() + self._offset([], repeats))
-        elif op.type.endswith("UnigramCandidateSampler"):
+        elif op.type in LEARNING_SAMPLERS:
             cause = "it learns what to draw from the labels of all earlier examples"
             raise _refusal(op, cause, "Use a sampler with fixed chances, such as the default one.")
         elif stateless.is_for_the_whole_batch(op):

@@ -7,6 +7,7 @@ from tfsafeops._analysis.findings import Kind
 from tfsafeops._backprop.gradients import gradients
 from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.record import Trait, type_has
+from tfsafeops._ops.rows import INPUT
 from tfsafeops._per_example.clipping import Clipped, ClippingRule, clip_gradient
 from tfsafeops._per_example.plan import Method
 from tfsafeops._privacy.calls import is_trainable
@@ -235,7 +236,7 @@ def _check_no_other_data(ops: Iterable[tf.Operation]) -> None:
                 f"The loss reads '{op.name}' ({op.type}), whose data the trainer neither samples "
                 "nor protects. Pass everything that belongs to an example as data."
             )
-        is_fed = op.type == "Placeholder" and not op.graph.building_function
+        is_fed = op.type == INPUT and not op.graph.building_function
         if is_fed and has_open_rows(op.outputs[0]):
             raise InvalidArgumentError(
                 f"The loss reads '{op.name}', which has a row for each example but is not in data. "
