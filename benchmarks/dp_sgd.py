@@ -1,6 +1,6 @@
 """Trains DP-SGD on Fashion-MNIST, with the settings of Tramèr and Boneh's Handcrafted-DP.
 
-They report 86.0% at epsilon 3 and delta 1e-5. docs/dp-sgd.md lists the settings.
+They report 86.0% at epsilon 3 and delta 1e-5. docs/performance.md lists the settings.
 """
 
 import argparse

@@ -82,7 +82,7 @@ def _parts(runs: Sequence[Results], files: Sequence[Results], chart: Path) -> It
         yield (
             f"Test accuracy {run['accuracy']:.2%} at epsilon {run['epsilon']:.2f} and delta "
             f"{run['delta']:g}, after {run['epochs']:g} epochs: one run, with seed "
-            f"{run['seed']}. [The recipe](dp-sgd.md) has the set-up."
+            f"{run['seed']}. [The method](#method) has the settings."
         )
 
 
