@@ -21,6 +21,7 @@ def activations_sent(run):
     return [name for name in sent if hot_paths.is_large(run, name) and "fetched" not in name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", hot_paths.HOT_PATHS)
 def test_no_activation_leaves_the_device(name):
     run = hot_paths.observed(name)

@@ -11,6 +11,9 @@ from tfsafeops._graph.copying import copy_op
 from tfsafeops._ops.record import Trait, first, has, record_of
 from tfsafeops._tf import op_gradients
 
+# oneDNN aborts an op whose sizes do not fit together.
+_REFUSALS = (tf.errors.InvalidArgumentError, tf.errors.InternalError, tf.errors.AbortedError)
+
 
 def can_run_alone(node):
     dtypes = {each.dtype for each in (*node.op.inputs, *node.op.outputs)}
@@ -35,7 +38,7 @@ def check_claims(node, given):
         is_drawn = "Random" in node.kind or "Sampler" in node.kind or "Normal" in node.kind
         for name in [] if is_drawn else [each for each in dir(claims) if each.startswith("of_")]:
             # An op that refuses such inputs shows nothing of them.
-            with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.InternalError):
+            with contextlib.suppress(*_REFUSALS):
                 getattr(claims, name)()
 
 
@@ -81,7 +84,7 @@ class _Claims:
             for at in entries[1:-1] if "Pool" in self.node.kind else entries:  # or it reads wildly
                 larger = self.given[index].copy()
                 larger[at] += larger[at] > 0
-                with contextlib.suppress(tf.errors.InvalidArgumentError):
+                with contextlib.suppress(*_REFUSALS):
                     self._same(self.run({index: larger}), "sizing")
 
     def of_extents(self):

@@ -59,6 +59,7 @@ def test_narrower_floats(name, dtype):
     check(per_example(CASES[name](data)), data, optimised=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not TF1, reason="only TensorFlow 1's XLA_CPU device has these CPU kernels")
 def test_dilated_channels_first_on_a_device_that_lacks_other_kernels():
     data = Data(static=True, dtype=tf.float32)

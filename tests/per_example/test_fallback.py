@@ -57,6 +57,7 @@ def methods(ys, xs):
     return {entry.method for entry in tso.explain(ys, xs)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[needs_keras_2] * (name == "batch_norm")) for name in MIXERS]
 )
@@ -87,6 +88,7 @@ def test_in_batch_negatives(constants):
     check(ys, data, method="auto", reductions=False, mixes=True)
 
 
+@pytest.mark.slow
 @needs_keras_2
 def test_a_batch_mean_after_a_v1_loop_with_dropout():
     data = Data()

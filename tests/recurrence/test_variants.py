@@ -58,6 +58,7 @@ def test_an_empty_batch_and_no_steps(way):
         assert not any(np.any(each) for each in tf.nest.flatten(opened.run(fetches)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", FUSED_WAYS[::2][-1:])
 def test_per_example_gradients_of_the_new_weights_take_one_pass(way):
     operands = drawn("lstm", PARTS["lstm"])
@@ -120,6 +121,7 @@ def test_a_state_of_the_wrong_shape_fails_in_the_run(way):
                 opened.run(outputs, {c: np.ones(shape)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", FUSED_WAYS[::2])
 def test_steps_that_no_sequence_takes_are_left_out(way):
     present = tf.placeholder(tf.bool, [3, 5])
