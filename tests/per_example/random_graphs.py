@@ -222,6 +222,8 @@ def _check(build, data, padded, with_xla):
         stock = [_dense(tf.gradients(ys, xs, each), xs) for each in picks]
     except (ValueError, TypeError, LookupError):
         raise _Unchecked("TensorFlow cannot build it") from None
+    if not data.batch and any(op.type == "MaxPool3D" for op in ys.graph.get_operations()):
+        raise _Unchecked("TensorFlow cannot run it")  # oneDNN aborts the process
     ours = {"rows": _rows(ys, xs), **_clipped(ys, xs)}
     with tf.Session(config=unoptimised()) as opened:
         if tf.global_variables() or tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS):
@@ -319,12 +321,11 @@ def _check_bound(opened, ours, found, data, padded):
     if not data.static:
         shorter = {t: v[1:, :-1] if padded and v.ndim > 1 else v[1:] for t, v in batched.items()}
         with contextlib.suppress(tf.errors.InvalidArgumentError):  # it needs this batch size
-            assert_close(
-                _flat(opened.run(ours["sum"], {**data.feed, **shorter})),
-                others,
-                5 * TOLERANCE,
-                "bound",
-            )
+            after = opened.run(ours, {**data.feed, **shorter})
+            # Losses whose number stays are no example's, so the data may not show in them at all.
+            is_fewer = len(after["rows"][0]) < data.batch
+            expected = others if is_fewer else _flat(found["sum"])
+            assert_close(_flat(after["sum"]), expected, 5 * TOLERANCE, "bound")
             checked = ["the bound"]
     return checked
 

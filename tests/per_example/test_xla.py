@@ -161,6 +161,15 @@ def test_an_example_that_is_not_finite_counts_as_zero(method):
         np.testing.assert_allclose(run(sums, {x: [[1, 1], [bad, 1], [1e12, 1e12]]})[0], 1, 1e-5)
 
 
+@needs_tf2
+def test_the_loop_clips_an_empty_batch():
+    x, bias = tf.placeholder(tf.float32, [None, 2]), tf.ones([2])
+    sums = compiled(
+        lambda: tso.clipped_gradient_sum(tf.sin(tf.nn.bias_add(x, bias)), bias, 1, method="loop")
+    )
+    np.testing.assert_array_equal(run(sums, {x: np.ones([0, 2])}), [[0, 0]])
+
+
 @pytest.mark.slow
 def test_a_row_of_another_example_gives_nan():
     x, last, kernel = (

@@ -18,7 +18,7 @@ from tfsafeops._graph.size import Size, as_fraction
 from tfsafeops._ops.channels import BATCH_NORM
 from tfsafeops._ops.record import Trait, has, is_a, type_has
 from tfsafeops._ops.row_loop import ROW_LOOP
-from tfsafeops._tf import calls, op_gradients, tensors, tf
+from tfsafeops._tf import calls, op_gradients, tensors, tf, xla
 from tfsafeops._tf.gradient_hooks import ShownOp, replaced_gradients
 
 
@@ -136,7 +136,10 @@ class _OneExample:
         self._found: Dict[Any, tf.Tensor] = {}
 
     def cut(self, tensor: tf.Tensor, place: _ExampleAxis) -> tf.Tensor:
-        return tf.gather(tensor, self._once(self._positions, tensor, place), axis=place.layout.axis)
+        positions, axis = self._once(self._positions, tensor, place), place.layout.axis
+        if xla.is_compiling():  # its gather from an empty batch has the wrong shape
+            tensor = tf.pad(tensor, [[0, int(each == axis)] for each in range(place.rank)])
+        return tf.gather(tensor, positions, axis=axis)
 
     def kept(self, tensor: tf.Tensor, place: _ExampleAxis, otherwise: float) -> tf.Tensor:
         spread = [-1 if axis == place.layout.axis else 1 for axis in range(place.rank)]
