@@ -34,3 +34,11 @@ def test_a_large_filter_on_few_positions(size, stride, padding):
     images = tf.sin(data.floats(2, 3, 16) * data.weight(16))
     found = tf.nn.conv2d(images, 0.1 * data.weight(size, size, 16, 24), stride, padding)
     check(per_example(tf.sin(found)), data, reductions=False)
+
+
+@pytest.mark.parametrize("size, stride, multiplier", [(3, 1, 1), (5, 2, 2)])
+def test_a_depthwise_filter_that_is_larger_than_the_image(size, stride, multiplier):
+    data = Data()
+    images, filters = data.floats(2, 3, 3), data.weight(size, size, 3, multiplier)
+    found = tf.nn.depthwise_conv2d_native(images, filters, [1, stride, stride, 1], "SAME")
+    check(per_example(tf.sin(found)), data, reductions=False)

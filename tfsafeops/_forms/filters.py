@@ -16,7 +16,9 @@ from tfsafeops._graph.shapes import (
     times,
     with_rows,
 )
-from tfsafeops._tf import devices, tf, xla
+from tfsafeops._tf import VERSION, devices, tf, xla
+
+_FEW_PATCHES = 1 << 20  # elements for each example, which need no chunks
 
 
 def filter_form(images: tf.Tensor, cotangents: tf.Tensor, window: FilterWindow) -> Form:
@@ -56,7 +58,8 @@ class Filter(Factored):
     def formed(self, children: List[tf.Tensor], select: Select) -> tf.Tensor:
         window, parts = self.window, list(map(select, self.parts))
         if self._is_depthwise():
-            return _depthwise_gradients(parts[0], parts[1], window)
+            way = _depthwise_by_patches if self._is_slow_in_onednn() else _depthwise_gradients
+            return way(parts[0], parts[1], window)
         gradients = self._by_patches(parts, lambda products: products.dense())
         if window.groups > 1:
             gradients = tf.transpose(gradients, [0, 2, 1, 3])
@@ -88,6 +91,14 @@ class Filter(Factored):
 
     def _is_depthwise(self) -> bool:
         return has_depthwise_kernels(self.window) and not xla.is_compiling()
+
+    def _is_slow_in_onednn(self) -> bool:
+        """Its quick kernel needs a narrow filter within the image. The other goes by channel."""
+        if VERSION < (2, 5) or devices.has_gpu() or not (self.is_stackable and self.terms):
+            return False
+        extent, plane = self.window.shape[:2], self.term_shapes[0][:2]
+        is_quick = extent[1] <= 3 and all(size <= length for size, length in zip(extent, plane))
+        return not is_quick and 0 < self._patch_elements <= _FEW_PATCHES
 
     def _by_patches(
         self, parts: Sequence[tf.Tensor], reduce: Callable[[Factored], tf.Tensor]
@@ -153,6 +164,17 @@ def _depthwise_gradients(
         padding=window.padding,
     )
     return tf.transpose(tf.reshape(gradients, [*extent, batch, 1, outputs]), [2, 0, 1, 3, 4])
+
+
+def _depthwise_by_patches(
+    images: tf.Tensor, cotangents: tf.Tensor, window: FilterWindow
+) -> tf.Tensor:
+    *extent, _, outputs = window.shape
+    positions, channels = times(cotangents.shape.as_list()[1:-1]), window.groups
+    patches = patches_of(_as_batch(images), window)
+    patches = tf.reshape(patches, [-1, positions, times(extent), channels, 1])
+    cotangents = tf.reshape(cotangents, [-1, positions, 1, channels, outputs // channels])
+    return tf.reshape(tf.reduce_sum(patches * cotangents, 1), [-1, *window.shape])
 
 
 def _as_batch(part: tf.Tensor) -> tf.Tensor:
