@@ -3,6 +3,7 @@
 Each is computed quickly where that can be trusted, and otherwise in double precision.
 """
 
+import functools
 from typing import Any, Callable, Iterable, List, NamedTuple, Optional, Sequence
 
 from tfsafeops._forms import transforms
@@ -85,12 +86,13 @@ class Grouped:
             bundles = self._for_careful()
             return bundles.taken_apart(_each(bundles, tf.sqrt(scales), _careful_sum))
 
-        return quick_or_careful(trusted, lambda: self.quick_sums(scales), careful)
+        quick = functools.partial(_each, self._bundles, scales, _quick_sum)
+        return self._bundles.taken_apart(quick_or_careful(trusted, quick, careful))
 
     def _for_careful(self) -> Bundles:
-        if devices.has_gpu():  # it comes here in every run
-            return self._bundles
-        return _Rebundled(self._bundles)
+        """Join further what is joined already, so that a branch reads few tensors."""
+        largest = 0 if devices.has_gpu() else _RARELY_COPIED  # a GPU comes here in every run
+        return Bundles(self._bundles.joined, self._bundles.groups, largest)
 
     def _norms(self, bundles: Bundles, convert: Callable[[Form], Form], dtype: tf.DType) -> Norms:
         groups: List[List[Form]] = [[] for _ in range(self._columns)]
@@ -103,17 +105,6 @@ class Grouped:
             for field in zip(*norms)
         )
         return Norms(tf.abs(squared), magnitude)  # unlike a maximum with zero, this keeps a NaN
-
-
-class _Rebundled(Bundles):
-    """Joins further what is joined already, so that a branch reads few tensors."""
-
-    def __init__(self, first: Bundles) -> None:
-        super().__init__(first.joined, first.groups, _RARELY_COPIED)
-        self._first = first
-
-    def taken_apart(self, sums: Sequence[tf.Tensor]) -> List[tf.Tensor]:
-        return self._first.taken_apart(super().taken_apart(sums))
 
 
 def _each(bundles: Bundles, scales: tf.Tensor, reduce: Callable[..., Any]) -> List[tf.Tensor]:
