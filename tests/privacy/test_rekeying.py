@@ -8,6 +8,7 @@ import tensorflow
 import tensorflow.compat.v1 as tf
 
 import tfsafeops as tso
+from tests.cli import launch
 from tests.privacy.test_optimizer import private
 from tests.support import control_flow, needs_tf2, run, session
 from tfsafeops._privacy.rekeying import rekeyed
@@ -128,6 +129,38 @@ def test_a_session_that_has_run_already_gets_secret_masks_or_a_refusal():
                 found.append(opened.run(gradient, later.feed))
     assert_secret_masks(*found[::2])
     assert_secret_masks(*found[1::2])
+
+
+def test_a_session_that_is_open_but_has_not_run_refuses_nothing():
+    found = []
+    for _ in "ab":
+        with tf.Graph().as_default(), control_flow(1), tf.Session() as opened:
+            looped = Masked(in_a_loop)
+            gradient = looped.gradient()
+            opened.run(looped.w.initializer)
+            found.append(opened.run(gradient, looped.feed))
+    assert_secret_masks(*found)
+
+
+@pytest.mark.slow
+def test_a_session_tells_which_ops_it_has_and_logs_nothing():
+    program = """
+import tensorflow.compat.v1 as tf
+from tfsafeops._tf.living import has_any_been_run
+
+tf.disable_eager_execution()
+old = tf.nn.dropout(tf.ones([3]), rate=0.5)
+ops = [old.op, tf.group(old)]
+with tf.Session() as session:
+    assert not has_any_been_run(ops)
+    session.run(old)
+    new = tf.nn.dropout(old, rate=0.5)
+    assert not has_any_been_run([new.op])
+    assert all(has_any_been_run([op]) for op in ops)
+"""
+    ended = launch.python("-c", program)
+    assert ended.returncode == 0, ended.stderr
+    assert "meta_optimizer" not in ended.stderr
 
 
 CLASSES = 12

@@ -76,13 +76,17 @@ def _is_of_keras(kind: type, name: str) -> bool:
 
 
 def _knows(session: Any, op: tf.Operation) -> bool:
-    """Prepare a run of `op`. Unlike a run itself, that hands the session no new op."""
+    """Prepare a run that cannot work. Unlike a run itself, that hands the session no new op.
+
+    An output past the last is out of range if the session has `op`, and an invalid argument if it
+    has not. The target that does not exist keeps Grappler from starting, and from logging errors.
+    """
     if getattr(session, "_closed", True):
         return False
-    options = config_pb2.CallableOptions
+    feed = f"{op.name}:{len(op.outputs) + 1}"
     try:
-        session._Callable(session, options(target=[op.name]))
-    except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
+        session._Callable(session, config_pb2.CallableOptions(feed=[feed], target=["no such op"]))
+    except (tf.errors.InvalidArgumentError, tf.errors.FailedPreconditionError):
         return False
     except tf.errors.OpError:
         pass
