@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tfsafeops as tso
 from tests.privacy.oracle import as_keras_runs
+from tests.support import needs_tf2
 from tfsafeops._privacy import datasets
 from tfsafeops._privacy.data import read_ahead, training_data
 from tfsafeops._privacy.examples import as_tuple
@@ -71,6 +72,59 @@ def test_a_data_set_is_read_again_for_each_epoch():
         data.begin_epoch()
         x, word = data.example(1)
         assert x.tolist() == [[epoch] * 2] and word.tolist() == [b"word"] and len(data) == 3
+
+
+def seeded_stage(name):
+    """Each gives an example other values if one more comes before it."""
+    numbers, stateless = Dataset.range(8), tensorflow.random.stateless_uniform
+    if name == "its position":
+        return numbers.map(lambda n: stateless([], tensorflow.stack([n, n])))
+    if name == "a generator":
+        generator = tensorflow.random.Generator.from_seed(1)
+        return numbers.map(lambda _: generator.normal([]))
+    if name == "an inner data set":
+        return numbers.flat_map(lambda _: seeded_stage("its position"))
+    layer = tensorflow.keras.layers.RandomFlip(seed=1)
+    return numbers.map(lambda _: layer(np.eye(2, dtype="float32")[..., None], training=True))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "its position",
+        "an inner data set",
+        *(pytest.param(each, marks=needs_tf2) for each in ["a generator", "a Keras layer"]),
+    ],
+)
+def test_stateless_draws_that_follow_the_position_are_refused(name):
+    with pytest.raises(tso.InvalidArgumentError, match="known seed"):
+        data_of(seeded_stage(name))
+
+
+def test_stateless_draws_from_a_constant_or_an_unseeded_op_are_taken():
+    random, numbers = tensorflow.random, Dataset.range(8)
+    tensorflow.compat.v1.set_random_seed(None)
+    for seed, kinds in (lambda: [1, 2], 1), (lambda: random.uniform([2], 0, 2**30, "int32"), 8):
+        data = data_of(numbers.map(lambda _, seed=seed: random.stateless_normal([], seed())))
+        assert len({data.example(at)[0].item() for at in range(8)}) == kinds
+
+
+def test_stages_inside_a_stage():
+    def interleaved(inner):
+        return Dataset.range(2).interleave(lambda _: inner(Dataset.range(6)), 2)
+
+    unbatch = tensorflow.data.experimental.unbatch()
+    assert len(data_of(interleaved(lambda rows: rows.batch(2)).apply(unbatch))) == 12
+    sequences = Dataset.range(6).window(3).flat_map(lambda window: window.batch(3))
+    assert data_of(sequences).example(1)[0].tolist() == [[3, 4, 5]]
+    for inner, text in (lambda rows: rows.batch(2), "batch"), (lambda r: r.repeat(2), "repeat"):
+        with pytest.raises(tso.InvalidArgumentError, match=f"Leave out {text}"):
+            data_of(interleaved(inner))
+
+
+def test_in_an_example_a_tuple_is_several_inputs_and_a_list_is_one():
+    (user, item), vector = data_of(Source([((1, 2), [3, 4])])).example(0)
+    assert [each.tolist() for each in (user, item, vector)] == [[1], [2], [[3, 4]]]
 
 
 def test_data_that_cannot_be_sampled(monkeypatch):

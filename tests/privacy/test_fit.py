@@ -227,6 +227,14 @@ def test_epsilon_is_the_total_of_all_calls_even_of_one_that_is_interrupted():
 
 
 @pytest.mark.slow
+def test_a_file_that_lacks_the_models_earlier_steps_is_warned_of(tmp_path):
+    model, ledger = linear(), tso.Ledger(tmp_path / "ledger.json")
+    fit(model, batch_size=3, noise_multiplier=2)
+    with pytest.warns(tso.SafetyWarning, match="has taken 4 private steps"):
+        fit(model, batch_size=3, noise_multiplier=2, ledger=ledger)
+
+
+@pytest.mark.slow
 def test_a_second_call_may_have_longer_sequences():
     model = keras.Sequential([keras.Input([None, 3]), layers.GlobalAveragePooling1D(), linear()])
     model.compile(keras.optimizers.SGD(1.0), "mse")

@@ -12,8 +12,10 @@ import tfsafeops as tso
 from tests.privacy import oracle
 from tests.privacy.oracle import B, W, X, Y, assert_close, assert_gaussian
 from tests.support import needs_tf2, session
+from tfsafeops._privacy.sampling import Sampler
 
 pytestmark = pytest.mark.filterwarnings("error::tfsafeops.FallbackWarning")
+EAGER = pytest.mark.eager
 SGD = tf.train.GradientDescentOptimizer
 
 
@@ -90,6 +92,53 @@ def test_a_batch_size_that_is_fixed_inside_the_graph(before):
     assert_close(model.after(made)[0], oracle.after_a_step(1.5, 12))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("reduce", [tf.reduce_sum, tf.reduce_mean, tf.identity])
+def test_a_fixed_size_to_which_one_example_would_be_broadcast(reduce):
+    model = Linear()
+    with pytest.warns(tso.FallbackWarning, match="batches of 5 examples only"):
+        made = trainer(*model.fed(None, lambda x: unknown(x) + x * 0 + tf.zeros([5, 3]), reduce))
+    assert_close(model.after(made)[0], oracle.after_a_step(1.5, 12))
+
+
+@pytest.mark.slow
+def test_a_fed_size_is_found_even_if_the_first_batch_has_it():
+    model, size = Linear(), tf.placeholder(tf.int32, [])
+    loss, data = model.fed(None, lambda x: tf.concat([x, tf.zeros([size, 1])], 1)[:, :3])
+    samplers = {seed: Sampler(12, 1 / 3, seed) for seed in range(999)}
+    seed = next(s for s, each in samplers.items() if [len(each.draw(n)) for n in (0, 1)] == [4, 5])
+    fitting, other = (trainer(loss, data, batch_size=n, seed=seed) for n in (4, 6))
+    with session() as opened:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="pass it as examples_at_once"):
+            next(other.run(opened, {size: 3}))
+        sizes = [each.examples for each in fitting.run(opened, {size: 4})]
+    assert len(sizes) == 3 and sizes[:2] == [4, 5]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [lambda x: x, lambda x: tf.reshape(unknown(x), [5, 3])])
+@pytest.mark.parametrize("scale", [lambda total: total / 10, lambda total: 0.5 / 5 * total])
+def test_a_number_that_may_hold_the_fixed_size_is_warned_of(features, scale):
+    with pytest.warns(tso.SafetyWarning, match="number 10.*5 times smaller"):
+        warnings.simplefilter("ignore", tso.FallbackWarning)
+        trainer(*Linear().fed(5, features, lambda losses: scale(tf.reduce_sum(losses))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["graph", pytest.param("eager", marks=[needs_tf2, EAGER])])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_batch_size_that_the_trainer_chose_stays_out_of_the_loss(mode, is_inside):
+    model = Linear()
+
+    def loss(x, y):
+        return 3 * tf.reduce_sum(model.losses(x, y)) / (int(x.shape[0]) * int(x.shape[1]))
+
+    with pytest.warns(tso.FallbackWarning, match="one example only"):
+        given = tf.function(loss) if is_inside else loss
+        made = trainer(given, (X, Y), var_list=model.weights, examples_at_once=5)
+    assert_close(model.after(made)[0], oracle.after_a_step(1.5, 12))
+
+
 @pytest.mark.parametrize("rows", [None, 5])
 def test_an_example_that_is_not_finite_counts_as_zero(rows):
     model, spoilt = Linear(), np.where(np.arange(12)[:, None] == 3, np.nan, X)
@@ -156,6 +205,8 @@ def test_a_run_resumes_within_its_budget_and_a_spent_one_is_refused(tmp_path):
                 break
         with pytest.raises(tso.InvalidArgumentError, match="ledger is empty"):
             made(initial_epoch=1, ledger=None)
+        with pytest.raises(tso.InvalidArgumentError, match="holds only 3 steps"):
+            made(initial_epoch=3)
         second = made(initial_epoch=1)  # the third step is lost, and stays spent
         assert (len(first), len(second)) == (7, 5)
         assert second.noise_multiplier > first.noise_multiplier
@@ -259,6 +310,7 @@ def test_bad_arguments():
             "neither samples",
         ),
         ((loss, {x: X}), {}, "is not in data"),
+        ((loss, {**data, tf.sparse_placeholder(tf.int32): Y}), {}, "Feed padded arrays"),
         ((3.0, data), {}, "loss is a float"),
         ((loss, data, "sgd"), {}, "plain optimizer"),
         ((loss, data), {"ledger": "ledger.json"}, "tso.Ledger"),

@@ -71,5 +71,5 @@ class Analysis:
             findings.position(node)._replace(remedy=remedy)
             for node, state in self.separation.states.items()
             if isinstance(state, Layout) and node not in secret
-            if is_random(node.op) and not node.op.op_def.is_stateful
+            if is_random(node.op.type) and not node.op.op_def.is_stateful
         ]

@@ -24,8 +24,8 @@ _HARMLESS = re.compile(
 _RUNS_PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 
 
-def is_random(op: tf.Operation) -> bool:
-    return bool(_RANDOM.match(op.type)) or type_has(op.type, Trait.KEYED)
+def is_random(op_type: str) -> bool:
+    return bool(_RANDOM.match(op_type)) or type_has(op_type, Trait.KEYED)
 
 
 def is_log(op: tf.Operation) -> bool:
@@ -50,7 +50,7 @@ def may_write(op: tf.Operation) -> bool:
         return False
     return not (
         _HARMLESS.match(op.type)
-        or is_random(op)
+        or is_random(op.type)
         or type_has(op.type, Trait.FED)
         or _advances_a_seed(op)
     )

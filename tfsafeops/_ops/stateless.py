@@ -1,12 +1,12 @@
 """For each random op, the stateless op that draws the same distribution from a key."""
 
 import re
-from typing import Any, Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
 
 from tfsafeops._graph.copying import copy_op
 from tfsafeops._graph.solver import leaves
 from tfsafeops._ops.effects import is_random
-from tfsafeops._tf import randomness, tensors, tf
+from tfsafeops._tf import randomness, registry, tensors, tf
 
 Inputs = Dict[str, tf.Tensor]
 Draw = Callable[[tf.Operation, Inputs, tf.Tensor], tf.Tensor]
@@ -14,11 +14,12 @@ Draw = Callable[[tf.Operation, Inputs, tf.Tensor], tf.Tensor]
 # All the examples get the same draws of these, and no stateless op makes them.
 _FOR_THE_WHOLE_BATCH = re.compile(".*CandidateSampler$|Fractional(Avg|Max)Pool$")
 _OF_A_KEY = ("key", "counter", "seed")
+_CONSTANTS = ("Const", "StatelessRandomGetAlg")
 
 
 def draws(op: tf.Operation) -> bool:
     is_cudnn = op.type.startswith("CudnnRNN") and "is_training" in op.node_def.attr
-    return is_random(op) or (is_cudnn and op.get_attr("dropout") > 0)
+    return is_random(op.type) or (is_cudnn and op.get_attr("dropout") > 0)
 
 
 def is_for_the_whole_batch(op: tf.Operation) -> bool:
@@ -32,9 +33,36 @@ def is_fixed(inputs: Sequence[tf.Tensor]) -> bool:
         return [] if _reads_a_width(op) else [each.op for each in op.inputs]
 
     sources = leaves([each.op for each in inputs], parts)
-    return all(
-        op.type in ("Const", "StatelessRandomGetAlg") or _reads_a_width(op) for op in sources
+    return all(op.type in _CONSTANTS or _reads_a_width(op) for op in sources)
+
+
+def draws_from_a_known_seed(node: tf.NodeDef, function: Mapping[str, tf.NodeDef]) -> bool:
+    """Say whether a node of a function that runs once for each example may repeat a sequence.
+
+    A stateless op does not if its seed is the same in each run, or is drawn by a stateful op.
+    """
+
+    def is_stateful_draw(each: tf.NodeDef) -> bool:
+        return "seed2" in each.attr and is_random(each.op)
+
+    def parts(name: str) -> List[str]:
+        is_last = name not in function or is_stateful_draw(function[name])
+        return [] if is_last else _names(function[name].input)
+
+    if not is_random(node.op) or "Dataset" in node.op:
+        return False
+    if is_stateful_draw(node):
+        return bool(node.attr["seed"].i or node.attr["seed2"].i)
+    arguments = zip(registry.op_definition(node.op).input_arg, node.input)
+    seeds = _names([given for argument, given in arguments if argument.name in _OF_A_KEY])
+    sources = [function.get(name) for name in leaves(seeds, parts)]
+    return not seeds or not all(
+        each and (each.op in _CONSTANTS or is_stateful_draw(each)) for each in sources
     )
+
+
+def _names(inputs: Sequence[str]) -> List[str]:
+    return [each.partition(":")[0] for each in inputs if not each.startswith("^")]
 
 
 def reads_a_moving_seed(op: tf.Operation) -> bool:

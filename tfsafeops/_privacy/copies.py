@@ -6,7 +6,7 @@ are copies. Only the graph decides which is which, and privacy does not rest on 
 
 import collections
 import math
-from typing import Any, Callable, Dict, FrozenSet, Iterable, List, Optional, Set
+from typing import Any, Callable, Dict, FrozenSet, Iterable, List, Optional, Set, Tuple
 
 from tfsafeops._analysis.sources import carries_values, is_uniform
 from tfsafeops._analysis.view import ForwardGraph, ancestors_of
@@ -18,6 +18,7 @@ from tfsafeops._ops.elementwise import DIV, MUL, REAL_DIV
 from tfsafeops._ops.record import UNKNOWN, Trait, behind, has, is_a, record_of
 from tfsafeops._ops.reductions import L2_LOSS, NORM, PRODUCT, SUM
 from tfsafeops._ops.sources import constant_in, is_zero
+from tfsafeops._per_example.losses.splitting import warn_of_scaling
 from tfsafeops._tf import tf
 from tfsafeops.errors import UnsupportedGraphError
 
@@ -36,11 +37,25 @@ class UnknownScale(UnsupportedGraphError):
     pass
 
 
+def fixed_rows(graph: ForwardGraph) -> Optional[int]:
+    """Return the static size that the inputs' axis 0 meets, as that of `zero_state(32)`."""
+
+    def ahead(place: Tuple[Node, int]) -> List[Any]:
+        found = [(node, node.axis_ahead(at, place[1])) for node, at in graph.reads_of(place[0])]
+        return [(node, axis) for node, axis in found if axis is not None]
+
+    places = reachable([(node, 0) for node in graph.inputs or ()], ahead)
+    sizes = (node.tensor.shape[axis : axis + 1].num_elements() or 1 for node, axis in places)
+    return next((size for size in sizes if size > 1), None)
+
+
 def loss_of_one(graph: ForwardGraph, rows: int, copies: tf.Tensor) -> tf.Tensor:
     """The batch has `rows` rows if it is fixed. `copies` is their number in a run."""
     places = _CopyPlaces(graph, rows)
     sums = places.sums()
     own = {**sums, **_counts(graph, places, sums)}
+    if fixed_rows(graph):
+        warn_of_scaling(graph, rows, but=own)
     tail = graph.descendants(list(own), _reads_values)
     powers: Dict[Node, Power] = {}
 

@@ -6,6 +6,7 @@ from typing import Any, List, Optional, Tuple
 
 import numpy as np
 
+from tfsafeops._ops.stateless import draws_from_a_known_seed
 from tfsafeops._tf import pipelines, tf
 from tfsafeops.errors import InvalidArgumentError
 
@@ -29,12 +30,8 @@ class Reader:
         specs = tf.nest.flatten(tf.data.experimental.get_structure(dataset))
         for chain in chains:
             self._check_stages(chain)
-        for kind in pipelines.seeded_draws(dataset):
-            raise InvalidArgumentError(
-                f"{name} draws random numbers from a known seed ({kind}), so one more example "
-                "would change those of all that follow it. Move that augmentation into the model "
-                "or the loss, where its randomness is made secret, or set no seed."
-            )
+        for function in pipelines.functions(dataset):
+            self._check_randomness(function)
         if not all(isinstance(each, tf.TensorSpec) or _is_dense(each) for each in specs):
             raise InvalidArgumentError(
                 f"{name} gives something other than dense tensors. Convert it in a map(), with "
@@ -90,12 +87,25 @@ class Reader:
         if "Repeat" in chain or "ShuffleAndRepeat" in chain:
             raise self._repeats()
         depth = 0  # how many batchings the later stages undo
-        for stage in chain:
-            depth += (stage in ("Unbatch", "FlatMap")) - (stage in _BATCHING)
+        for at, stage in enumerate(chain):
+            makes_a_sequence = "FlatMap" in chain[at:] and "Window" in chain[at:]
+            depth += (stage in ("Unbatch", "FlatMap")) - (
+                stage in _BATCHING and not makes_a_sequence
+            )
             if depth < 0:
                 raise InvalidArgumentError(
                     f"{self._name} gives batches, but private training draws its own from single "
                     "examples. Leave out batch(), and pass its size as batch_size."
+                )
+
+    def _check_randomness(self, function: pipelines.Nodes) -> None:
+        for node in function.values():
+            if draws_from_a_known_seed(node, function):
+                raise InvalidArgumentError(
+                    f"{self._name} draws random numbers from what may be a known seed ({node.op}), "
+                    "so one more example would change those of all that follow it. Move that "
+                    "augmentation into the model or the loss, where its randomness is made secret. "
+                    "Or use the functions of tf.image and tf.random, and set no seed."
                 )
 
     def _check_limits(self, count: int, size: int, seconds: float) -> None:

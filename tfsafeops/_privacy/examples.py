@@ -62,7 +62,7 @@ def as_example(example: tuple, name: str, floats: Any = np.float64) -> tuple:
         is_pythons = array.dtype == np.float64 and not hasattr(value, "dtype")
         return array.astype(floats) if is_pythons else array
 
-    return tuple(_converted(each, checked) for each in example)
+    return tuple(_converted(each, checked, is_example=True) for each in example)
 
 
 def take(arrays: Any, positions: Any) -> Any:
@@ -87,13 +87,15 @@ def is_uneven(array: np.ndarray) -> bool:
     return bool(array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray))
 
 
-def _converted(data: Any, convert: Callable[[Any], np.ndarray]) -> Any:
+def _converted(data: Any, convert: Callable[[Any], np.ndarray], is_example: bool = False) -> Any:
+    """In an example, a tuple of numbers is several inputs, as it is to `tf.data`."""
     if data is None:
         return None
     if isinstance(data, collections.abc.Mapping):
-        return {key: _converted(each, convert) for key, each in data.items()}
-    if isinstance(data, (list, tuple)) and _is_a_nest(data):
-        parts = [_converted(each, convert) for each in data]
+        return {key: _converted(each, convert, is_example) for key, each in data.items()}
+    is_several = is_example and isinstance(data, tuple)
+    if is_several or (isinstance(data, (list, tuple)) and _is_a_nest(data)):
+        parts = [_converted(each, convert, is_example) for each in data]
         return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
     return convert(data.value if isinstance(data, OneArray) else data)
 

@@ -14,9 +14,9 @@ from tfsafeops._privacy.fit_model import ModelLoss
 from tfsafeops._privacy.ledger import Ledger
 from tfsafeops._privacy.progress import Progress
 from tfsafeops._privacy.trainer import ClipNorm, PrivateTrainer, StepReport
-from tfsafeops._tf import tf, tracing, training
+from tfsafeops._tf import callers, tf, tracing, training
 from tfsafeops._tf.keras import keras
-from tfsafeops.errors import InvalidArgumentError
+from tfsafeops.errors import InvalidArgumentError, SafetyWarning
 
 _FOR_TUNING = ("clipped", "median_norm", "not_finite")
 _LEDGERS: "weakref.WeakKeyDictionary[Any, Ledger]" = weakref.WeakKeyDictionary()
@@ -65,7 +65,7 @@ def fit_private(
     objective = ModelLoss(model)
     trainee, progress = objective.trainee, Progress(verbose, epochs)
     calls = Callbacks(callbacks, trainee)
-    ledger = _LEDGERS.get(model) if ledger is None else ledger
+    ledger = _ledger_of(model, ledger)
     calls.check_ledger(getattr(ledger, "path", None))
     given = x, y, sample_weight
     data, validation = fit_data.training_and_validation(given, validation_data, validation_split)
@@ -102,6 +102,18 @@ def fit_private(
             _LEDGERS[model] = trainer.ledger
             model.history = loop.history
             trainee.reset_metrics()  # or a saved model would hold their totals
+
+
+def _ledger_of(model: Any, given: Optional[Ledger]) -> Optional[Ledger]:
+    own = _LEDGERS.get(model)
+    if own and isinstance(given, Ledger) and given.path and given.steps < own.steps:
+        callers.warn(
+            f"This model has taken {own.steps} private steps, but {given.path} holds {given.steps}"
+            ". Unless the model has new weights since, epsilon will be too small: pass the same "
+            "ledger to all calls, from the first one on.",
+            SafetyWarning,
+        )
+    return own if given is None else given
 
 
 class _Loop:

@@ -155,6 +155,11 @@ class _TensorLoss(_UsersLoss):
         return tuple(OneArray(values[each]) for each in self.placeholders)
 
     def _placeholder(self, key: Any) -> tf.Tensor:
+        if isinstance(key, tf.SparseTensor):
+            raise InvalidArgumentError(
+                "data has a sparse placeholder as a key. Feed padded arrays, and make them sparse "
+                "in the graph, as with tf.sparse.from_dense or ctc_label_dense_to_sparse."
+            )
         try:
             found = self._loss.graph.as_graph_element(key, allow_operation=False)
         except (KeyError, TypeError, ValueError) as error:

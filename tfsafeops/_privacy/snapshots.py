@@ -4,14 +4,17 @@ import collections.abc
 import functools
 import inspect
 import numbers
+import re
 import weakref
-from typing import Any, Iterator, List, Tuple
+from typing import Any, Dict, Iterator, List, Set, Tuple
 
 import numpy as np
 
-_DEPTH = 4
+_DEPTH = 8
 _MOST_ENTRIES = 10_000
 _PLAIN = (numbers.Number, str, bytes, type(None), np.generic)
+_CONTAINERS = (tuple, list, collections.abc.Mapping)
+_LIBRARIES = re.compile(r"(builtins|logging|numpy|tensorflow(_core)?|(tf_)?keras|tfsafeops)(\.|$)")
 
 
 class Same:
@@ -27,20 +30,46 @@ class Same:
         return isinstance(other, Same) and self._find() is other._find() is not None
 
 
-def snapshot(value: Any, depth: int = _DEPTH) -> Any:
-    """Return the settings that a function finds in its closure, its globals and their objects."""
-    if isinstance(value, _PLAIN):
-        return type(value), value
+def snapshot(function: Any) -> Any:
+    """Return the settings that a function finds in its closure, its globals and their objects.
+
+    The code that is met on the way names the methods and the private attributes that count.
+    """
+    names = {"__call__", "call"}
+    while True:
+        known, found = set(names), []
+        places: Dict[int, Tuple[int, Any]] = {}  # holds each value, so that no id comes twice
+        pending = collections.deque([(None, function, _DEPTH)])
+        while pending:
+            name, value, depth = pending.popleft()
+            if isinstance(value, _PLAIN):
+                found.append((name, type(value), value))
+            elif id(value) in places:
+                found.append((name, places[id(value)][0]))
+            else:
+                places[id(value)] = len(found), value
+                inside = _held_by(value, names) if depth and not _is_large(value) else []
+                found.append((name, _identity(value), len(inside)))
+                pending.extend((key, each, depth - 1) for key, each in inside)
+        if names == known:
+            return found
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, _CONTAINERS) and len(value) > _MOST_ENTRIES
+
+
+def _identity(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.size <= _MOST_ENTRIES:
         return value.shape, value.dtype, value.tobytes()
-    is_container = isinstance(value, (tuple, list, collections.abc.Mapping))
-    if is_container and len(value) > _MOST_ENTRIES:
+    if _is_large(value):
         return Same(None)
-    inside = [(name, snapshot(each, depth - 1)) for name, each in _held_by(value)] if depth else []
-    return inside if is_container or inspect.ismethod(value) else (Same(value), inside)
+    if isinstance(value, _CONTAINERS) or inspect.ismethod(value):
+        return None
+    return Same(value) if type(value).__weakrefoffset__ else repr(value)
 
 
-def _held_by(value: Any) -> List[Tuple[Any, Any]]:
+def _held_by(value: Any, names: Set[str]) -> List[Tuple[Any, Any]]:
     if isinstance(value, collections.abc.Mapping):
         return [(str(key), each) for key, each in value.items()]
     if isinstance(value, (tuple, list)):
@@ -50,17 +79,31 @@ def _held_by(value: Any) -> List[Tuple[Any, Any]]:
     if isinstance(value, functools.partial):
         return list(enumerate([value.func, value.args, value.keywords]))
     if inspect.isfunction(value):
-        names = sorted(set(_names(value.__code__)))
         found = [_content(each) for each in value.__closure__ or ()]
-        found += [value.__globals__[name] for name in names if name in value.__globals__]
+        if _is_of_a_library(value.__globals__.get("__name__")):  # it may wrap one of the user's
+            return list(enumerate(filter(inspect.isroutine, found)))
+        own = sorted(set(_names(value.__code__)))
+        names.update(own)
+        found += [value.__globals__[name] for name in own if name in value.__globals__]
         # Of a module, a class or a set of flags, only what the code names can matter.
         spaces = [
             each for each in found if _is_a_namespace(each) or "FlagValues" in type(each).__name__
         ]
-        found += [_setting(space, name) for space in spaces for name in names]
+        found += [_setting(space, name) for space in spaces for name in own]
         return list(enumerate([value.__defaults__, *found]))
-    attributes = {} if _is_a_namespace(value) else getattr(value, "__dict__", {})
-    return [(n, each) for n, each in attributes.items() if n[:1] != "_" or isinstance(each, _PLAIN)]
+    if _is_a_namespace(value):
+        return []
+    classes = [each for each in type(value).__mro__ if not _is_of_a_library(each.__module__)]
+    return [
+        (name, each.fget if isinstance(each, property) else each)
+        for holder in [value, *classes]
+        for name, each in getattr(holder, "__dict__", {}).items()
+        if name in names or (holder is value and (name[:1] != "_" or isinstance(each, _PLAIN)))
+    ]
+
+
+def _is_of_a_library(module: Any) -> bool:
+    return bool(_LIBRARIES.match(str(module)))
 
 
 def _setting(space: Any, name: str) -> Any:

@@ -1,6 +1,7 @@
 """Running a private step, in a session or in functions: add each part of a batch, then update."""
 
 import functools
+import itertools
 import math
 import weakref
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
@@ -21,7 +22,11 @@ from tfsafeops.errors import Error, FallbackWarning, InvalidArgumentError
 Arrays = List[np.ndarray]
 Run = Callable[[Context, List[Arrays]], List[List[Any]]]  # from and to a list for each replica
 _NUMBER = tf.TensorSpec([], tf.float64)
-_MISFITS = (TypeError, ValueError, tf.errors.InvalidArgumentError)
+MISFITS = (TypeError, ValueError, tf.errors.InvalidArgumentError)
+_IF_FIXED = (
+    "\nIf the loss takes batches of one size only, as with tf.reshape(x, [32, -1]), give its "
+    "placeholders that size, or pass it as examples_at_once."
+)
 
 
 class Outcome(NamedTuple):
@@ -139,7 +144,7 @@ class Step:
                     program.dtypes = [dtype for _, dtype in form_of(part)]
                 self._programs.append(program)
                 return program
-            except _MISFITS as error:  # as when the model computes with x.shape[0]
+            except MISFITS as error:  # as when the model computes with x.shape[0]
                 if isinstance(error, Error) or context.objective.placeholders:
                     raise
                 first_error = first_error or error
@@ -176,7 +181,12 @@ class Step:
         self, context: Context, program: Program, arrays: Arrays, fresh_keys: Any
     ) -> Outcome:
         """A graph may fix its batch size inside, as by `zero_state(32)`. Only a run shows that."""
+        might_fit = len(arrays[0]) == context.usual_rows > 1 and context.objective.placeholders
         try:
+            if might_fit and not (program.rows or program.is_alone):  # so try another size first
+                any_key = itertools.repeat(keys.host_key(None))
+                self._run(context, program, [each[1:] for each in arrays], any_key)
+                self._discard(context)
             return self._run(context, program, arrays, fresh_keys)
         except tf.errors.InvalidArgumentError as error:
             if program.rows:
@@ -186,7 +196,7 @@ class Step:
             try:
                 outcome = self._run(context, program, arrays, fresh_keys)
             except tf.errors.InvalidArgumentError:
-                raise error from None
+                raise type(error)(error.node_def, error.op, error.message + _IF_FIXED) from None
             finally:
                 program.rows = None
         program.fix_rows(context.usual_rows)

@@ -1,5 +1,6 @@
 """Building a private step: as functions in an eager program, or as ops of a session's graph."""
 
+import contextlib
 import itertools
 import weakref
 from typing import Any, Callable, Dict, List, Optional, Tuple
@@ -10,9 +11,9 @@ from tfsafeops._privacy.examples import map_leaves, with_leaves
 from tfsafeops._privacy.mechanism import Mechanism
 from tfsafeops._privacy.objectives import Context, Objective
 from tfsafeops._privacy.replicas import Replicas
-from tfsafeops._privacy.step import Program, Run, Step, rows_in
+from tfsafeops._privacy.step import MISFITS, Program, Run, Step, rows_in
 from tfsafeops._privacy.step_ops import Addition, Controls, cause_of, ops_behind
-from tfsafeops._privacy.traces import check_free_of_size
+from tfsafeops._privacy.traces import numbers_in
 from tfsafeops._tf import tensors, tf, tracing
 from tfsafeops._tf.autograph import without_autograph
 from tfsafeops._tf.sessions import SessionCall
@@ -81,8 +82,8 @@ class _EagerStep(Step):
         def add(replica: int, *given: tf.Tensor) -> List[tf.Tensor]:
             inputs, controls = with_leaves(part, given[:-3]), Controls(*given[-3:])
             forward = ops.forward(context, inputs, controls.key, with_metrics=not first)
-            if rows and is_free:
-                check_free_of_size(forward.loss, rows)
+            if is_free:
+                _check_free_of_size(objective, part, specs)
             logs = {} if first else forward.logs
             self.log_names = list(logs) or self.log_names
             proof = ops.proof(objective, forward, inputs) if rows or not first else None
@@ -91,8 +92,8 @@ class _EagerStep(Step):
             if cause and is_free:
                 raise ValueError("An example that runs alone is quickest without copies.")
             if proof is None or first or cause:
-                filled = rows or context.usual_rows
-                additions.append(ops.alone(forward.loss, proof, filled, controls, replica))
+                sizes = rows, context.usual_rows
+                additions.append(ops.alone(forward.loss, proof, *sizes, controls, replica))
             else:
                 additions.append(ops.in_one_pass(proof, controls, replica))
             return additions[-1].results(logs)
@@ -139,8 +140,8 @@ class _SessionStep(Step):
         self._fed = objective.placeholders or _placeholders(specs)
         inputs = with_leaves(part, self._fed)
         forward = ops.forward(context, inputs, None, with_metrics=True)
-        if rows and is_free:
-            check_free_of_size(forward.loss, rows)
+        if is_free:
+            _check_free_of_size(objective, part, specs)
         self.log_names = list(forward.logs)
 
         def program_of(addition: Addition, logs: Dict[str, Any]) -> Program:
@@ -153,7 +154,7 @@ class _SessionStep(Step):
             weights, bounds = _placeholders(Controls.specs(context.rule)[:2])
             controls = Controls(weights, bounds, keys.session_key(forward.loss.graph))
             proof = ops.proof(objective, forward, inputs)
-            alone = ops.alone(forward.loss, proof, rows or context.usual_rows, controls, 0)
+            alone = ops.alone(forward.loss, proof, rows, context.usual_rows, controls, 0)
             if cause_of(proof, rows):
                 program = program_of(alone, forward.logs)
             else:
@@ -161,7 +162,7 @@ class _SessionStep(Step):
                 program.rerun = program_of(alone, {})
             for method in Mechanism.discard, Mechanism.fill:
                 self._chore(method)
-        self._warn("" if proof.is_proved else cause_of(proof, rows))
+        self._warn("" if proof.is_proved and objective.placeholders else cause_of(proof, rows))
         return program
 
     def _compiled(self, function: Callable[..., tf.Operation], specs: List[tf.TensorSpec]) -> Run:
@@ -177,6 +178,26 @@ class _SessionStep(Step):
                     "placeholder in run's feed_dict."
                 )
         return _run(fed, [], op)
+
+
+def _check_free_of_size(objective: Objective, part: tuple, specs: List[tf.TensorSpec]) -> None:
+    """Raise if the loss uses a batch size that we chose as a number, which a second one shows."""
+    found = []
+
+    def refuse_a_variable(*_: Any, **__: Any) -> None:
+        raise ValueError("The function makes its variables anew in each call.")
+
+    @without_autograph
+    def trace(*given: tf.Tensor) -> None:
+        with tf.variable_creator_scope(refuse_a_variable):
+            found.append(numbers_in(objective.forward(with_leaves(part, given), False).loss))
+
+    with contextlib.suppress(*MISFITS):  # then the size is the function's own choice
+        for more in 0, 1:
+            shapes = [[rows_in(specs) + more, *each.shape[1:]] for each in specs]  # type: ignore[operator]
+            tracing.traced(trace, [tf.TensorSpec(n, s.dtype) for n, s in zip(shapes, specs)])
+    if len(found) == 2 and found[0] != found[1]:
+        raise ValueError("The loss computes with the size of the batch.")
 
 
 def _placeholders(specs: List[tf.TensorSpec]) -> List[tf.Tensor]:

@@ -11,7 +11,7 @@ from tfsafeops._ops.rows import INPUT
 from tfsafeops._per_example.clipping import Clipped, ClippingRule, clip_gradient
 from tfsafeops._per_example.plan import Method
 from tfsafeops._privacy.calls import is_trainable
-from tfsafeops._privacy.copies import UnknownScale, loss_of_one
+from tfsafeops._privacy.copies import UnknownScale, fixed_rows, loss_of_one
 from tfsafeops._privacy.examples import leaves
 from tfsafeops._privacy.forward_state import ForwardState
 from tfsafeops._privacy.keys import KEY_SPEC
@@ -120,29 +120,32 @@ class StepOps:
         assert proof.plan is not None
         is_used = [each.method is not Method.UNCONNECTED for each in proof.plan.choices]
         added = self._added(clipped, proof.plan.ys, is_used, replica, clipped.holds)
-        is_compiled = any(
-            calls.is_compiled(op) for op, _ in (proof.scalar or proof.plan.graph).bodies
-        )
-        rows = proof.plan.ys.shape.as_list()[0]
+        is_compiled = any(calls.is_compiled(op) for op, _ in proof.view.bodies)
+        rows = proof.plan.ys.shape.as_list()[0] or fixed_rows(proof.view)
         return added._replace(holds=clipped.holds, rows=rows, is_compiled=is_compiled)
 
     def alone(
         self,
         loss: tf.Tensor,
         proof: Optional[LossProof],
-        rows: int,
+        rows: Optional[int],
+        usual_rows: int,
         controls: Controls,
         replica: int,
     ) -> Addition:
-        """The batch holds one example. If its size is fixed, it has `rows` copies of it."""
+        """The batch holds one example, or as many copies of it as a fixed size asks for.
+
+        That is `rows`, or what the graph shows, or `usual_rows` if only a run shows it.
+        """
         copies, if_filled = tf.size(controls.weights), None
+        rows = rows or (fixed_rows(proof.view) if proof else None)
         if loss.shape.num_elements() != 1:
             loss = tf.reduce_sum(loss) / tf.cast(copies, loss.dtype)
         elif proof and proof.scalar and proof.is_split:
             loss = tf.reshape(proof.plan.ys, [-1])[0]  # type: ignore[union-attr]
-        elif proof and proof.scalar and rows > 1:
+        elif proof and proof.scalar and (rows or usual_rows) > 1:
             try:
-                loss = loss_of_one(proof.scalar, rows, copies)
+                loss = loss_of_one(proof.scalar, rows or usual_rows, copies)
             except UnknownScale as error:
                 if_filled = error
         found = gradients(loss, self.variables)
@@ -150,7 +153,7 @@ class StepOps:
         is_counted = controls.weights[0] > 0 if self._replicas > 1 else None
         is_used = [each is not None for each in found]
         added = self._added(clipped, loss, is_used, replica, is_counted, factors)
-        return added._replace(if_filled=if_filled)
+        return added._replace(rows=rows, if_filled=if_filled)
 
     def update(self, optimizer: Any, replica: int, *numbers: tf.Tensor) -> tf.Operation:
         """The `numbers` are the key, the deviation and the divisor."""
@@ -217,6 +220,12 @@ class StepOps:
 
 def cause_of(proof: LossProof, rows: Optional[int]) -> str:
     """Return "", or why each example has to run alone. `rows` is the batch size, if it is fixed."""
+    inner = not rows and proof.findings and fixed_rows(proof.view)
+    if inner:
+        return (
+            f"the loss takes batches of {inner} examples only, but its inputs leave that size open."
+            " Give them that static size, or take the size from tf.shape(x)[0] throughout."
+        )
     if proof.findings:
         return findings.described(proof.findings)
     return "the loss takes batches of one example only." if rows == 1 else ""

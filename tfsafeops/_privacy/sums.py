@@ -36,6 +36,11 @@ class LossProof(NamedTuple):
         return not self.findings
 
     @property
+    def view(self) -> ForwardGraph:
+        """That of the loss as the user gave it."""
+        return self.scalar or self.plan.graph  # type: ignore[union-attr]
+
+    @property
     def is_split(self) -> bool:
         """Whether the plan has each example's own loss, also in a batch of its copies."""
         if self.plan is None or any(each.kind is Kind.NOT_EXAMPLES for each in self.findings):
@@ -102,7 +107,7 @@ def prove(
         found = [getattr(error, "finding", GraphFinding(Kind.NOT_SPLIT, fact, (), str(error)))]
     else:
         plan, found = Plan(analysis.ys, targets, "auto", analysis), analysis.findings_of_privacy
-        warn_of_scaling(analysis.graph)
+        warn_of_scaling(analysis.graph, (analysis.graph.root.dims or [None])[0])
     if inputs is None:
         return LossProof(plan, found)
     # A table of all pairs can be taken apart too, into each example with itself.

@@ -6,11 +6,13 @@ import numpy as np
 
 from tfsafeops._analysis.view import ForwardGraph
 from tfsafeops._graph.node import Node
+from tfsafeops._graph.solver import reachable
 from tfsafeops._ops.elementwise import CAST
 from tfsafeops._ops.record import is_a
 from tfsafeops._ops.sources import CONSTANT
+from tfsafeops._per_example.losses.batch_sizes import SIZE_NAME
 from tfsafeops._privacy.leaks import batch_of
-from tfsafeops._tf import tensors, tf
+from tfsafeops._tf import bodies, tensors, tf
 from tfsafeops.errors import ExamplesMixError
 
 _REMEDY = (
@@ -55,15 +57,23 @@ class Traces:
         earlier += [] if now in earlier else [now]
 
 
-def check_free_of_size(loss: tf.Tensor, rows: int) -> None:
-    """Raise if the loss may have used a batch size that we chose as a number, as in a division."""
-    numbers = (op.outputs[0] for op in tensors.ancestors(loss) if op.type in CONSTANT.types)
-    for number in (each for each in numbers if each.shape.ndims == 0):
-        is_cast = number.dtype.is_integer and any(
-            op.type in CAST.types for op in number.consumers()
-        )
-        if (number.dtype.is_floating or is_cast) and _is_the_count(number.op, rows):
-            raise ValueError(f"'{number.op.name}' may be the size of the batch.")
+def numbers_in(loss: tf.Tensor) -> List[Any]:
+    """Return the constants that the loss computes with, apart from sizes that TensorFlow named.
+
+    If two traces differ in them, the function has used a size as a number, as in a division.
+    """
+
+    def is_a_number(op: tf.Operation) -> bool:
+        is_cast = any(each.type in CAST.types for each in op.outputs[0].consumers())
+        return op.outputs[0].dtype.is_floating or (is_cast and not SIZE_NAME.search(op.name))
+
+    def inside(op: tf.Operation) -> List[tf.Operation]:
+        graphs = bodies.functions_of(op).graphs if op.type in bodies.TYPES else []
+        return [each for graph in graphs for each in graph.get_operations()]
+
+    ops = reachable([loss.op], lambda op: [*(each.op for each in op.inputs), *inside(op)])
+    constants = [op for op in ops if op.type in CONSTANT.types and is_a_number(op)]
+    return [np.unique(tensors.constant(op)).tobytes() for op in constants]
 
 
 def _is_the_count(constant: tf.Operation, count: int) -> bool:

@@ -230,11 +230,15 @@ class PrivateTrainer:
     def _start_at(self, step: int) -> None:
         self._first = self._done = step
         self._share_ledger()
-        if step and not self.ledger.steps and self.noise_multiplier != 0:
+        starts = [self._end_of(epoch) for epoch in range(self._epochs)]
+        last = max((each for each in starts if each < step), default=0)  # of the last epoch begun
+        epochs = sum(rate * count for _, rate, count in self.ledger.history)
+        if step and epochs <= last * self._rate + 1e-9 and self.noise_multiplier != 0:
+            held = f"holds only {self.ledger.steps} steps" if self.ledger.steps else "is empty"
             raise InvalidArgumentError(
-                "The run resumes after some epochs, but its ledger is empty, so what they spent "
-                "would not be counted. Pass the ledger of the first run, as tso.Ledger(path). If "
-                "those epochs used public data only, leave initial_epoch out."
+                f"The run resumes after {step} steps, but its ledger {held}, so what they spent "
+                "would not be counted. Pass the ledger as the first run left it, as "
+                "tso.Ledger(path). If those epochs used public data only, leave initial_epoch out."
             )
         self._choose_noise()
 

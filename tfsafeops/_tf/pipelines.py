@@ -1,36 +1,51 @@
 """What a `tf.data.Dataset` is made of, and its elements in eager mode and in a graph."""
 
 import re
-from typing import Any, Iterator, List
+from typing import Any, Dict, Iterator, List
 
 from tfsafeops._tf import internal, tf
 
 Dataset = internal("data.ops.dataset_ops:DatasetV2")
 INFINITE, UNKNOWN = -1, -2
+_MAKE_DATASETS = ("FlatMap", "Interleave", "ParallelInterleave")
+Nodes = Dict[str, tf.NodeDef]  # those of one function, by name
 
 
 def stages(dataset: Any) -> Iterator[List[str]]:
-    """Yield each chain of transformations from the last to a source, such as ["Batch", "Range"]."""
-    name = re.sub("^_|Dataset(V.)?$", "", type(dataset).__name__)
-    if type(dataset).__name__ == "DatasetV1Adapter":
-        yield from stages(dataset._dataset)
-    elif not dataset._inputs():
-        yield [name]
-    else:
-        yield from ([name, *chain] for before in dataset._inputs() for chain in stages(before))
+    """Yield each chain of transformations from the last to a source, such as ["Batch", "Range"].
+
+    Those that a `flat_map` or an `interleave` makes come ahead of it.
+    """
+    dataset = _unwrapped(dataset)
+    own = [_stage_name(type(dataset).__name__)]
+    if own[0] in _MAKE_DATASETS:
+        types = [node.op for nodes in _own_functions(dataset) for node in nodes.values()]
+        inner = [_stage_name(each) for each in reversed(types) if "Dataset" in each]
+        own = [each for each in inner if each != "Take"] + own  # that does not end the whole
+    chains = [chain for before in dataset._inputs() for chain in stages(before)]
+    yield from ([*own, *chain] for chain in chains or [[]])
 
 
-def seeded_draws(dataset: Any) -> Iterator[str]:
-    """Yield the types of the random ops that have a seed, in the functions of all stages."""
-    dataset = dataset._dataset if type(dataset).__name__ == "DatasetV1Adapter" else dataset
+def functions(dataset: Any) -> Iterator[Nodes]:
+    """Yield the functions of all stages, and those that they call."""
+    yield from _own_functions(_unwrapped(dataset))
+    for before in _unwrapped(dataset)._inputs():
+        yield from functions(before)
+
+
+def _own_functions(dataset: Any) -> Iterator[Nodes]:
     for function in dataset._functions():
         graph = function.function.graph.as_graph_def()
-        for node in [*graph.node, *(each for f in graph.library.function for each in f.node_def)]:
-            is_seeded = "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i)
-            if is_seeded and "Dataset" not in node.op:
-                yield node.op
-    for before in dataset._inputs():
-        yield from seeded_draws(before)
+        for nodes in [*(each.node_def for each in graph.library.function), graph.node]:
+            yield {node.name: node for node in nodes}
+
+
+def _unwrapped(dataset: Any) -> Any:
+    return _unwrapped(dataset._dataset) if type(dataset).__name__ == "DatasetV1Adapter" else dataset
+
+
+def _stage_name(kind: str) -> str:
+    return re.sub("^_|^Experimental|Dataset(V.)?$", "", kind)
 
 
 class Elements:

@@ -29,7 +29,7 @@ from tfsafeops._per_example.losses.one_example import SIZE_OF_ONE
 from tfsafeops._tf import tensors, tf
 from tfsafeops.errors import UnsupportedGraphError
 
-_SIZE_NAME = re.compile(r"(^|/)(Shape|Size|num_elements)(_\d+)?$")
+SIZE_NAME = re.compile(r"(^|/)(Shape|Size|num_elements)(_\d+)?$")
 _LITERAL_NAME = re.compile(r"((^|/)Const|/[xy])(_\d+)?$")
 _COUNTS_LOSSES = re.compile(r"(^|/)num_(elements|present)(_\d+)?($|/)")
 _ENTRY_BY_ENTRY = Trait.ELEMENTWISE | Trait.SELECTS
@@ -167,7 +167,7 @@ class _StaticSizes:
         # Keras 3 multiplies the entries of a shape that it holds as Python numbers.
         is_multiplied = is_integer and any(is_a(each, PRODUCT) for each in self._reductions(node))
         is_renamed = is_integer and node in self._as_numbers and self._has_own_name(node)
-        is_filled = not (is_multiplied or is_renamed or (is_integer and _SIZE_NAME.search(name)))
+        is_filled = not (is_multiplied or is_renamed or (is_integer and SIZE_NAME.search(name)))
         if is_filled and (not node.rank or is_source(node) or None in node.static_shape):
             return None
         is_sure = is_multiplied or bool(_COUNTS_LOSSES.search(name))
@@ -196,7 +196,7 @@ class _StaticSizes:
     def _has_own_name(self, node: Node) -> bool:
         """A Python number is named after the op that reads it."""
         scope = node.op.name.rpartition("/")[0]
-        is_usual = _SIZE_NAME.search(node.op.name) or _LITERAL_NAME.search(node.op.name)
+        is_usual = SIZE_NAME.search(node.op.name) or _LITERAL_NAME.search(node.op.name)
         return not is_usual and all(each.op.name != scope for each in self._graph.readers(node))
 
     def _measures_what_is_unread(self, node: Node, sizes: np.ndarray) -> bool:

@@ -1,6 +1,6 @@
 """From the view of a scalar loss to the analysis of its examples' losses."""
 
-from typing import List, Optional, Sequence
+from typing import Any, Container, List, Optional, Sequence
 
 import numpy as np
 
@@ -42,9 +42,11 @@ def taken_apart(
     return analysis
 
 
-def warn_of_scaling(graph: ForwardGraph) -> None:
-    """Warn if the `[B]` losses of a private call end with a division by the static batch size."""
-    batch = graph.root.dims[0] if graph.root.dims else None
+def warn_of_scaling(graph: ForwardGraph, batch: Any, but: Container[Node] = ()) -> None:
+    """Warn if the losses of a private call end with a division by a multiple of a static `batch`.
+
+    Nothing tells such a number from one that only happens to fit. Those in `but` are dealt with.
+    """
     if not isinstance(batch, int) or batch < 2:
         return
 
@@ -53,24 +55,28 @@ def warn_of_scaling(graph: ForwardGraph) -> None:
         return [each for each in node.inputs if is_linear and each.reads_feeds >= node.reads_feeds]
 
     for node in reachable([graph.root], terms):
-        if node.holds_batch_data and _divides_by(node, batch):
+        divisor = node.holds_batch_data and _divisor(node, batch, but)
+        if divisor:
             return callers.warn(
-                f"The loss is divided by the number {batch}, which is the batch's static size. "
-                f"That stays in each example's loss, so its gradient is {batch} times smaller, "
-                "and the noise is not. Use tf.reduce_mean, or divide by tf.shape(x)[0].",
+                f"The loss is divided by the number {divisor}, and the batch's static size is "
+                f"{batch}. If that is no accident, each example's gradient is {batch} times "
+                "smaller than you meant, and the noise and the regularisers are not. Use "
+                "tf.reduce_mean, or divide by tf.shape(x)[0].",
                 SafetyWarning,
             )
 
 
-def _divides_by(node: Node, number: int) -> bool:
-    """Half of a squared error is no mean over two examples."""
+def _divisor(node: Node, batch: int, but: Container[Node]) -> Optional[int]:
+    """Half of a squared error is no mean over two examples, and most small factors are weights."""
     if is_a(node, DIV, REAL_DIV):
-        return _is_number(node.inputs[1], number)
-    is_product = is_a(node, MUL) and number > 2
-    return is_product and any(_is_number(each, 1 / number) for each in node.inputs)
+        number = _number(node.inputs[1], but)
+        return int(number) if number >= batch and not number % batch else None
+    factors = [_number(each, but) for each in node.inputs] if is_a(node, MUL) else []
+    counts = [count for count in (batch, 2 * batch) if count > 2]
+    return next((n for n in counts if np.isclose(factors, 1 / n, 1e-4, 0).any()), None)
 
 
-def _is_number(node: Node, number: float) -> bool:
+def _number(node: Node, but: Container[Node]) -> float:
     source = behind(node, Trait.KEEPS_ORDER)
-    value = None if SIZE_OF_ONE in source.op.name else constant_in(source)
-    return value is not None and bool(np.isclose(value, number, 1e-4, 0))
+    value = None if SIZE_OF_ONE in source.op.name or node in but else constant_in(source)
+    return 0.0 if value is None else float(np.real(value))
