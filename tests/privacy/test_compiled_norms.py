@@ -1,5 +1,7 @@
 """The kernel's Gram products, on each instruction set that this CPU has."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -39,6 +41,19 @@ def test_the_norms_are_those_of_the_formed_gradients():
         np.testing.assert_array_equal(norms(spoilt, spoilt).squared, [np.nan, 25 * 400])
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[2, 4, 3\], where it needs"):
         norms(tf.ones([2, 5, 3]), tf.ones([2, 4, 3]))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_error_does_not_grow_with_the_width(is_compiled):
+    """Equal entries are rounded all the same way, and the two terms nearly cancel."""
+    width, right = 10**6, np.ones([1, 2, 1], np.float32)
+    for _ in instruction_sets():
+        for entries in (0.1, 0.1), (0.36, -0.29):
+            left = np.float32(entries)[None, :, None].repeat(width, 2)
+            with grams.compiled_grams() if is_compiled else contextlib.ExitStack():
+                norms = tf.function(lambda *pair: grams.gram_norms([pair]), autograph=False)
+                found = norms(left, right).squared
+            np.testing.assert_allclose(found, [sum(entries) ** 2 * width], rtol=5e-4)
 
 
 def test_only_the_trainers_own_function_holds_the_op(monkeypatch):

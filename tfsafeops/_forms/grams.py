@@ -1,5 +1,6 @@
 """A sum of outer products has the squared norm of its two sides' Gram matrices, dotted."""
 
+import functools
 from typing import ContextManager, List, Sequence, Tuple
 
 from tfsafeops._forms import bilinear
@@ -11,6 +12,7 @@ from tfsafeops._tf.scopes import ThreadStack
 
 _OP = "TfsafeopsGramsV1"
 _WIDE = 4096
+_MOST_TERMS = 1 << 16  # of one product, since its error grows with them
 
 _compiled: ThreadStack[bool] = ThreadStack()
 
@@ -51,9 +53,13 @@ def _side_by_side(tensors: List[tf.Tensor]) -> tf.Tensor:
 
 
 def _gram(part: tf.Tensor) -> tf.Tensor:
+    width = part.shape.as_list()[2] or 0
+    starts = range(0, width, _MOST_TERMS)
+
     def of(select: Select) -> tf.Tensor:
         rows = select(part)
-        return bilinear.matmul(rows, rows, transpose_b=True)
+        blocks = [rows[..., at : at + _MOST_TERMS] for at in starts] if len(starts) > 1 else [rows]
+        return functools.reduce(tf.add, [bilinear.matmul(b, b, transpose_b=True) for b in blocks])
 
     # On a CPU, TensorFlow 2 multiplies one wide matrix twice as fast as each of a batch of them.
     if elements(part.shape.as_list()[2:]) < _WIDE or xla.is_compiling() or devices.has_gpu():

@@ -26,7 +26,7 @@ def patches_of(images: tf.Tensor, window: FilterWindow) -> tf.Tensor:
     def planar(
         planes: tf.Tensor, sizes: Sequence[int], strides: Sequence[int], rates: Sequence[int]
     ) -> tf.Tensor:
-        if planes.shape[1:].is_fully_defined() and not devices.has_gpu():
+        if planes.shape[1:].num_elements() and not devices.has_gpu():
             return _gathered(planes, sizes, strides, rates, window.padding)
         ksizes, strides, rates = ([1, *each, 1] for each in (sizes, strides, rates))
         return tf.raw_ops.ExtractImagePatches(

@@ -5,7 +5,10 @@
 constexpr int kGramTile = kVectorBytes == 64 ? 4 : 3;
 
 typedef float Unaligned __attribute__((vector_size(kVectorBytes), aligned(4)));
-using GramTile = float[kGramTile][kGramTile];
+using GramTile = double[kGramTile][kGramTile];
+
+// A sum moves from float to double after this many terms, or its error would grow with the width.
+constexpr Index kGramRun = 128;
 
 inline float LaneSum(const Vector<float>& vector) {
   typedef float Four __attribute__((vector_size(16)));
@@ -24,18 +27,25 @@ inline void DotRows(const float* rows, Index count, Index width, Index row, Inde
     firsts[i] = rows + std::min(row + i, count - 1) * width;
     seconds[i] = rows + std::min(column + i, count - 1) * width;
   }
-  Vector<float> sums[kGramTile][kGramTile] = {};
+  std::memset(tile, 0, sizeof tile);
+  const Index whole = width - width % Lanes<float>();
   Index at = 0;
-  for (; at + Lanes<float>() <= width; at += Lanes<float>()) {
-    Vector<float> first[kGramTile];
-    for (int i = 0; i < kGramTile; ++i) first[i] = *reinterpret_cast<const Unaligned*>(firsts[i] + at);
-    for (int j = 0; j < kGramTile; ++j) {
-      const Vector<float> second = *reinterpret_cast<const Unaligned*>(seconds[j] + at);
-      for (int i = 0; i < kGramTile; ++i) sums[i][j] += first[i] * second;
+  while (at < whole) {
+    Vector<float> sums[kGramTile][kGramTile] = {};
+    for (const Index end = std::min(at + kGramRun * Lanes<float>(), whole); at < end;
+         at += Lanes<float>()) {
+      Vector<float> first[kGramTile];
+      for (int i = 0; i < kGramTile; ++i) {
+        first[i] = *reinterpret_cast<const Unaligned*>(firsts[i] + at);
+      }
+      for (int j = 0; j < kGramTile; ++j) {
+        const Vector<float> second = *reinterpret_cast<const Unaligned*>(seconds[j] + at);
+        for (int i = 0; i < kGramTile; ++i) sums[i][j] += first[i] * second;
+      }
     }
-  }
-  for (int i = 0; i < kGramTile; ++i) {
-    for (int j = 0; j < kGramTile; ++j) tile[i][j] = LaneSum(sums[i][j]);
+    for (int i = 0; i < kGramTile; ++i) {
+      for (int j = 0; j < kGramTile; ++j) tile[i][j] += LaneSum(sums[i][j]);
+    }
   }
   for (; at < width; ++at) {
     for (int i = 0; i < kGramTile; ++i) {

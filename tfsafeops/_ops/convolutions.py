@@ -55,7 +55,8 @@ def _gradient_on_a_cpu(node: Node) -> Optional[Callable[..., Any]]:
     window, is_first = _window(node, False, False), _channels_first(node)
     plane, positions = (each.static_shape[1:-1] for each in (node.inputs[0], node))
     is_plain = not is_first and window.padding != "EXPLICIT"
-    if is_plain and all([*plane, *window.shape]) and has_few_positions(window, positions):
+    is_known = all([*node.inputs[0].static_shape[1:], *window.shape])
+    if is_plain and is_known and has_few_positions(window, positions):
         return functools.partial(_gradient_by_patches, window, plane, times(positions))
     if window.groups == 1 and not (is_first and any(calls.is_compiled(b.op) for b in node.bodies)):
         return None
@@ -103,7 +104,7 @@ def _define_convolution(
     transposed: bool = False,
     depthwise: bool = False,
     traits: Trait = Trait.NONE,
-) -> None:
+) -> OpRecord:
     def form(shared_input: SharedInput) -> Form:
         node, window = shared_input.node, _window(shared_input.node, transposed, depthwise)
         if transposed:
@@ -143,7 +144,7 @@ def _define_convolution(
         channels = tf.shape(images.tensor)[1 if _channels_first(node) else -1]
         return [tf.equal(channels, node.inputs[1].static_shape[-2])]
 
-    define(
+    return define(
         types,
         by_images(2 if transposed else 0, shared=[1]),
         example,
@@ -162,7 +163,7 @@ def _convolving(s: Sample, op: Any) -> tf.Tensor:
     return op(s.floats(5, 4, 2), s.weight(3, 2, 2, 2), [1, 2, 2, 1], "SAME")
 
 
-_define_convolution(
+_PLANAR = _define_convolution(
     "Conv2D",
     lambda s, op: (
         op(s.floats(5, 4, 2), s.weight(3, 2, 2, 3), [1, 2, 1, 1], "SAME"),
@@ -171,7 +172,7 @@ _define_convolution(
     traits=Trait.ANY_ROWS,
 )
 _define_convolution("DepthwiseConv2dNative", _convolving, depthwise=True)
-_define_convolution(
+_SPATIAL = _define_convolution(
     "Conv3D", lambda s, op: op(s.floats(2, 3, 3, 2), s.weight(2, 2, 3, 2, 3), [1] * 5, "SAME")
 )
 _define_convolution(
@@ -210,7 +211,10 @@ def _define_by_image(
 
 
 _FLAT, _DEEP = [1, 2, 2, 1], [1, 2, 2, 2, 1]
-WINDOWED_POOLS = (
+# On an empty batch, oneDNN gives a convolution the wrong shape, and aborts in a pool's gradient.
+NEED_AN_EXAMPLE = (
+    _PLANAR,
+    _SPATIAL,
     _define_by_image("AvgPool MaxPool", f"ksize {WINDOW}", _FLAT, _FLAT, "SAME"),
     _define_by_image("MaxPoolV2", WINDOW, _FLAT, _FLAT, "SAME", axes=by_images(0, settings=(1, 2))),
     _define_by_image("AvgPool3D MaxPool3D", f"ksize {WINDOW}", _DEEP, _DEEP, "SAME", depth=2),

@@ -9,7 +9,7 @@ from tfsafeops._forms.chunks import Chunk, Chunks
 from tfsafeops._forms.form import Dense, Derived, Form, total
 from tfsafeops._forms.grams import compiled_grams
 from tfsafeops._forms.rows import Rows
-from tfsafeops._ops.convolutions import WINDOWED_POOLS
+from tfsafeops._ops.convolutions import NEED_AN_EXAMPLE
 from tfsafeops._ops.record import is_a
 from tfsafeops._per_example import privacy
 from tfsafeops._per_example.assertions import guarded
@@ -78,9 +78,8 @@ def clipped_sums(
         nothing = tf.zeros([0, len(rule.bounds)], tf.float64)
         return rule.clipped(in_order(plan, {}, [], True), nothing, tf.float32, True)
 
-    # With oneDNN, the gradient of a pool aborts the process on an empty batch.
-    is_pooled = VERSION >= (2, 0) and any(is_a(n, *WINDOWED_POOLS) for n in plan.paths.on_path)
-    if never_empty or not is_pooled or plan.ys.shape.num_elements():
+    may_fail = VERSION >= (2, 0) and any(is_a(n, *NEED_AN_EXAMPLE) for n in plan.paths.on_path)
+    if never_empty or not may_fail or plan.ys.shape.num_elements():
         return build()
     return tf.cond(tf.size(plan.ys) > 0, build, of_no_examples, strict=True)
 
