@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import gc
 import importlib.util
@@ -24,10 +25,46 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--share",
+        default="0/1",
+        metavar="K/N",
+        help="run the Kth of N parts of each test's cases, and one case at least",
+    )
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "quick_cases(n): all but n of the cases are slow")
     config.addinivalue_line("markers", "eager: runs outside the default graph")
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
     config.addinivalue_line("markers", "regression: stock fails, tso passes")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """The marks are set before `-m` chooses by them, and the share is taken of what it leaves."""
+    for cases in _by_test([each for each in items if not each.get_closest_marker("slow")]):
+        mark = cases[0].get_closest_marker("quick_cases")
+        count = mark.args[0] if mark else len(cases)
+        for case in set(cases) - {cases[at * len(cases) // count] for at in range(count)}:
+            case.add_marker("slow")
+    yield
+    turn, parts = map(int, config.getoption("share").split("/"))
+    left_out = set()
+    for cases in _by_test(items):
+        # Shuffled, or a share would hold just one value of a parameter that has N of them.
+        random.Random(0).shuffle(cases)
+        left_out |= set(cases) - set(cases[turn % min(parts, len(cases)) :: parts])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [each for each in items if each not in left_out]
+
+
+def _by_test(items):
+    found = collections.defaultdict(list)
+    for item in items:
+        found[item.nodeid.partition("[")[0]].append(item)
+    return found.values()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -65,6 +65,7 @@ OF_KERAS_2 = ("get_gradients", "get_updates", "Keras minimize")
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[needs_keras_2] * (n in OF_KERAS_2)) for n in ENTRY_POINTS]
 )
+@pytest.mark.quick_cases(2)
 def test_each_entry_point_is_safe_and_makes_the_same_variables(name):
     def build(safe):
         with tf.Graph().as_default() as graph:

@@ -338,6 +338,7 @@ IN_A_CALL = {
 
 
 @pytest.mark.parametrize("name", IN_A_CALL)
+@pytest.mark.quick_cases(1)
 def test_a_call_that_is_copied_into_its_caller_takes_no_third_view(monkeypatch, name):
     viewed, stock = [], ForwardGraph.__init__
     monkeypatch.setattr(ForwardGraph, "__init__", lambda *a: viewed.append(stock(*a)))

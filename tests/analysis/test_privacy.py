@@ -222,6 +222,7 @@ def connected(tensors):
 @pytest.mark.parametrize(
     "name", quick_only(["a masked sum", "the last step", "a state that stops"], PRIVATE)
 )
+@pytest.mark.quick_cases(1)
 def test_a_private_model_passes_and_keeps_the_bound(name):
     s = Sequences()
     with control_flow(1):
@@ -229,9 +230,10 @@ def test_a_private_model_passes_and_keeps_the_bound(name):
 
 
 @needs_keras_2
-@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", quick_only(["fed labels"], RECURRENT))
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", RECURRENT)
 @pytest.mark.filterwarnings("ignore::tfsafeops.FallbackWarning")
+@pytest.mark.slow
 def test_stock_dynamic_rnn_passes(name, version):
     with control_flow(version), tf.variable_scope("", use_resource=version == 2):
         s = Sequences()

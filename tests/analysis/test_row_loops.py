@@ -157,6 +157,7 @@ SEPARATE = {
 
 
 @pytest.mark.parametrize("name", quick_only(["weights_before_inside_and_after"], SEPARATE))
+@pytest.mark.quick_cases(1)
 def test_one_pass_and_clipping(name, version):
     if (name, version) == ("appended", 2) and TF1:
         pytest.skip("TensorFlow 1 grows a list in a cond")
@@ -255,6 +256,7 @@ MIXING = {
 
 
 @pytest.mark.parametrize("name", MIXING)
+@pytest.mark.quick_cases(25)
 def test_a_loop_that_mixes_is_refused(name, version):
     ys = per_example(MIXING[name](hidden(Data(dtype=tf.float32))))
     assert tso.explain(ys, tf.trainable_variables())[0].method == "loop"

@@ -42,6 +42,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.quick_cases(2)
 def test_every_format(name, tmp_path, capfd):
     loop(three_terms)
     unroll(rnn_cell.MultiRNNCell([rnn_cell.BasicRNNCell(UNITS)] * 2))

@@ -113,6 +113,7 @@ def w():
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=list(MODELS))
+@pytest.mark.quick_cases(1)
 def test_a_gradient_penalty(w, model):
     check_slope(dense_gradient(model(w) ** 2, w) ** 2, w)
 
@@ -182,7 +183,8 @@ def test_a_first_derivative_adds_nothing_to_earlier_loops(graph, w):
     assert not [op for op in graph.get_operations() if "stack_links" in op.name]
 
 
-@pytest.mark.parametrize("name", ["while_loop", pytest.param("cond", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["while_loop", "cond"])
+@pytest.mark.slow
 def test_per_example_gradients_of_a_penalty(w, name):
     penalties = tf.reduce_sum(dense_gradient(MODELS[name](w) ** 2, w) ** 2, 1)
     (found,) = tso.per_example_gradients(penalties, w, method="loop")

@@ -80,6 +80,7 @@ def test_second_derivatives():
 @pytest.mark.parametrize(
     "name", ["backward", "a/b", "a/", "gradients/", "gradients_of_y", "", None]
 )
+@pytest.mark.quick_cases(2)
 def test_any_name_works_through_a_tensor_array(name):
     x = data(3)
     with control_flow(1):

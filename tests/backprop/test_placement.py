@@ -89,6 +89,7 @@ def test_nested_loops_on_another_device():
         placements.attention_decoder,
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_graphs_that_stock_colocation_breaks(model):
     with control_flow(1):
         assert_cannot_be_placed(lambda: colocated(*model()))

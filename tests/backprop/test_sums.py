@@ -175,6 +175,7 @@ def test_trajectory_predictor_in_v2_loops():
 
 
 @pytest.mark.regression
+@pytest.mark.slow
 def test_keras_recurrent_dropout():
     def build(gradients):
         layer = tf.keras.layers.LSTM(32, recurrent_dropout=0.3, return_sequences=True)

@@ -87,6 +87,7 @@ DRIVERS = zoo.cases(
 
 @both_control_flows
 @pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.quick_cases(2)
 def test_one_mask_per_sequence_fixed_over_time_and_new_in_each_run(driver, version):
     with control_flow(version):
         cell = Wrapper(probe(), 0.5, training=True)

@@ -67,6 +67,7 @@ def test_one_cell_in_a_stack():
 
 
 @pytest.mark.parametrize("make", FACTORIES)
+@pytest.mark.quick_cases(8)
 def test_one_cell_gives_the_stack_that_a_factory_would(make):
     names, trainable, outputs = evaluate(lambda: rnn_cell.MultiRNNCell([make(), make()]))
     got = evaluate(lambda: tso.multi_rnn_cell(make(), 2))

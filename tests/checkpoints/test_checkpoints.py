@@ -75,6 +75,7 @@ def test_a_tied_stack_into_distinct_cells():
 
 @pytest.mark.regression
 @pytest.mark.parametrize("name", ["names_1_1", "names_0_12"])
+@pytest.mark.slow
 def test_old_names(name):
     outputs, _ = train(mixed_stack())
     assert_stock_cannot_find(GOLDEN / name)

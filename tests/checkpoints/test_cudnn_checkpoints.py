@@ -164,6 +164,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize("saved, build", MODELS)
+@pytest.mark.quick_cases(3)
 def test_the_outputs_are_those_of_cudnn(saved, build, restore):
     tensors, expected = trained(**saved)
     outputs, report = restore(tensors, build())

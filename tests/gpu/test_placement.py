@@ -44,6 +44,7 @@ def test_an_activation_that_leaves_is_noticed():
 
 
 @pytest.mark.parametrize("implementation", [1, 2])
+@pytest.mark.quick_cases(1)
 def test_the_layer_launches_fewer_kernels_than_keras(implementation):
     def kernels(make):
         build = functools.partial(hot_paths.layer, make, implementation, steps=35)

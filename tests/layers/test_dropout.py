@@ -73,6 +73,7 @@ def finite_differences(function, value, step=1e-6):
     ],
     indirect=["device"],
 )
+@pytest.mark.quick_cases(2)
 def test_outputs_are_numpys_and_gradients_are_finite_differences(
     kind, input_gates, recurrent_gates, device, unroll
 ):
@@ -169,6 +170,7 @@ def test_training_as_a_bool_a_tensor_or_the_learning_phase():
             assert not np.allclose(output, undropped)
 
 
+@pytest.mark.slow
 def test_nan_in_padded_steps_leaves_gradients_finite():
     x = fed(np.where(PRESENT[..., None], X, np.nan))
     results = []
@@ -181,6 +183,7 @@ def test_nan_in_padded_steps_leaves_gradients_finite():
 
 
 @pytest.mark.parametrize("go_backwards", [False, True])
+@pytest.mark.quick_cases(1)
 def test_an_empty_batch_and_a_sequence_of_no_steps(device, go_backwards):
     layer = make_layer(return_state=True, go_backwards=go_backwards, **RATES)
     x = tf.placeholder(tf.float64, [None, None, 3])

@@ -103,6 +103,7 @@ def state_for(cell):
 
 
 @pytest.mark.parametrize("make", CELLS)
+@pytest.mark.quick_cases(1)
 def test_results_and_gradients_are_stocks(make):
     cell, x = make(), fed(X)
     state = state_for(cell)

@@ -48,6 +48,7 @@ def test_one_mask_stays_one_mask():
     assert layer.get_config()["implementation"] == 2
 
 
+@pytest.mark.slow
 def test_sequential_with_regularizers_constraints_and_padding():
     def build(make_layer):
         layer = make_layer(
@@ -77,7 +78,8 @@ def test_functional_bidirectional_with_initial_states():
     assert type(ours.layers[-1].backward_layer) is tso.LSTM
 
 
-@pytest.mark.parametrize("kind", ["lstm", pytest.param("gru", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.slow
 def test_stateful(kind):
     def build(make_layer):
         return keras.Sequential(
@@ -91,6 +93,7 @@ def test_stateful(kind):
     assert not np.allclose(carried, ours.predict_on_batch(X))
 
 
+@pytest.mark.slow
 def test_fit_drops_and_predict_does_not():
     model = keras.Sequential([keras.Input(X.shape[1:]), tso.lstm_layer(8, dropout=0.5)])
     model.compile(keras.optimizers.SGD(0.0), "mse")

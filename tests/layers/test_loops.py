@@ -84,6 +84,7 @@ def test_recurrent_dropout_under_memory_pressure(head):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(1)
 def test_stock_gradients_leave_no_wide_sum_in_a_loop(version, options):
     with control_flow(version):
         options = {"kind": "lstm", "dropout": 0.1, "recurrent_dropout": 0.1, **options}
@@ -134,6 +135,7 @@ def test_inside_the_users_loop_and_cond(version):
     assert_all_close(gradients[1:], [gradients[0]] * 2)
 
 
+@pytest.mark.slow
 def test_memory_is_linear_and_inference_keeps_no_record():
     batch, units = 8, 32
     layer = tso.lstm_layer(units, recurrent_activation="sigmoid")

@@ -56,6 +56,7 @@ def compare(
 
 @pytest.mark.regression
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.quick_cases(1)
 def test_defaults(kind):
     compare(PRESENT, kind)
 

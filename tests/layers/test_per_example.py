@@ -58,8 +58,8 @@ def assert_rows_are_exact(ys, xs):
         {"time_major": True, "return_sequences": True, "zero_output_for_mask": True},
         {"unroll": True, "return_sequences": True},
         {"kind": "gru_reset_after", "implementation": 2, "return_sequences": True},
-        pytest.param({"kind": "gru", "implementation": 1}, marks=pytest.mark.slow),
-        pytest.param({"kind": "gru_reset_after", "unroll": True}, marks=pytest.mark.slow),
+        {"kind": "gru", "implementation": 1},
+        {"kind": "gru_reset_after", "unroll": True},
     ],
     ids=str,
 )
@@ -77,6 +77,7 @@ def test_options_with_padding_states_and_a_training_tensor(options):
     assert_rows_are_exact(losses(outputs), [start, *layer.weights])
 
 
+@pytest.mark.slow
 def test_a_gru_as_on_a_gpu_and_under_patch(on_a_gpu):
     with tso.patch():
         layer = make_layer("gru", implementation=2, **RATES)
@@ -100,6 +101,7 @@ def test_bidirectional_over_an_embedding():
     assert_rows_are_exact(ys, embedding.weights + both.weights)
 
 
+@pytest.mark.slow
 def test_one_layer_called_twice_with_the_same_explicit_masks():
     layer, x = make_layer(return_state=True, **RATES), fed(X)
     masks = layer.draw_masks(tf.shape(x)[0], FEATURES)

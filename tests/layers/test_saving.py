@@ -79,6 +79,7 @@ def test_the_golden_hdf5_file_keeps_the_defaults_it_was_saved_with():
 
 
 @needs_keras_2
+@pytest.mark.slow
 def test_hdf5_through_bidirectional(tmp_path):
     both = keras.layers.Bidirectional(tso.lstm_layer(UNITS, seed=2), input_shape=X.shape[1:])
     model, path = keras.Sequential([both]), str(tmp_path / "model.h5")
@@ -90,6 +91,7 @@ def test_hdf5_through_bidirectional(tmp_path):
 
 @needs_keras_2
 @pytest.mark.parametrize("name", ["weights.h5", "checkpoint"])
+@pytest.mark.quick_cases(1)
 def test_weights_move_to_and_from_the_stock_layer(tmp_path, name):
     models = [small_model(make) for make in (tso.lstm_layer, keras.layers.LSTM, tso.lstm_layer)]
     expected = models[0].get_weights()
@@ -100,6 +102,7 @@ def test_weights_move_to_and_from_the_stock_layer(tmp_path, name):
 
 
 @needs_keras_2
+@pytest.mark.slow
 def test_saved_model_of_a_graph(tmp_path):
     loss, weights = two_layers(tso.lstm_layer)
     names = ["loss:0", weights[0].handle.name]

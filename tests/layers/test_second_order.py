@@ -38,10 +38,11 @@ ANY_SIZE = [tf.TensorSpec([None, None, FEATURES], tf.float64)]
     "kind, version, options",
     [
         ("lstm", 1, {"return_sequences": True}),
-        pytest.param("gru_reset_after", 1, {"time_major": True, "go_backwards": True}, marks=slow),
+        ("gru_reset_after", 1, {"time_major": True, "go_backwards": True}),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_in_a_graph(kind, version, options):
     options = {"dtype": "float64", "return_state": True, **options}
     values = [X[:, :3], PRESENT[:, :3]]

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.ops.claims import can_run_alone, check_claims
 from tests.ops.samples import KINDS, NOT_RUN, AmongWeights, Batched, losses_of, results_of
-from tests.per_example.checker import Data, check, definition, per_example, unoptimised
+from tests.per_example.checker import Data, check, definition, per_example, quick_only, unoptimised
 from tests.support import needs_contrib, session
 from tfsafeops._analysis.gradient_paths import GradientPaths
 from tfsafeops._analysis.inference import analyse
@@ -20,6 +20,8 @@ from tfsafeops._graph.size import symbols
 from tfsafeops._ops.record import ANY, RECORDS, OpRecord, Placing, Rule, Trait, always, first
 from tfsafeops._ops.sources import VARIABLE, same_form
 from tfsafeops._tf import op_gradients, tensors
+
+RUN = [kind for kind in KINDS if kind not in NOT_RUN]
 
 
 @pytest.fixture
@@ -162,14 +164,7 @@ def _changed(value, axis):
     return np.moveaxis(moved, 0, axis)
 
 
-def _marked(kind):
-    """The quick set takes one type of each record that has a rule for a weight."""
-    quick = next(each for each in RECORDS[kind].types if each in set(KINDS) - NOT_RUN)
-    marks = [pytest.mark.slow] * (kind != quick or not RECORDS[kind].one_pass.rules)
-    return pytest.param(kind, marks=marks)
-
-
-@pytest.mark.parametrize("kind", [_marked(kind) for kind in KINDS if kind not in NOT_RUN])
+@pytest.mark.parametrize("kind", quick_only(["Conv2D", "GatherV2", "MatMul", "Mul"], RUN))
 def test_a_record(kind, scopes):
     check_record(kind, scopes)
 
@@ -270,6 +265,7 @@ SPOILED = [
 
 
 @pytest.mark.parametrize("kind, spoil", SPOILED)
+@pytest.mark.quick_cases(5)
 def test_the_checker_notices_a_spoiled_record(kind, spoil, monkeypatch, scopes):
     monkeypatch.setitem(RECORDS, kind, RECORDS[kind].with_facts(**spoil(RECORDS[kind])))
     with pytest.raises((AssertionError, ValueError, tf.errors.InvalidArgumentError)):

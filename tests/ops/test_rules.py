@@ -31,6 +31,7 @@ REDUCED = {
 
 
 @pytest.mark.parametrize("name", quick_only(SAMPLE, CASES))
+@pytest.mark.quick_cases(3)
 def test_one_pass_equals_the_definition(name):
     data = Data()
     check(per_example(CASES[name](data)), data, reductions=name in REDUCED)

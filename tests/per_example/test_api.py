@@ -84,6 +84,7 @@ def test_bad_vectors(model):
 
 @METHODS
 @pytest.mark.parametrize("batch, count", [(3, 2), (3, None), (0, 2), (1, 1)])
+@pytest.mark.quick_cases(4)
 def test_stacked_vectors(method, batch, count):
     data = Data(batch)
     table, kernel, tied = data.weight(5, 2), data.weight(2, 2, 3), data.weight(6, 6)

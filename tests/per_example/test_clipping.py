@@ -41,6 +41,7 @@ def _flat(sums):
 
 @pytest.mark.parametrize("clip_norm", RULES, ids=str)
 @pytest.mark.parametrize("method, reruns", [("auto", False), ("auto", True), ("loop", False)])
+@pytest.mark.quick_cases(2)
 def test_each_rule_gives_sums_and_norms(clip_norm, method, reruns):
     x, shift, plan = _linear(method)
     weights, rule = [1, 1, 1, 0], clipping_rule(clip_norm)

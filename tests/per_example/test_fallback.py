@@ -107,12 +107,14 @@ def test_hessian_rows():
 
 
 @pytest.mark.parametrize("batch", [0, 1, 3])
+@pytest.mark.quick_cases(1)
 def test_the_loop_gives_every_reduction(batch):
     data = Data(batch)
     hidden = tf.gather(data.weight(4, 3, use_resource=True), data.ids(4, 2))
     check(per_example(dense(data, hidden, 2)), data, method="loop")
 
 
+@pytest.mark.slow
 def test_real_and_complex_weights_through_a_complex_matmul():
     data = Data()
     x = tf.complex(data.floats(3), data.floats(3))
@@ -166,6 +168,7 @@ def test_a_declared_gradient_takes_one_pass(middle):
     check(sandwich(data, middle)[0], data)
 
 
+@pytest.mark.slow
 def test_a_declared_gradient_of_a_weight_takes_one_pass():
     data = Data()
     kernel = clip_gradient(data.weight(3, 4) * 1)

@@ -24,6 +24,7 @@ BY_ITEM = {"message_passing"}
         *(pytest.param(name, marks=[needs_contrib, pytest.mark.slow]) for name in CONTRIB),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_a_family(name):
     data = Data(dtype=tf.float32)
     loss = FAMILIES[name](data)

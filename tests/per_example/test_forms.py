@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 import tfsafeops as tso
 from tests.per_example.checker import Data, check, per_example, quick_only
 from tests.per_example.test_reductions import largest_tensor
-from tests.support import TF_VERSION, run
+from tests.support import TF_VERSION, needs_tf2, run
 from tfsafeops._forms import bilinear
 from tfsafeops._tf import tensors
 
@@ -186,3 +186,26 @@ def test_a_loaded_export_can_still_be_differentiated_by_tensorflow(tmp_path):
     (rows,) = tso.per_example_gradients(lambda x: loaded.serve(x), [weight], args=(x,))
     (stock,) = tf.function(lambda x: tf.gradients(loaded.serve(x), weight))(x)
     np.testing.assert_allclose(np.sum(rows, 0), stock, atol=1e-5)
+
+
+@needs_tf2
+@pytest.mark.eager
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "declared, fed",
+    [([5, 0, 4], [2, 5, 0, 4]), ([2, 2, None], [2, 2, 2, 8])],
+    ids=["no columns", "groups that only a run shows"],
+)
+def test_a_convolution_of_odd_sizes(declared, fed):
+    random = np.random.RandomState(0)
+    shapes = [[3, 3, 4, 32], []][: 1 + all(fed)]
+    xs = [tf.Variable(np.float32(random.randn(*shape))) for shape in shapes]
+
+    @tf.function(input_signature=[tf.TensorSpec([None, *declared])], autograph=False)
+    def step(x):
+        ys = tf.nn.conv2d(x * xs[1] if all(fed) else x, xs[0], 1, "SAME")
+        ys = tf.reduce_sum(tf.sin(ys), [1, 2, 3])
+        return tso.clipped_gradient_sum(ys, xs, np.inf, allow_mixing=True), tf.gradients(ys, xs)
+
+    for total, wanted in zip(*step(np.float32(random.randn(*fed)))):
+        np.testing.assert_allclose(total, wanted, atol=1e-3)

@@ -11,6 +11,7 @@ from tests.support import control_flow, needs_tf2
 
 
 @pytest.mark.parametrize("taken", [True, False])
+@pytest.mark.quick_cases(1)
 def test_one_pass_through_v2_branches_loops_and_calls_without_weights(taken):
     data = Data()
     hidden = dense(data, data.floats(3), 4)

@@ -103,6 +103,7 @@ def v1_control_flow():
         for at, each in enumerate(DISPROVED)
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_auto_takes_the_loop_in_that_run_and_one_pass_points_to_it(build):
     data = Data()
     ys = per_example(build(data))
@@ -120,6 +121,7 @@ def _looping(x, kernel):
 
 
 @pytest.mark.parametrize("taken", [True, False])
+@pytest.mark.slow
 def test_a_loop_in_a_branch(taken):
     data = Data()
     x, kernel = data.floats(2) * data.weight(2), data.weight(2, 2)

@@ -44,6 +44,7 @@ def clip(ys):
         *(pytest.param(name, marks=[needs_contrib, pytest.mark.slow]) for name in CONTRIB),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_a_model_takes_one_pass_and_is_proved_private(name):
     if KERAS_3 and name.endswith("columns"):
         pytest.skip("TensorFlow's input_layer needs Keras 2")
@@ -288,6 +289,7 @@ def _penalty_of_a_mean(d):
         (_penalty_of_a_mean, "size of the batch"),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_a_doubt_about_items_is_warned_of(model, doubt):
     with pytest.warns(tso.SafetyWarning, match=doubt):
         tso.clipped_gradient_sum(model(data()), tf.trainable_variables()[:1], 1.0)
@@ -321,12 +323,13 @@ def _sparse_softmax(d, rows):
 @pytest.mark.parametrize(
     "model, apart, mixed",
     [
-        pytest.param(_sparse_softmax, [0, 0, 1, 2], [2, 0, 0, 1], marks=pytest.mark.slow),
+        (_sparse_softmax, [0, 0, 1, 2], [2, 0, 0, 1]),
         (_graphs, [1, 4, 2, 5], [1, 4, 0, 5]),
-        pytest.param(_two_masks, (4, 1, 2), (3, 2, 2), marks=pytest.mark.slow),
-        pytest.param(_only_the_first_has_items, (3, 1, 2), (3, 0, 0), marks=pytest.mark.slow),
+        (_two_masks, (4, 1, 2), (3, 2, 2)),
+        (_only_the_first_has_items, (3, 1, 2), (3, 0, 0)),
     ],
 )
+@pytest.mark.slow
 def test_a_run_confirms_whose_the_items_are(model, apart, mixed):
     d = data()
     assert not check(model(d, apart), d, reductions=False)

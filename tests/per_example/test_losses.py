@@ -163,6 +163,7 @@ def tagger(batch=4, static=False):
 
 @STATIC
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.quick_cases(6)
 def test_each_entry_is_the_loss_of_that_example_alone(name, static):
     data, model = tagger(static=static)
     with warnings.catch_warnings():
@@ -378,6 +379,7 @@ def test_the_loss_of_a_discriminator(loss_of, is_fixed, static):
         (lambda m: tf.reduce_sum(m.losses) / tf.to_float(tf.size(m.losses)), False),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_a_private_call_tells_of_a_division_by_the_static_size(loss_of, warns):
     data = Data(5, static=True, dtype=tf.float32)
     loss = loss_of(Tagger(data, data.weight(2, CLASSES)))

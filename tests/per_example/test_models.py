@@ -27,6 +27,7 @@ def test_a_model_takes_one_pass(name):
     ],
 )
 @needs_keras_2
+@pytest.mark.quick_cases(1)
 def test_a_model_with_v1_control_flow_takes_one_pass(name):
     data = Data(batch=2)
     with control_flow(1):

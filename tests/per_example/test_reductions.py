@@ -64,6 +64,7 @@ def test_the_norms_of_a_layer_as_wide_as_a_vocabulary(length):
 
 
 @METHODS
+@pytest.mark.quick_cases(1)
 def test_a_zero_gradient_gives_no_nan(method):
     data = Data()
     ys = dense(data, data.floats(2, 20), 20) * np.array([0.0, 1.0, 0.0])[:, None, None]
@@ -137,6 +138,7 @@ def largest_tensor(fetches, feed):
 
 
 @METHODS
+@pytest.mark.quick_cases(1)
 def test_no_reduction_forms_a_whole_batch_of_a_large_gradient(method):
     data = Data(batch=8, dtype=tf.float32)
     table, kernel = data.weight(10000, 64), data.weight(64, 64)
@@ -173,6 +175,7 @@ def test_the_graph_does_not_grow_with_the_batch(method):
     assert size(200) == size(2)
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_ops_on_a_weight_needs_no_recursion():
     data = Data()
     kernel = data.weight(20, 20)

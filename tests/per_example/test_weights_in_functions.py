@@ -159,12 +159,14 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", quick_only(["scan_with_a_tied_weight", "both_branches"], MODELS))
+@pytest.mark.slow
 def test_one_pass(name):
     data = Data(batch=2, dtype=tf.float32)
     check(per_example(MODELS[name](data)), data)
 
 
 @pytest.mark.parametrize("around", [lambda run: run, called], ids=["loop", "loop_in_a_call"])
+@pytest.mark.quick_cases(1)
 def test_a_variable_that_a_loop_cuts_up_costs_no_work_for_each_example(around):
     x, kernel = tf.placeholder(tf.float32, [None, 8]), tf.Variable(tf.eye(8, 16), use_resource=True)
 

@@ -109,6 +109,7 @@ def test_the_accountant_is_loaded_on_first_use():
 
 
 @pytest.mark.parametrize("count, size", [(5, 0.5), (50, 10), (400, 390)])
+@pytest.mark.quick_cases(1)
 def test_each_example_joins_each_batch_independently(count, size):
     steps, rate = 4000, size / count
     batches = tso.poisson_batches(np.arange(count), size, steps=steps, seed=0)

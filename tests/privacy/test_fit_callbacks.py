@@ -58,6 +58,7 @@ def test_a_callback_of_ones_own_cannot_steer_by_them(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_loggers_get_all_figures_and_public_data_may_steer(tmp_path):
     model, seen, path = linear(), [], tmp_path / "log.csv"
 

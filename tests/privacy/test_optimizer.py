@@ -258,6 +258,7 @@ def test_bad_settings(name, values):
 
 
 @pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.quick_cases(1)
 def test_a_learning_rate_from_the_batch_is_refused(accumulated):
     model = Fed()
 
@@ -430,3 +431,20 @@ def test_replicas_pooling_and_processes():
     ids, gradients = embedded()
     ours = run(gradients[0], {ids: []})[0]
     assert not np.isclose(ours, np.array(result.stdout.split(), float)).any()
+
+
+@needs_tf2
+@pytest.mark.eager
+@pytest.mark.slow
+def test_an_empty_batch_through_a_convolution():
+    """With oneDNN, its result then has the channels of its input."""
+    window = tf.Variable(tf.ones([3, 3, 4, 32]))
+    optimizer = private(tensorflow.keras.optimizers.SGD(1.0), noise_multiplier=0)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 6, 6, 4])])
+    def step(x):
+        found = tf.nn.conv2d(x, tf.nn.l2_normalize(window, [0, 1, 2]), 1, "SAME")
+        optimizer.minimize(tf.reduce_sum(tf.sin(found), [1, 2, 3]), [window])
+
+    step(tf.zeros([0, 6, 6, 4]))
+    np.testing.assert_array_equal(window, np.ones([3, 3, 4, 32]))

@@ -74,6 +74,7 @@ def assert_secret_masks(first, second):
         pytest.param(lambda x: tf.function(dropout)(x), 2, marks=pytest.mark.slow, id="call"),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_each_session_has_other_masks_and_the_loss_has_them_too(mask, version):
     with control_flow(version):
         model = Masked(mask)
@@ -85,6 +86,7 @@ def test_each_session_has_other_masks_and_the_loss_has_them_too(mask, version):
     assert loss == pytest.approx(first.sum())
 
 
+@pytest.mark.slow
 def test_the_private_calls_own_seed_repeats_the_masks():
     def masks(seed):
         with tf.Graph().as_default():
@@ -114,6 +116,7 @@ def test_constant_masks_for_a_static_batch_are_refused():
         Masked(stateless, size=3).gradient()
 
 
+@pytest.mark.slow
 def test_a_session_that_has_run_already_gets_secret_masks_or_a_refusal():
     found = []
     for _ in "ab":

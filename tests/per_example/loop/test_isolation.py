@@ -72,6 +72,7 @@ def test_rows_that_cannot_be_kept_apart_give_nan_and_not_zero():
     assert np.isnan(found).all()
 
 
+@pytest.mark.slow
 def test_weights_in_a_v2_cond_in_a_v2_loop():
     data = Data()
     x, kernel, flag = data.floats(2), tf.convert_to_tensor(data.weight(2, 2)), data.fed(True, [])
