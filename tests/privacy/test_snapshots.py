@@ -57,6 +57,12 @@ def test_a_setting_counts_wherever_the_function_finds_it(change, matters, wrap, 
     assert (snapshot(function) != before) == matters
 
 
+def test_too_much_to_compare_counts_as_changed():
+    rows = [[0] * 1000 for _ in range(1000)]
+    function = functools.partial(print, rows)
+    assert snapshot(function) != snapshot(function)
+
+
 @needs_tf2
 @pytest.mark.eager
 def test_training_a_keras_model_changes_nothing_that_counts():

@@ -12,6 +12,7 @@ import numpy as np
 
 _DEPTH = 8
 _MOST_ENTRIES = 10_000
+_MOST_IN_ALL = 200_000
 _PLAIN = (numbers.Number, str, bytes, type(None), np.generic)
 _CONTAINERS = (tuple, list, collections.abc.Mapping)
 _LIBRARIES = re.compile(r"(builtins|logging|numpy|tensorflow(_core)?|(tf_)?keras|tfsafeops)(\.|$)")
@@ -41,6 +42,8 @@ def snapshot(function: Any) -> Any:
         places: Dict[int, Tuple[int, Any]] = {}  # holds each value, so that no id comes twice
         pending = collections.deque([(None, function, _DEPTH)])
         while pending:
+            if len(found) + len(pending) > _MOST_IN_ALL:  # tracing again is quicker
+                return Same(None)
             name, value, depth = pending.popleft()
             if isinstance(value, _PLAIN):
                 found.append((name, type(value), value))
