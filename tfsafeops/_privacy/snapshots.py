@@ -38,7 +38,8 @@ def snapshot(function: Any) -> Any:
     """
     names = {"__call__", "call"}
     while True:
-        known, found = set(names), []
+        known = set(names)
+        found: List[Any] = []
         places: Dict[int, Tuple[int, Any]] = {}  # holds each value, so that no id comes twice
         pending = collections.deque([(None, function, _DEPTH)])
         while pending:
